@@ -1,0 +1,27 @@
+"""JAX transformer layers whose matmul precision is a setting, true fp16 included."""
+
+from . import linen
+from .attention import dot_product_attention, packed_attention
+from .backends import use_backend
+from .blocks import add_layer_norm, dense, feed_forward
+from .contraction import einsum, matmul
+from .dot import dot_general
+from .loss_scale import LossScale
+from .precision import Mode, Policy, use_precision
+
+__all__ = [
+    "LossScale",
+    "Mode",
+    "Policy",
+    "add_layer_norm",
+    "dense",
+    "dot_general",
+    "dot_product_attention",
+    "einsum",
+    "feed_forward",
+    "linen",
+    "matmul",
+    "packed_attention",
+    "use_backend",
+    "use_precision",
+]

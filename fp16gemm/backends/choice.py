@@ -1,0 +1,119 @@
+"""Which back end runs a mode on a card."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import jax
+
+from ..precision import Mode, Policy, env_flag, normalize_name, unknown_name
+from . import cublas, emulate, hopper, xla
+from .card import Card, default_card
+
+
+class Backend(NamedTuple):
+    """`refusal(mode, card)` says why `dot` cannot run there, or is None if it can."""
+
+    refusal: Callable[[Mode, Card], str | None]
+    dot: Callable[..., jax.Array]
+
+
+BACKENDS = {
+    "xla": Backend(xla.refusal, xla.dot),
+    "hopper": Backend(hopper.refusal, hopper.dot),
+    "cublas": Backend(cublas.refusal, cublas.dot),
+    "emulate": Backend(lambda mode, card: None, emulate.dot),
+}
+# Fastest first. XLA's dots match our plain GEMM kernel wherever XLA has the mode.
+_PREFERENCE = ("xla", "hopper", "cublas", "emulate")
+# The compute capability that a mode needs, and the nearest more accurate mode.
+_REQUIREMENTS = {
+    Mode.TRUE_FP16: ((5, 3), Mode.FP16_ACC32),
+    Mode.BF16: ((8, 0), Mode.FP32),
+    Mode.TF32: ((8, 0), Mode.FP32),
+    Mode.TF32X3: ((8, 0), Mode.FP32),
+}
+
+_ambient_backend = jax.make_user_context(None)
+
+
+def _parse_backend(name: str) -> str:
+    if not isinstance(name, str) or normalize_name(name) not in BACKENDS:
+        raise unknown_name("back end", str(name), BACKENDS)
+    return normalize_name(name)
+
+
+def use_backend(name: str | None) -> AbstractContextManager[None]:
+    """Runs every mode in the block on one back end, or raises where it cannot."""
+    return _ambient_backend(None if name is None else _parse_backend(name))
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the user asked of back ends, captured when a call is traced."""
+
+    backend: str | None = None
+    strict: bool = False
+
+    @classmethod
+    def current(cls) -> Request:
+        backend = _ambient_backend.value
+        if backend is None and (text := os.environ.get("FP16GEMM_BACKEND", "").strip()):
+            try:
+                backend = _parse_backend(text)
+            except ValueError as error:
+                raise ValueError(f"FP16GEMM_BACKEND: {error}") from None
+        return cls(backend, env_flag("FP16GEMM_STRICT"))
+
+
+class Route(NamedTuple):
+    """The back end and the mode that really run, and why."""
+
+    backend: str
+    mode: Mode
+    reason: str
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def route(mode: Mode, request: Request, card: Card) -> Route:
+    if mode == Mode.AUTO:
+        return Route("xla", mode, "auto is JAX's own dot")
+    if request.backend is not None and request.backend.startswith("emulate"):
+        card = Card("cpu")  # Emulation asks nothing of the card.
+    needed, substitute = _REQUIREMENTS.get(mode, ((0, 0), mode))
+    if card.is_nvidia and card.capability < needed:
+        has, needs = (".".join(map(str, version)) for version in (card.capability, needed))
+        lack = f"{mode} needs compute capability {needs}, and this GPU has {has}"
+        if request.strict:
+            raise ValueError(f"{lack}; choose {substitute}, or unset FP16GEMM_STRICT")
+        _warn_once(f"{lack}: running {substitute} instead")
+        return route(substitute, request, card)._replace(reason=lack)
+    if request.backend is not None:
+        if refusal := BACKENDS[request.backend].refusal(mode, card):
+            raise ValueError(f"back end {request.backend!r} cannot run {mode}: {refusal}")
+        return Route(request.backend, mode, "asked for by name")
+    name = next(name for name in _PREFERENCE if BACKENDS[name].refusal(mode, card) is None)
+    return Route(name, mode, xla.refusal(mode, card) or "XLA has this mode")
+
+
+def kernels_allowed(request: Request, *modes: Mode) -> bool:
+    """Whether a fused Hopper kernel may stand in for an operation in these modes."""
+    card = default_card()
+    wanted = request.backend in (None, "hopper")
+    return wanted and not any(hopper.refusal(mode, card) for mode in (None, *modes))
+
+
+def describe(policy: Policy) -> str:
+    """The back ends that run a policy's GEMMs on the default device, such as ``"cublas+xla"``."""
+    routes = (route(mode, Request.current(), default_card()) for mode in policy.modes)
+    return "+".join(dict.fromkeys(found.backend for found in routes))

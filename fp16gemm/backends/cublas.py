@@ -1,0 +1,69 @@
+"""true_fp16 on any NVIDIA card: cuBLASLt, called on XLA's stream with XLA's buffers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.buffer_callback import buffer_callback
+from jax.typing import DTypeLike
+
+from ..precision import Mode
+from . import cublas_lt
+from .card import Card
+from .gemm import DimensionNumbers, Gemm, aligned, as_gemm
+
+# Other sizes get kernels that avoid the tensor cores and sum in another order.
+_ALIGNMENT = 16
+
+
+def refusal(mode: Mode, card: Card) -> str | None:
+    if not card.is_nvidia:
+        return f"it needs an NVIDIA GPU, and this is {card.platform}"
+    return None if mode == Mode.TRUE_FP16 else "it runs only true_fp16"
+
+
+def _address(buffer: Any) -> int:
+    return buffer.__cuda_array_interface__["data"][0]
+
+
+def _launch(gemm: Gemm, context: Any, results: Any, a: Any, b: Any) -> None:
+    out, workspace = map(_address, results)
+    a_address, b_address = _address(a), _address(b)
+    for start in range(0, gemm.batch, cublas_lt.MAX_BATCH):
+        part = dataclasses.replace(gemm, batch=min(cublas_lt.MAX_BATCH, gemm.batch - start))
+        skipped = 2 * start  # Bytes for each element of one matrix.
+        cublas_lt.matmul(
+            part,
+            a_address + skipped * gemm.m * gemm.k,
+            b_address + skipped * gemm.k * gemm.n,
+            out + skipped * gemm.m * gemm.n,
+            workspace,
+            context.stream,
+        )
+
+
+def _multiply(a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:
+    if max(gemm.m, gemm.n, gemm.k) >= 2**31:
+        raise ValueError(f"cuBLAS takes matrix sides below 2**31; split {gemm}")
+    # XLA owns the workspace, so calls on different streams never share one.
+    results = (
+        jax.ShapeDtypeStruct((gemm.batch, gemm.m, gemm.n), jnp.float16),
+        jax.ShapeDtypeStruct((cublas_lt.WORKSPACE_BYTES,), jnp.uint8),
+    )
+    return buffer_callback(functools.partial(_launch, gemm), results)(a, b)[0]
+
+
+def dot(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dims: DimensionNumbers,
+    mode: Mode,
+    dtype: DTypeLike,
+    out_sharding: Any = None,
+) -> jax.Array:
+    lhs, rhs = lhs.astype(mode.dtype), rhs.astype(mode.dtype)
+    return as_gemm(aligned(_multiply, _ALIGNMENT), lhs, rhs, dims).astype(dtype)

@@ -1,0 +1,166 @@
+"""A ctypes binding for one cuBLASLt operation: fp16 GEMM with an fp16 accumulator.
+
+cuBLASLt takes the stream and the workspace with each call, so threads can share a handle and a
+plan. Both belong to one CUDA context, and are cached under it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.metadata
+import re
+import sys
+from collections.abc import Iterator
+from ctypes import byref, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .gemm import Gemm
+
+WORKSPACE_BYTES = 4 << 20
+MAX_BATCH = 65535  # Some kernels map the batch to a 16-bit grid axis.
+
+# From cublasLt.h, the same in CUDA 12 and 13.
+_R_16F, _COMPUTE_16F = 2, 64
+_DESC_TRANSA, _DESC_TRANSB = 3, 4
+_LAYOUT_BATCH_COUNT, _LAYOUT_BATCH_STRIDE = 5, 6
+_PREF_WORKSPACE, _PREF_REDUCTIONS, _PREF_IMPLEMENTATIONS = 1, 3, 12
+_PREF_ALIGNMENTS = (5, 6, 7, 8)
+_WIDER_ACCUMULATORS = 0xFE << 8
+_ONE, _ZERO = ctypes.c_uint16(0x3C00), ctypes.c_uint16(0)  # As fp16.
+
+
+class _Heuristic(ctypes.Structure):
+    _fields_ = (
+        ("algorithm", c_uint64 * 8),
+        ("workspace_size", c_size_t),
+        ("state", c_int),
+        ("waves", ctypes.c_float),
+        ("reserved", c_int * 4),
+    )
+
+
+class _Plan(NamedTuple):
+    handle: c_void_p
+    operation: c_void_p
+    a: c_void_p
+    b: c_void_p
+    out: c_void_p
+    heuristic: _Heuristic
+
+
+def _candidates() -> Iterator[str]:
+    """Library paths, best first: the one JAX has mapped, its wheel's, then the system's."""
+    with contextlib.suppress(OSError):
+        yield from re.findall(r"/.*libcublasLt\.so[.\d]*", Path("/proc/self/maps").read_text())
+    plugins = {d.name.replace("_", "-") for d in importlib.metadata.distributions() if d.name}
+    for major in sorted((13, 12), key=lambda major: f"jax-cuda{major}-plugin" not in plugins):
+        name = f"libcublasLt.so.{major}"
+        for root in sys.path:
+            yield from map(str, Path(root).glob(f"nvidia/*/lib/{name}"))
+        yield name
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    for path in _candidates():
+        with contextlib.suppress(OSError):
+            library = ctypes.CDLL(path)
+            library.cublasLtGetStatusString.restype = ctypes.c_char_p
+            return library
+    raise RuntimeError("true_fp16 needs libcublasLt 12 or 13: pip install 'jax[cuda13]' brings it")
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *args: Any) -> None:
+    if status := getattr(_library(), name)(*args):
+        reason = _library().cublasLtGetStatusString(status).decode()
+        raise RuntimeError(f"{name} failed with status {status}: {reason}")
+
+
+def _call_driver(name: str, *args: Any) -> None:
+    if status := getattr(_driver(), name)(*args):
+        raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+
+def _create(kind: str, *args: Any, attributes: dict[int, Any] | None = None) -> c_void_p:
+    created = c_void_p()
+    _call(f"cublasLt{kind}Create", byref(created), *args)
+    for attribute, value in (attributes or {}).items():
+        size = c_size_t(ctypes.sizeof(value))
+        _call(f"cublasLt{kind}SetAttribute", created, attribute, byref(value), size)
+    return created
+
+
+def _layout(batch: int, rows: int, columns: int) -> c_void_p:
+    """A row-major matrix, described as its column-major transpose."""
+    strides = {_LAYOUT_BATCH_COUNT: c_int32(batch), _LAYOUT_BATCH_STRIDE: c_int64(rows * columns)}
+    sizes = c_uint64(columns), c_uint64(rows), c_int64(columns)
+    return _create("MatrixLayout", _R_16F, *sizes, attributes=strides)
+
+
+@functools.cache
+def _handle(context: int) -> c_void_p:
+    return _create("")
+
+
+@functools.cache
+def _plan(context: int, gemm: Gemm) -> _Plan:
+    # cuBLAS is column-major, so it computes outᵀ = bᵀ·aᵀ and its first operand is our b.
+    transposes = {
+        _DESC_TRANSA: c_int32(gemm.b_transposed),
+        _DESC_TRANSB: c_int32(gemm.a_transposed),
+    }
+    plan = _Plan(
+        _handle(context),
+        _create("MatmulDesc", _COMPUTE_16F, _R_16F, attributes=transposes),
+        _layout(*gemm.a_shape),
+        _layout(*gemm.b_shape),
+        _layout(gemm.batch, gemm.m, gemm.n),
+        _Heuristic(),
+    )
+    # The compute type is only a minimum. The masks rule out wider accumulators, and split-K,
+    # whose partial sums would be added outside the fp16 accumulator.
+    limits = {
+        _PREF_WORKSPACE: c_uint64(WORKSPACE_BYTES),
+        _PREF_REDUCTIONS: c_uint32(0),
+        _PREF_IMPLEMENTATIONS: c_uint64(~_WIDER_ACCUMULATORS),
+        **{attribute: c_uint32(16) for attribute in _PREF_ALIGNMENTS},
+    }
+    preference, found = _create("MatmulPreference", attributes=limits), c_int()
+    try:
+        problem = plan.handle, plan.operation, plan.b, plan.a, plan.out, plan.out
+        results = 1, byref(plan.heuristic), byref(found)
+        _call("cublasLtMatmulAlgoGetHeuristic", *problem, preference, *results)
+    finally:
+        _call("cublasLtMatmulPreferenceDestroy", preference)
+    if not found.value:
+        raise RuntimeError(f"cuBLASLt has no kernel that accumulates {gemm} in fp16")
+    return plan
+
+
+def matmul(gemm: Gemm, a: int, b: int, out: int, workspace: int, stream: int) -> None:
+    """Enqueues `out = a @ b` on `stream`. The operands are device addresses."""
+    # The calling thread may have another device's context current, or none.
+    context = c_void_p()
+    _call_driver("cuStreamGetCtx", c_void_p(stream), byref(context))
+    _call_driver("cuCtxPushCurrent_v2", context)
+    try:
+        plan = _plan(context.value, gemm)
+        _call(
+            "cublasLtMatmul",
+            plan.handle,
+            plan.operation,
+            *(byref(_ONE), c_void_p(b), plan.b, c_void_p(a), plan.a),
+            *(byref(_ZERO), c_void_p(out), plan.out, c_void_p(out), plan.out),
+            byref(plan.heuristic),  # Its first field is the algorithm.
+            *(c_void_p(workspace), c_size_t(WORKSPACE_BYTES), c_void_p(stream)),
+        )
+    finally:
+        _call_driver("cuCtxPopCurrent_v2", byref(c_void_p()))

@@ -1,0 +1,55 @@
+"""Dropout masks that a kernel can rebuild with one multiplication for each element.
+
+A JAX key gives each row and each column a random odd 32-bit word, and an element is kept if the
+product of its two words, modulo 2³², reaches a threshold. Multiplying by an odd number permutes
+the odd words, so the elements of any row, and of any column, are independent and uniform. The mask
+is never stored, and is the same on every back end.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Words(NamedTuple):
+    """For an array of shape (..., n): `rows` is (...) and `columns` is (n,), both int32."""
+
+    rows: jax.Array
+    columns: jax.Array
+
+
+def draw(key: jax.Array | None, rate: float, shape: Sequence[int]) -> Words | None:
+    """The words for an array of this shape, or None if nothing is dropped."""
+    if not 0 <= rate <= 1:
+        raise ValueError(f"dropout_rate must lie between 0 and 1; got {rate}")
+    if rate == 0:
+        return None
+    if key is None:
+        raise ValueError(f"dropout_rate={rate} needs a key: pass dropout_rng")
+    rows = math.prod(shape[:-1])
+    words = jax.random.bits(key, (rows + shape[-1],), jnp.uint32).view(jnp.int32) | 1
+    return Words(words[:rows].reshape(shape[:-1]), words[rows:])
+
+
+def threshold(rate: float) -> np.int32:
+    """An element is kept if its signed product is above this."""
+    return np.int32(min(round(rate * 2**32), 2**32 - 1) - 2**31)
+
+
+def gain(rate: float) -> float:
+    """The factor on the kept elements."""
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def apply(x: jax.Array, words: Words | None, rate: float) -> jax.Array:
+    if words is None:
+        return x
+    rows = words.rows[..., None]
+    keep = rows * words.columns.reshape(*[1] * words.rows.ndim, -1) > threshold(rate)
+    return jnp.where(keep, x * gain(rate), 0)

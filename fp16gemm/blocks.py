@@ -1,0 +1,231 @@
+"""The rest of a transformer layer, as functions that run as fused kernels on Hopper.
+
+Kernels and biases are cast to the input's dtype, as by a Flax layer with that `dtype`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from . import fusion
+from .backends import dropout
+from .backends.choice import Request, kernels_allowed
+from .dot import Arithmetic, dot_general
+from .precision import Mode, PrecisionLike
+
+_MATMUL = (((1,), (0,)), ((), ()))
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Linear:
+    """The three GEMMs of a layer, for the operations below."""
+
+    arithmetic: Arithmetic
+    backend = "hopper"
+
+    def product(self, x: jax.Array, kernel: jax.Array, dtype: Any = None) -> jax.Array:
+        return dot_general(x, kernel, _MATMUL, self.arithmetic, dtype)
+
+    def input_grad(self, x: jax.Array, kernel: jax.Array, cotangent: jax.Array) -> jax.Array:
+        return jax.linear_transpose(lambda x: self.product(x, kernel), x)(cotangent)[0]
+
+    def weight_grad(self, x: jax.Array, kernel: jax.Array, cotangent: jax.Array) -> jax.Array:
+        return jax.linear_transpose(lambda kernel: self.product(x, kernel), kernel)(cotangent)[0]
+
+    def fits_kernels(self, x: jax.Array, *kernels: jax.Array) -> bool:
+        modes = self.arithmetic.policy.modes[:2]
+        return (
+            kernels_allowed(self.arithmetic.request, *modes)
+            and all(mode.dtype == x.dtype for mode in modes)
+            and x.shape[0] >= 128
+            and all(side > 0 and side % 64 == 0 for kernel in kernels for side in kernel.shape)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dense(_Linear):
+    def plain(self, inputs: Any, context: Any) -> tuple[jax.Array, Any]:
+        x, kernel, bias = inputs
+        return self.product(x, kernel) + bias[None].astype(x.dtype), ()
+
+    def forward(self, inputs: Any, context: Any) -> tuple[jax.Array, Any]:
+        from .backends.hopper import epilogues
+
+        return epilogues.matmul_bias(*inputs, self.arithmetic.policy.forward), ()
+
+    def backward(self, inputs: Any, context: Any, saved: Any, cotangent: jax.Array) -> Any:
+        x, kernel, bias = inputs
+        return (
+            self.input_grad(x, kernel, cotangent),
+            self.weight_grad(x, kernel, cotangent),
+            _widen(cotangent).sum(axis=0).astype(bias.dtype),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _FeedForward(_Linear):
+    """It saves GELU's slope in place of its argument, which leaves the backward pass a multiply."""
+
+    def plain(self, inputs: Any, context: Any) -> tuple[jax.Array, Any]:
+        x, up, bias, down = inputs
+        before = _widen(self.product(x, up))
+        before += bias[None].astype(before.dtype)
+        share = 0.5 + 0.5 * jax.lax.erf(before * 0.5**0.5)
+        hidden = (before * share).astype(x.dtype)
+        slope = share + before * jnp.exp(-0.5 * before * before) * (2 * jnp.pi) ** -0.5
+        return self.product(hidden, down), (hidden, slope.astype(x.dtype))
+
+    def forward(self, inputs: Any, context: Any) -> tuple[jax.Array, Any]:
+        from .backends.hopper import epilogues
+
+        x, up, bias, down = inputs
+        hidden, slope = epilogues.matmul_bias_gelu(x, up, bias, self.arithmetic.policy.forward)
+        return self.product(hidden, down), (hidden, slope)
+
+    def backward(self, inputs: Any, context: Any, saved: Any, cotangent: jax.Array) -> Any:
+        from .backends.hopper import epilogues
+
+        (x, up, bias, down), (hidden, slope) = inputs, saved
+        mode = self.arithmetic.policy.input_grad
+        before_grad, bias_grad = epilogues.matmul_gelu_grad(cotangent, down, slope, mode)
+        return (
+            self.input_grad(x, up, before_grad),
+            self.weight_grad(x, up, before_grad),
+            bias_grad.astype(bias.dtype),
+            self.weight_grad(hidden, down, cotangent),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _AddLayerNorm:
+    epsilon: float
+    dropout_rate: float
+    copies: int
+    backend = "hopper"
+
+    def plain(self, inputs: Any, words: dropout.Words | None) -> tuple[Any, Any]:
+        x, residual, input_bias, scale, bias = inputs
+        total = _widen(x)
+        input_bias, scale, bias = (v[None].astype(total.dtype) for v in (input_bias, scale, bias))
+        total = dropout.apply(total + input_bias, words, self.dropout_rate)
+        if residual is not None:
+            total += residual.astype(total.dtype)
+        # Two passes: E[x²] - E[x]² cancels when the mean is large.
+        centred = total - total.mean(axis=-1, keepdims=True)
+        variance = jnp.square(centred).mean(axis=-1, keepdims=True)
+        out = centred * jax.lax.rsqrt(variance + self.epsilon) * scale + bias
+        return (out.astype(x.dtype),) * self.copies, ()
+
+    def forward(self, inputs: Any, words: dropout.Words | None) -> tuple[Any, Any]:
+        from .backends.hopper import layer_norm
+
+        out = layer_norm.forward(*inputs, words, self.epsilon, self.dropout_rate)
+        return (out,) * self.copies, ()
+
+    def backward(self, inputs: Any, words: Any, saved: Any, cotangents: Any) -> Any:
+        from .backends.hopper import layer_norm
+
+        grads = layer_norm.backward(*inputs[:4], words, cotangents, self.epsilon, self.dropout_rate)
+        return jax.tree.map(lambda like, grad: grad.astype(like.dtype), inputs, grads)
+
+
+def _rows(x: jax.Array) -> jax.Array:
+    return jax.lax.collapse(x[None], 0, x.ndim)
+
+
+def _check_shapes(x: jax.Array, **expected: tuple[jax.Array | None, tuple[int, ...]]) -> None:
+    if x.ndim == 0 or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"x must be a float array of shape (..., features); got {jax.typeof(x)}")
+    for name, (array, shape) in expected.items():
+        if array is not None and array.shape != shape:
+            raise ValueError(f"with x of shape {x.shape}, {name} must be {shape}: {array.shape}")
+
+
+def dense(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    precision: PrecisionLike = None,
+) -> jax.Array:
+    """`x @ kernel + bias`, for `x` of shape (..., features)."""
+    width = kernel.shape[-1:]
+    _check_shapes(x, kernel=(kernel, x.shape[-1:] + width), bias=(bias, width))
+    rows, kernel = _rows(x), kernel.astype(x.dtype)
+    op = _Dense(Arithmetic.of(precision, x))
+    if bias is None:
+        out = op.product(rows, kernel)
+    else:
+        # XLA fuses the bias into its own GEMMs.
+        kernels = op.arithmetic.policy.forward == Mode.TRUE_FP16 and op.fits_kernels(rows, kernel)
+        out = fusion.run(op, (rows, kernel, bias), kernels=kernels)
+    return out.reshape(x.shape[:-1] + width)
+
+
+def feed_forward(
+    x: jax.Array,
+    up_kernel: jax.Array,
+    up_bias: jax.Array,
+    down_kernel: jax.Array,
+    *,
+    precision: PrecisionLike = None,
+) -> jax.Array:
+    """`gelu(x @ up_kernel + up_bias) @ down_kernel`, with the exact GELU.
+
+    Add the second bias yourself, or give it to `add_layer_norm` as `input_bias`, where it is free.
+    """
+    inner, width = up_kernel.shape[-1:], down_kernel.shape[-1:]
+    _check_shapes(
+        x,
+        up_kernel=(up_kernel, x.shape[-1:] + inner),
+        up_bias=(up_bias, inner),
+        down_kernel=(down_kernel, inner + width),
+    )
+    rows, up, down = _rows(x), up_kernel.astype(x.dtype), down_kernel.astype(x.dtype)
+    op = _FeedForward(Arithmetic.of(precision, x))
+    out = fusion.run(op, (rows, up, up_bias, down), kernels=op.fits_kernels(rows, up, down))
+    return out.reshape(x.shape[:-1] + width)
+
+
+def add_layer_norm(
+    x: jax.Array,
+    residual: jax.Array | None,
+    scale: jax.Array,
+    bias: jax.Array,
+    *,
+    input_bias: jax.Array | None = None,
+    epsilon: float = 1e-6,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    fork: bool = False,
+) -> Any:
+    """`LayerNorm(dropout(x + input_bias) + residual)` over the last axis, computed in fp32.
+
+    With `fork`, the result comes twice, as one array under two names. Feed one to the next layer
+    and keep the other as its residual: their gradients are then added inside the backward kernel.
+    """
+    width = x.shape[-1:]
+    vectors = {"scale": scale, "bias": bias, "input_bias": input_bias}
+    _check_shapes(x, residual=(residual, x.shape), **{k: (v, width) for k, v in vectors.items()})
+    rows = _rows(x)
+    residual = None if residual is None else _rows(residual)
+    inputs = rows, residual, jnp.zeros_like(bias) if input_bias is None else input_bias, scale, bias
+    kernels = (
+        kernels_allowed(Request.current())
+        and x.dtype in (jnp.float16, jnp.bfloat16, jnp.float32)
+        and (residual is None or residual.dtype == x.dtype)
+        and x.shape[-1] in range(128, 1025, 128)
+        and rows.shape[0] >= 128
+    )
+    op = _AddLayerNorm(float(epsilon), dropout_rate, copies=1 + fork)
+    words = dropout.draw(dropout_rng, dropout_rate, rows.shape)
+    outs = tuple(out.reshape(x.shape) for out in fusion.run(op, inputs, words, kernels=kernels))
+    return outs if fork else outs[0]

@@ -1,0 +1,95 @@
+"""`dot_general` with a precision that is carried out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from .backends.choice import Request
+from .backends.gemm import DimensionNumbers
+from .precision import AUTO, ROLES, Mode, Policy, PrecisionLike, resolve
+from .primitive import Slot, dot_p, vary_alike
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """Everything that settings decide about a call, so that later retracing cannot change it."""
+
+    policy: Policy
+    source: str
+    request: Request
+
+    @classmethod
+    def of(cls, precision: PrecisionLike | Arithmetic, *operands: jax.Array) -> Arithmetic:
+        if isinstance(precision, Arithmetic):
+            return precision
+        fp16_operands = all(x.dtype == jnp.float16 for x in operands)
+        policy, source = resolve(precision, fp16_operands=fp16_operands)
+        if Mode.FP64 in policy.modes and jax.dtypes.canonicalize_dtype(float) != np.float64:
+            raise ValueError("fp64 needs JAX's 64-bit types: set JAX_ENABLE_X64=1")
+        return cls(policy, source, Request.current())
+
+
+def _is_float(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _result_dtype(lhs: jax.Array, rhs: jax.Array, preferred: DTypeLike | None) -> np.dtype:
+    if preferred is not None:
+        return jax.dtypes.canonicalize_dtype(preferred)
+    # As in lax.dot_general: the wider range wins, then the longer fraction.
+    floats = [x.dtype for x in (lhs, rhs) if _is_float(x)]
+    return max(floats, key=lambda dtype: (jnp.finfo(dtype).maxexp, jnp.finfo(dtype).nmant))
+
+
+def _canonical_dims(dims: Sequence[Sequence[Sequence[int]]]) -> DimensionNumbers:
+    summed, batch = ((tuple(map(int, lhs)), tuple(map(int, rhs))) for lhs, rhs in dims)
+    return summed, batch
+
+
+def _canonical_sharding(sharding: Any) -> NamedSharding | None:
+    if isinstance(sharding, PartitionSpec):
+        return NamedSharding(jax.sharding.get_abstract_mesh(), sharding)
+    return None if sharding is None else NamedSharding(sharding.mesh.abstract_mesh, sharding.spec)
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: PrecisionLike | Arithmetic = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`lax.dot_general` in a mode or a policy, for which `rhs` is the weight.
+
+    The mode never changes the result's dtype. Integer, bool and complex dots pass through.
+    """
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    arithmetic = Arithmetic.of(precision, lhs, rhs)
+    policy = arithmetic.policy
+    is_real = (_is_float(lhs) or _is_float(rhs)) and not any(map(jnp.iscomplexobj, (lhs, rhs)))
+    if policy == AUTO or not is_real:
+        # A complex dot that asks for full precision must not drop to TF32.
+        native = lax.Precision.HIGHEST if policy.forward in (Mode.FP32, Mode.FP64) else None
+        return lax.dot_general(
+            lhs, rhs, dimension_numbers, native, preferred_element_type, out_sharding=out_sharding
+        )
+    return dot_p.bind(
+        *vary_alike(lhs, rhs),
+        dims=_canonical_dims(dimension_numbers),
+        dtype=_result_dtype(lhs, rhs, preferred_element_type),
+        out_sharding=_canonical_sharding(out_sharding),
+        slots=tuple(map(Slot, ROLES, policy.modes)),
+        request=arithmetic.request,
+        source=arithmetic.source,
+    )

@@ -1,0 +1,1 @@
+"""Tools that measure and report: doctor, explain, audit, bench and profile."""
