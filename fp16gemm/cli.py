@@ -1,0 +1,33 @@
+"""The `fp16gemm` command. Each subcommand is imported only when it runs."""
+
+import importlib
+import importlib.util
+import sys
+
+from .precision import unknown_name
+
+_COMMANDS = {
+    "train": ("models.trainer", "train or fine-tune BERT"),
+    "compare": ("models.compare", "train in several modes and show what each costs"),
+    "fill-mask": ("models.fill_mask", "let a pretrained BERT fill a [MASK]"),
+    "doctor": ("tools.doctor", "check which arithmetic each mode runs on this machine"),
+    "bench": ("tools.bench", "measure the speed of each mode"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: fp16gemm COMMAND [--help] ...\n")
+        for name, (_, about) in _COMMANDS.items():
+            print(f"  {name:<10} {about}")
+        return 0
+    if command not in _COMMANDS:
+        print(f"error: {unknown_name('command', command, _COMMANDS)}", file=sys.stderr)
+        return 2
+    module = _COMMANDS[command][0]
+    # In a checkout that is not installed, models/ lies beside this package, not inside it.
+    if not module.startswith("models.") or importlib.util.find_spec("fp16gemm.models"):
+        module = f"fp16gemm.{module}"
+    status: int = importlib.import_module(module).main(rest)
+    return status
