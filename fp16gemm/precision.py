@@ -24,6 +24,7 @@ class Mode(enum.StrEnum):
     BF16 = "bf16"
     TF32 = "tf32"
     TF32X3 = "tf32x3"
+    FP16X3 = "fp16x3"
     FP32 = "fp32"
     FP64 = "fp64"
     AUTO = "auto"

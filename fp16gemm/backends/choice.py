@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 
 from ..precision import Mode, Policy, env_flag, normalize_name, unknown_name
-from . import cublas, emulate, hopper, xla
+from . import cublas, emulate, exact, hopper, xla
 from .card import Card, default_card
 
 
@@ -29,6 +29,7 @@ BACKENDS = {
     "hopper": Backend(hopper.refusal, hopper.dot),
     "cublas": Backend(cublas.refusal, cublas.dot),
     "emulate": Backend(lambda mode, card: None, emulate.dot),
+    **{f"emulate:{name}": Backend(core.refusal, core.dot) for name, core in exact.CORES.items()},
 }
 # Fastest first. XLA's dots match our plain GEMM kernel wherever XLA has the mode.
 _PREFERENCE = ("xla", "hopper", "cublas", "emulate")
@@ -102,6 +103,8 @@ def route(mode: Mode, request: Request, card: Card) -> Route:
         if refusal := BACKENDS[request.backend].refusal(mode, card):
             raise ValueError(f"back end {request.backend!r} cannot run {mode}: {refusal}")
         return Route(request.backend, mode, "asked for by name")
+    if mode == Mode.FP16X3 and hopper.refusal(mode, card) is None:
+        return Route("hopper", mode, "one kernel forms all three products")
     name = next(name for name in _PREFERENCE if BACKENDS[name].refusal(mode, card) is None)
     return Route(name, mode, xla.refusal(mode, card) or "XLA has this mode")
 
@@ -109,7 +112,7 @@ def route(mode: Mode, request: Request, card: Card) -> Route:
 def kernels_allowed(request: Request, *modes: Mode) -> bool:
     """Whether a fused Hopper kernel may stand in for an operation in these modes."""
     card = default_card()
-    wanted = request.backend in (None, "hopper")
+    wanted = request.backend in (None, "hopper") and Mode.FP16X3 not in modes
     return wanted and not any(hopper.refusal(mode, card) for mode in (None, *modes))
 
 

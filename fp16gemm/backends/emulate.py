@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,35 +12,72 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ..precision import Mode
-from . import xla
+from . import split, xla
 from .gemm import DimensionNumbers, Gemm, as_gemm, pad_to, round_up
 
 # Hopper's tensor cores add this many products to the accumulator between roundings.
 _BLOCK = 16
 
+# One pass of a tensor core in true_fp16, fp16_acc32, bf16 or tf32, returned in fp32.
+Product: TypeAlias = Callable[[jax.Array, jax.Array, DimensionNumbers, Mode], jax.Array]
+
 
 def round_operand(x: jax.Array, mode: Mode) -> jax.Array:
-    """The fp32 value that `mode` multiplies in place of `x`, rounded to nearest even."""
-    if mode in (Mode.TF32, Mode.TF32X3):
+    """What a tensor core multiplies in place of `x`: the nearest even value, in `mode.dtype`."""
+    if mode == Mode.TF32:
         return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=10)
     # A cast keeps fp16's subnormals, which reduce_precision flushes. Without the barrier XLA may
     # drop the cast as excess precision.
-    return lax.optimization_barrier(x.astype(mode.dtype)).astype(jnp.float32)
+    return lax.optimization_barrier(x.astype(mode.dtype))
 
 
-def _accumulate_in_fp16(a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:
-    k = round_up(gemm.k, _BLOCK)
-    a = pad_to(a.mT if gemm.a_transposed else a, (gemm.batch, gemm.m, k))
-    b = pad_to(b.mT if gemm.b_transposed else b, (gemm.batch, k, gemm.n))
-    a_blocks = a.reshape(gemm.batch, gemm.m, -1, _BLOCK).transpose(2, 0, 1, 3)
-    b_blocks = b.reshape(gemm.batch, -1, _BLOCK, gemm.n).transpose(1, 0, 2, 3)
+def fold_blocks(
+    step: Callable[[Any, jax.Array, jax.Array], Any],
+    block: int,
+    dtype: DTypeLike,
+    a: jax.Array,
+    b: jax.Array,
+    gemm: Gemm,
+) -> jax.Array:
+    """Runs `total = step(total, a_block, b_block)` along K, from zeros of `dtype`."""
+    zeros = jnp.zeros_like(a, dtype, shape=(gemm.batch, gemm.m, gemm.n))
+    return lax.scan(lambda t, ab: (step(t, *ab), None), zeros, blocks(a, b, gemm, block))[0]
 
-    def add_block(total: jax.Array, block: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        products = jnp.matmul(*block, precision="highest", preferred_element_type=jnp.float32)
-        return (total.astype(jnp.float32) + products).astype(jnp.float16), None
 
-    zeros = jnp.zeros_like(a, jnp.float16, shape=(gemm.batch, gemm.m, gemm.n))
-    return lax.scan(add_block, zeros, (a_blocks, b_blocks))[0]
+def blocks(a: jax.Array, b: jax.Array, gemm: Gemm, block: int) -> tuple[jax.Array, jax.Array]:
+    """Cuts K into blocks: `a` as (blocks, block, batch, m) and `b` as (blocks, block, batch, n)."""
+
+    def cut(x: jax.Array, k_axis: int) -> jax.Array:
+        x = jnp.moveaxis(x, k_axis, 0)
+        return pad_to(x, (round_up(gemm.k, block), *x.shape[1:])).reshape(-1, block, *x.shape[1:])
+
+    return cut(a, 1 if gemm.a_transposed else 2), cut(b, 2 if gemm.b_transposed else 1)
+
+
+def block_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The (batch, m, n) fp32 product of one of `blocks`."""
+    return xla.dot(a, b, (((0,), (0,)), ((1,), (1,))), Mode.FP32, jnp.float32)
+
+
+def _add_in_fp16(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    return (total.astype(jnp.float32) + block_product(a, b)).astype(jnp.float16)
+
+
+def _fast_product(
+    lhs: jax.Array, rhs: jax.Array, dims: DimensionNumbers, mode: Mode, out_sharding: Any
+) -> jax.Array:
+    a, b = (round_operand(x, mode).astype(jnp.float32) for x in (lhs, rhs))
+    if mode != Mode.TRUE_FP16:
+        return xla.dot(a, b, dims, Mode.FP32, jnp.float32, out_sharding)
+    multiply = functools.partial(fold_blocks, _add_in_fp16, _BLOCK, jnp.float16)
+    return round_operand(as_gemm(multiply, a, b, dims), mode).astype(jnp.float32)
+
+
+def _tf32x3(product: Product, a: jax.Array, b: jax.Array, dims: DimensionNumbers) -> jax.Array:
+    a_low, b_low = (x - round_operand(x, Mode.TF32) for x in (a, b))
+    correction = product(a_low, b, dims, Mode.TF32) + product(a, b_low, dims, Mode.TF32)
+    # The low part of an infinity is NaN.
+    return product(a, b, dims, Mode.TF32) + jnp.where(jnp.isfinite(correction), correction, 0)
 
 
 def dot(
@@ -48,21 +87,18 @@ def dot(
     mode: Mode,
     dtype: DTypeLike,
     out_sharding: Any = None,
+    *,
+    product: Product | None = None,
 ) -> jax.Array:
+    """Builds every mode on one model of a tensor core, `product`: by default a fast one."""
     if mode in (Mode.FP32, Mode.FP64):
         return xla.dot(lhs, rhs, dims, mode, dtype, out_sharding)
-
-    def fp32_dot(a: jax.Array, b: jax.Array) -> jax.Array:
-        return xla.dot(a, b, dims, Mode.FP32, jnp.float32, out_sharding)
-
-    a, b = round_operand(lhs, mode), round_operand(rhs, mode)
-    if mode == Mode.TRUE_FP16:
-        return as_gemm(_accumulate_in_fp16, a, b, dims).astype(dtype)
-    out = fp32_dot(a, b)
+    if mode == Mode.FP16X3:
+        product = product or functools.partial(_fast_product, out_sharding=None)
+        products = split.in_chunks(lambda a, b, dims: product(a, b, dims, Mode.FP16_ACC32))
+        return split.dot(products, lhs, rhs, dims, dtype)
+    product = product or functools.partial(_fast_product, out_sharding=out_sharding)
     if mode == Mode.TF32X3:
-        a_low = round_operand(lhs.astype(jnp.float32) - a, mode)
-        b_low = round_operand(rhs.astype(jnp.float32) - b, mode)
-        correction = fp32_dot(a_low, b) + fp32_dot(a, b_low)
-        # The low part of an infinity is NaN.
-        out += jnp.where(jnp.isfinite(correction), correction, 0)
-    return out.astype(dtype)
+        lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
+        return _tf32x3(product, lhs, rhs, dims).astype(dtype)
+    return product(lhs, rhs, dims, mode).astype(dtype)

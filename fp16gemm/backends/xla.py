@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ..precision import Mode
+from . import split
 from .card import Card
 from .gemm import DimensionNumbers
 
@@ -40,6 +41,9 @@ def dot(
 ) -> jax.Array:
     if mode == Mode.AUTO:
         return lax.dot_general(lhs, rhs, dims, None, None, out_sharding=out_sharding).astype(dtype)
+    if mode == Mode.FP16X3:
+        products = split.in_chunks(lambda a, b, dims: dot(a, b, dims, Mode.FP16_ACC32, "float32"))
+        return split.dot(products, lhs, rhs, dims, dtype)
     # Asking for the operands' own dtype lets the GEMM round its result as it stores it.
     result = dtype if dtype == mode.dtype else jax.numpy.promote_types(mode.dtype, "float32")
     lhs, rhs = lhs.astype(mode.dtype), rhs.astype(mode.dtype)
