@@ -72,7 +72,8 @@ class Devices:
     """Data parallelism: every device holds the whole state and a slice of each batch."""
 
     def __init__(self, settings: Settings) -> None:
-        devices = jax.devices()
+        default = jax.config.jax_default_device  # None, a platform's name or a device
+        devices = jax.devices(getattr(default, "platform", default))
         count = settings.devices or len(devices)
         if count > len(devices):
             raise InputError(f"--devices {count} is more than the {len(devices)} that JAX sees")

@@ -77,8 +77,8 @@ class Experiment:
         parameters = _count_parameters(config)
         self.devices.check_model_fits(parameters)
         log.info(
-            "model: %d layers, %d wide, %.1f million parameters, on %s",
-            *(config.num_layers, config.hidden_size, parameters / 1e6, self.devices),
+            "model: %d layers, %d wide, %s parameters, on %s",
+            *(config.num_layers, config.hidden_size, f"{parameters:,}", self.devices),
         )
 
         self.tokenizer, self.task = self._prepare(documents, config.vocab_size)

@@ -1,0 +1,58 @@
+import pytest
+
+from models.classification import Classification
+from models.errors import InputError
+from models.labelled import LabelledTexts
+from models.settings import Settings
+from models.token_cache import tokenize
+from models.tokenizer import Tokenizer
+from models.vocabulary import SPECIAL_TOKENS
+
+TOKENIZER = Tokenizer.from_vocabulary([*SPECIAL_TOKENS, "a", "b"])
+PAD, _, CLS, SEP, _, A, B = range(7)
+
+
+def make_task(tmp_path, train, test, **options):
+    header = "text,second,label\n" if "pair_column" in options else "text,label\n"
+    files = {"data": tmp_path / "train.csv", "eval_data": tmp_path / "test.csv"}
+    for path, rows in zip(files.values(), (train, test), strict=True):
+        path.write_text(header + rows, "utf-8")
+    settings = Settings(**{k: str(v) for k, v in files.items()}, seq_len=8, batch_size=4, **options)
+    texts = LabelledTexts(settings)
+    return Classification(texts, tokenize(texts, TOKENIZER, tmp_path), TOKENIZER, settings)
+
+
+def test_pairs_are_laid_out_and_cut_longest_first(tmp_path, caplog):
+    test = "a,b b,x\na a a a a a,b,y\na a a a,b b b b b,y\n"
+    task = make_task(tmp_path, "a,b,x\nb,a,y\nb,a,y\n", test, pair_column="second")
+    (batch,) = task.eval_batches()
+    assert batch["token_ids"][:3].tolist() == [
+        [CLS, A, SEP, B, B, SEP, PAD, PAD],
+        [CLS, A, A, A, A, SEP, B, SEP],
+        [CLS, A, A, SEP, B, B, B, SEP],
+    ]
+    assert batch["token_types"][0].tolist() == [0, 0, 0, 1, 1, 1, 0, 0]
+    assert batch["segment_ids"][0].tolist() == [1, 1, 1, 1, 1, 1, 0, 0]
+    assert batch["labels"].tolist() == [0, 1, 1, -1]
+    assert task.facts == {"majority_accuracy": 2 / 3, "truncated": 2}
+    assert "truncated 2 of 6 examples to --seq-len 8; the longest has 12 tokens" in caplog.text
+
+
+def test_numeric_labels_sort_as_numbers_whatever_their_spelling(tmp_path):
+    task = make_task(tmp_path, "a,10\nb,2.0\nb, 2\na,-1\n", "a,10.0\n")
+    assert task.labels == ("-1", "2", "10")
+    assert next(task.eval_batches())["labels"][0] == 2
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "cause"),
+    [
+        ("a,good\nb,bad\na,Good\n", "a,good\n", "line 4: the label 'Good' is nearly 'good'"),
+        ("a,good\nb,bad\n", "a,fine\n", "test.csv, line 2: the label 'fine' is not in the train"),
+        ("a,0\nb,1\na,n/a\n", "a,0\n", "'n/a' among numbers"),
+        ("a,good\nb,good\n", "a,good\n", "two classes are needed"),
+    ],
+)
+def test_doubtful_labels_are_refused(tmp_path, train, test, cause):
+    with pytest.raises(InputError, match=cause):
+        make_task(tmp_path, train, test)

@@ -1,0 +1,54 @@
+import gzip
+
+import pytest
+
+from models.corpus import Corpus
+from models.errors import InputError
+
+
+def documents(*paths):
+    result, held = [], ""
+    for piece in Corpus([str(path) for path in paths], "text", None).pieces():
+        held += piece.text
+        if piece.ends_document:
+            result.append(" ".join(held.split()))
+            held = ""
+    assert not held
+    return result
+
+
+def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path, caplog):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "a.txt").write_text("one\ntwo\n \n\nthree")
+    (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(b'{"text": "four\\n\\nfive"}\n'))
+    (tmp_path / "sub" / "c.csv").write_text("id,text\n1,six\n")
+    (tmp_path / "photo.png").write_bytes(b"\x89PNG")
+    (tmp_path / ".hidden.txt").write_text("unseen")
+    assert documents(tmp_path) == ["one two", "three", "four five", "six"]
+    assert "left out 1 file(s) of other types, such as photo.png" in caplog.text
+
+
+@pytest.mark.parametrize("separator", [" ", "\n"])
+def test_a_long_document_comes_in_small_pieces_of_whole_words(tmp_path, separator):
+    words = [f"word{i}" for i in range(30_000)]
+    (tmp_path / "a.txt").write_text(separator.join(words))
+    pieces = list(Corpus([str(tmp_path / "a.txt")], "text", None).pieces())
+    assert [word for piece in pieces for word in piece.text.split()] == words
+    assert max(len(piece.text) for piece in pieces) <= 2**14
+    assert [piece.ends_document for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+
+
+def test_missing_and_empty_inputs_are_named(tmp_path):
+    with pytest.raises(InputError, match=r"absent\.txt: no such file"):
+        documents(tmp_path / "absent.txt")
+    with pytest.raises(InputError, match="holds no text files"):
+        documents(tmp_path)
+    (tmp_path / "blank.txt").write_text(" \n\n")
+    with pytest.raises(InputError, match=r"blank\.txt is empty"):
+        documents(tmp_path / "blank.txt")
+
+
+def test_the_built_in_text_is_a_megabyte_of_english():
+    text = " ".join(documents())
+    assert len(text) > 900_000
+    assert text.count(" the ") > 5000

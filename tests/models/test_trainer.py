@@ -1,0 +1,148 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from models import compare, trainer
+from models.devices import explaining_out_of_memory
+from models.experiment import choose_precision
+from models.pretrained import load_pretrained
+from models.run_folder import RunFolder
+
+
+@pytest.fixture(scope="module")
+def finished(workshop, tmp_path_factory):
+    return workshop.train(tmp_path_factory.mktemp("run"), "--precision", "fp32")
+
+
+def test_a_run_learns_and_writes_its_results(finished):
+    summary, losses = finished.summary, finished.column("loss")
+    assert finished.column("step") == list(range(1, 21))
+    assert finished.metrics[0].keys() >= {"loss_scale", "skipped", "tokens_per_s"}
+    assert losses[0] == pytest.approx(np.log(64), abs=0.1)
+    assert summary["eval_loss"] < losses[0] - 1
+    assert 1.7 < summary["unigram_loss"] < 2.3  # the words' entropy is 1.97
+    assert (summary["precision"], summary["backend"]) == ("fp32", "xla")
+    assert summary["step_ms"] == np.median(finished.column("step_ms")[10:])
+
+
+def test_a_run_is_replaced_only_when_asked(workshop, finished, tmp_path, capsys):
+    out = shutil.copytree(finished.path, tmp_path / "run")
+    (out / "notes.txt").write_text("mine")
+    assert workshop.train(out, status=2).metrics == finished.metrics
+    assert "--resume or --overwrite" in capsys.readouterr().err
+    assert workshop.train(out, "--overwrite", "--seq-len", 99, status=2).metrics == finished.metrics
+    with RunFolder(out).claimed():
+        workshop.train(out, "--precision", "fp32", "--overwrite", status=2)
+    assert "another run is writing" in capsys.readouterr().err
+
+    again = workshop.train(out, "--precision", "fp32", "--overwrite", "--json")
+    assert json.loads(capsys.readouterr().out) == again.summary
+    assert again.column("step_ms") != finished.column("step_ms")
+    np.testing.assert_equal(again.weights, finished.weights)
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("environment", "flag", "expected"),
+    [
+        ({}, None, ("fp16_acc32", "the default")),
+        ({"MXNET_FC_TRUE_FP16": "1"}, None, ("true_fp16", "MXNET_FC_TRUE_FP16")),
+        ({"FP16GEMM_PRECISION": "true_fp16"}, None, ("true_fp16", "FP16GEMM_PRECISION")),
+        ({"FP16GEMM_PRECISION": "true_fp16"}, "TF32", ("tf32", "the argument")),
+    ],
+)
+def test_where_the_precision_comes_from(monkeypatch, environment, flag, expected):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    policy, source = choose_precision(flag)
+    assert (str(policy), source) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "cause"),
+    [
+        ("--precision true_fp61", {}, "did you mean 'true_fp16'"),
+        ("", {"FP16GEMM_PRECISION": "half-ish"}, "FP16GEMM_PRECISION"),
+        ("", {"MXNET_FC_TRUE_FP16": "maybe"}, "MXNET_FC_TRUE_FP16"),
+        ("", {"FP16GEMM_BACKEND": "abacus"}, "abacus"),
+        ("--step 3", {}, "unknown flag --step; did you mean '--steps'"),
+        ("--steps three", {}, "--steps: invalid int value"),
+        ("--batch-size 0", {}, "--batch-size must be between 1"),
+        ("--accumulation 3", {}, "not a multiple"),
+        ("--devices 99", {}, "more than the 4"),
+        ("--seq-len 17", {}, "16 positions"),
+        ("--config tinny", {}, "did you mean 'tiny'"),
+        ("--config huge.toml", {}, "GiB for weights and optimizer"),
+        ("--text absent.txt", {}, "absent.txt: no such file"),
+        ("--text empty.txt", {}, "empty.txt is empty"),
+        ("--data a.csv", {}, "needs --task classify"),
+        ("--init-from ./absent", {}, "./absent not found"),
+        ("--process-id 0", {}, "go together"),
+    ],
+)
+def test_bad_input_gets_one_line_before_anything_compiles(
+    workshop, tmp_path, monkeypatch, capsys, flags, environment, cause
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(trainer, "Loop", lambda *_: pytest.fail("got as far as compiling"))
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "huge.toml").write_text("[model]\nhidden_size = 32768\nnum_layers = 1000")
+    workshop.train(tmp_path / "run", *flags.split(), status=2)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and cause in line
+    assert not (tmp_path / "run").exists()
+
+
+def test_running_out_of_memory_names_the_flags():
+    with pytest.raises(MemoryError, match=r"--accumulation.*--remat"), explaining_out_of_memory():
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes")
+
+
+def test_fine_tuning_a_finished_run(finished, workshop, tmp_path, capsys):
+    rows = ["the cat sat,feline", "a cat ran,feline", "the dog sat,canine", "a dog ran,canine"]
+    (tmp_path / "train.csv").write_text("\n".join(["Sentence,kind", *rows * 8, rows[0]]))
+    (tmp_path / "test.tsv").write_text("\n".join(["sentence,kind", *rows[1:]]).replace(",", "\t"))
+    flags = (
+        f"--task classify --init-from {finished.path} --precision fp32 --devices 1 --seq-len 8 "
+        f"--data {tmp_path}/train.csv --eval-data {tmp_path}/test.tsv --text-column sentence "
+        f"--label-column kind --steps 150 --learning-rate 1e-2 --out {tmp_path}/run "
+        f"--cache-dir {tmp_path}/cache"
+    )
+    assert trainer.main(flags.split()) == 0
+    assert "accuracy 100.00% (majority class 33.33%)" in capsys.readouterr().out
+    assert load_pretrained(tmp_path / "run").labels == ("canine", "feline")
+
+
+def test_compare_gives_each_mode_the_same_batches(workshop, finished, tmp_path, capsys):
+    assert compare.main(["fp32", "true_fp16", *workshop.flags(tmp_path)]) == 0
+    exact, rounded = (workshop.run(tmp_path / name) for name in ("fp32", "true_fp16"))
+    assert exact.column("loss") == finished.column("loss") != rounded.column("loss")
+    np.testing.assert_allclose(rounded.column("loss")[:5], exact.column("loss")[:5], rtol=5e-3)
+
+    printed = capsys.readouterr().out
+    assert "precision: true_fp16 (from --precision), back end: emulate" in printed
+    row = next(line for line in printed.splitlines() if line.startswith("| true_fp16"))
+    assert f" {rounded.summary['eval_loss']:.3f} " in row
+    results = json.loads((tmp_path / "compare.json").read_text())
+    assert [result["precision"] for result in results] == ["fp32", "true_fp16"]
+    assert results[0]["memory_bytes"] > 12 * sum(x.size for x in exact.weights.values())
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_compare_checks_every_mode_before_the_first_run(workshop, tmp_path):
+    assert compare.main(["fp32", "fp15", *workshop.flags(tmp_path)]) == 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_tensorboard_gets_the_losses(workshop, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from tensorboard.util.tensor_util import make_ndarray
+
+    run = workshop.train(tmp_path, "--precision", "fp32", "--tensorboard")
+    log = events.EventAccumulator(str(tmp_path / "tensorboard"), {"tensors": 0}).Reload()
+    assert [make_ndarray(x.tensor_proto).item() for x in log.Tensors("loss")] == run.column("loss")
