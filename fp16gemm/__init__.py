@@ -1,6 +1,6 @@
 """JAX transformer layers whose matmul precision is a setting, true fp16 included."""
 
-from . import linen
+from . import linen, nnx
 from .attention import dot_product_attention, packed_attention
 from .backends import use_backend
 from .blocks import add_layer_norm, dense, feed_forward
@@ -21,6 +21,7 @@ __all__ = [
     "feed_forward",
     "linen",
     "matmul",
+    "nnx",
     "packed_attention",
     "use_backend",
     "use_precision",

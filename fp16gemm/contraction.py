@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from .dot import Arithmetic, dot_general
+from .dot import Arithmetic, canonical_sharding, dot_general
 from .precision import PrecisionLike
 
 
@@ -32,21 +33,25 @@ class _Term(NamedTuple):
         return self.array.shape[self.labels.index(label)]
 
 
-def _parse(subscripts: str, arrays: list[jax.Array]) -> tuple[list[_Term], str]:
-    """Spells out each ellipsis, and the output where it is implicit."""
+def spell_out(subscripts: str, shapes: list[tuple[int, ...]]) -> tuple[list[str], str]:
+    """The labels of each operand and of the output, with no ellipsis and nothing implicit."""
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     spare = "".join(letter for letter in string.ascii_letters if letter not in subscripts)
-    terms, widest = [], 0
-    for labels, array in zip(inputs.split(","), arrays, strict=True):
-        hidden = array.ndim - len(labels.replace("...", ""))
+    given, spelled, widest = inputs.split(","), [], 0
+    for labels, shape in zip(given, shapes, strict=False):
+        hidden = max(len(shape) - len(labels.replace("...", "")), 0)
         widest = max(widest, hidden)
-        terms.append(_Term(array, labels.replace("...", spare[:hidden][::-1])))
+        spelled.append(labels.replace("...", spare[:hidden][::-1]))
+    if len(given) != len(shapes) or list(map(len, spelled)) != list(map(len, shapes)):
+        raise ValueError(f"subscripts {subscripts!r} do not fit operands of shapes {shapes}")
     if not arrow:
         output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
-    return terms, output.replace("...", spare[:widest][::-1])
+    return spelled, output.replace("...", spare[:widest][::-1])
 
 
-def _multiply(left: _Term, right: _Term, needed: str, **options: Any) -> _Term:
+def _multiply(
+    left: _Term, right: _Term, needed: str, output: str, sharding: Any, **options: Any
+) -> _Term:
     def trimmed(term: _Term, other: _Term) -> _Term:
         def stays(label: str) -> bool:
             if label not in other.labels:
@@ -65,7 +70,11 @@ def _multiply(left: _Term, right: _Term, needed: str, **options: Any) -> _Term:
         for group in (summed, batch)
     ]
     labels = "".join(batch + [label for label in left.labels + right.labels if label not in shared])
-    return _Term(dot_general(left.array, right.array, dims, **options), labels)
+    if sharding is not None:
+        mesh_axes = dict(zip(output, sharding.spec, strict=False))
+        sharding = sharding.update(spec=PartitionSpec(*map(mesh_axes.get, labels)))
+    product = dot_general(left.array, right.array, dims, out_sharding=sharding, **options)
+    return _Term(product, labels)
 
 
 def einsum(
@@ -73,6 +82,7 @@ def einsum(
     *operands: ArrayLike,
     precision: PrecisionLike | Arithmetic = None,
     preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
 ) -> jax.Array:
     """`jnp.einsum` in a mode or a policy. In each product the later operand is the weight."""
     if not isinstance(subscripts, str):
@@ -81,10 +91,16 @@ def einsum(
     arithmetic = Arithmetic.of(precision, *arrays)
     stock = functools.partial(jnp.einsum, subscripts, preferred_element_type=preferred_element_type)
     if len(arrays) < 2:
-        return stock(*arrays)
-    # JAX checks the subscripts against the shapes, and names the result's dtype.
-    dtype = jax.eval_shape(stock, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)).dtype
-    terms, output = _parse(subscripts, arrays)
+        return stock(*arrays, out_sharding=out_sharding)
+    shapes = [x.shape for x in arrays]
+    labels, output = spell_out(subscripts, shapes)
+    try:  # JAX checks the sizes, and names the result's dtype.
+        unsharded = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+        dtype = jax.eval_shape(stock, *unsharded).dtype
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"einsum {subscripts!r} of shapes {shapes}: {error}") from None
+    terms, sharding = list(map(_Term, arrays, labels)), canonical_sharding(out_sharding)
+    options = {"precision": arithmetic, "preferred_element_type": dtype}
     path = [(0, 1)] if len(arrays) == 2 else jnp.einsum_path(subscripts, *arrays)[0]
     for step in path:
         group = [terms[i] for i in sorted(step)]
@@ -93,9 +109,7 @@ def einsum(
         while group:
             right = group.pop(0)
             needed = output + "".join(term.labels for term in terms + group)
-            product = _multiply(
-                product, right, needed, precision=arithmetic, preferred_element_type=dtype
-            )
+            product = _multiply(product, right, needed, output, sharding, **options)
         terms.append(product)
     return terms[0].reduced_to(output).array
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -38,6 +39,14 @@ class Arithmetic:
         return cls(policy, source, Request.current())
 
 
+AUTO_SCOPE = "fp16gemm.auto:"
+
+
+def left_to_jax(arithmetic: Arithmetic) -> AbstractContextManager[None]:
+    """Marks JAX's own dots as our choice, so that `explain` can tell them from a bypass."""
+    return jax.named_scope(AUTO_SCOPE + arithmetic.source)
+
+
 def _is_float(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
@@ -55,7 +64,7 @@ def _canonical_dims(dims: Sequence[Sequence[Sequence[int]]]) -> DimensionNumbers
     return summed, batch
 
 
-def _canonical_sharding(sharding: Any) -> NamedSharding | None:
+def canonical_sharding(sharding: Any) -> NamedSharding | None:
     if isinstance(sharding, PartitionSpec):
         return NamedSharding(jax.sharding.get_abstract_mesh(), sharding)
     return None if sharding is None else NamedSharding(sharding.mesh.abstract_mesh, sharding.spec)
@@ -81,14 +90,14 @@ def dot_general(
     if policy == AUTO or not is_real:
         # A complex dot that asks for full precision must not drop to TF32.
         native = lax.Precision.HIGHEST if policy.forward in (Mode.FP32, Mode.FP64) else None
-        return lax.dot_general(
-            lhs, rhs, dimension_numbers, native, preferred_element_type, out_sharding=out_sharding
-        )
+        options = dimension_numbers, native, preferred_element_type
+        with left_to_jax(arithmetic):
+            return lax.dot_general(lhs, rhs, *options, out_sharding=out_sharding)
     return dot_p.bind(
         *vary_alike(lhs, rhs),
         dims=_canonical_dims(dimension_numbers),
         dtype=_result_dtype(lhs, rhs, preferred_element_type),
-        out_sharding=_canonical_sharding(out_sharding),
+        out_sharding=canonical_sharding(out_sharding),
         slots=tuple(map(Slot, ROLES, policy.modes)),
         request=arithmetic.request,
         source=arithmetic.source,

@@ -1,0 +1,140 @@
+"""`flax.nnx`, with matmul layers whose `precision` takes a mode or a policy and carries it out.
+
+The layers are Flax's own with our hooks, so arguments, parameters and checkpoints are Flax's.
+Every other name is forwarded, so that ``from fp16gemm import nnx`` is the whole change. The hooks
+are plain functions: a `functools.partial` would make equal models unequal, and compile each anew.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+from flax.nnx.nn import dtypes
+from jax.typing import DTypeLike
+
+from . import layer_hooks
+from .contraction import einsum
+from .dot import dot_general
+from .precision import PrecisionLike
+
+__all__ = [
+    "Einsum",
+    "Embed",
+    "Linear",
+    "LinearGeneral",
+    "MultiHeadAttention",
+    "dot_product_attention",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(nnx, name)
+
+
+def _with_hooks(options: dict[str, Any], **hooks: Callable[..., jax.Array]) -> dict[str, Any]:
+    layer_hooks.check_precision(options.get("precision"))
+    return options | {name: hook for name, hook in hooks.items() if options.get(name) is None}
+
+
+class Linear(nnx.Linear):
+    """`flax.nnx.Linear` in a mode or a policy."""
+
+    def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
+        options = _with_hooks(options, dot_general=dot_general)
+        super().__init__(in_features, out_features, **options)
+
+
+class LinearGeneral(nnx.LinearGeneral):
+    """`flax.nnx.LinearGeneral` in a mode or a policy."""
+
+    def __init__(self, in_features: Any, out_features: Any, **options: Any) -> None:
+        options = _with_hooks(options, dot_general=dot_general)
+        super().__init__(in_features, out_features, **options)
+
+
+class Einsum(nnx.Einsum):
+    """`flax.nnx.Einsum` in a mode or a policy."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **_with_hooks(options, einsum_op=einsum))
+
+
+class Embed(nnx.Embed):
+    """`flax.nnx.Embed` with a `precision` for `attend`. Look-ups sum their gradient in fp32."""
+
+    def __init__(
+        self, num_embeddings: int, features: int, *, precision: PrecisionLike = None, **options: Any
+    ) -> None:
+        layer_hooks.check_precision(precision)
+        super().__init__(num_embeddings, features, **options)
+        self.precision = precision
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        rows = layer_hooks.look_up(self.embedding[...], inputs, out_sharding)
+        return self.promote_dtype((rows,), dtype=self.dtype, inexact=False)[0]
+
+    def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
+        """The product of `query` with every row of the table, as in a tied decoder."""
+        operands = self.promote_dtype((query, self.embedding[...]), dtype=self.dtype)
+        return einsum(
+            "...d,vd->...v", *operands, precision=self.precision, out_sharding=out_sharding
+        )
+
+
+def dot_product_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: jax.Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    module: nnx.Module | None = None,
+    promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+    is_causal: bool = False,
+) -> jax.Array:
+    """`flax.nnx.dot_product_attention` in a mode or a policy. Build an `attention_fn` on it."""
+    query, key, value = promote_dtype((query, key, value), dtype=dtype)
+    options: dict[str, Any] = {
+        "bias": bias,
+        "mask": mask,
+        "broadcast_dropout": broadcast_dropout,
+        "dropout_rng": dropout_rng,
+        "dropout_rate": dropout_rate,
+        "deterministic": deterministic,
+        "is_causal": is_causal,
+    }
+    sow = None
+    if module is not None:
+        sow = functools.partial(module.sow, nnx.Intermediate, "attention_weights")
+    return layer_hooks.attend(
+        functools.partial(nnx.dot_product_attention, query, key, value, module=module, **options),
+        (query, key, value),
+        precision,
+        sow=sow,
+        weights_dtype=query.dtype,
+        **options,
+    )
+
+
+class MultiHeadAttention(nnx.MultiHeadAttention):
+    """`flax.nnx.MultiHeadAttention` with all six matmuls in a mode or a policy."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options = _with_hooks(
+            options,
+            attention_fn=dot_product_attention,
+            qkv_dot_general=dot_general,
+            out_dot_general=dot_general,
+        )
+        super().__init__(*args, **options)

@@ -1,0 +1,146 @@
+"""Our linen layers against Flax's."""
+
+import functools
+
+import flax.linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fp16gemm import linen
+
+KEY = jax.random.key(0)
+_rng = np.random.default_rng(0)
+X, MEMORY = (_rng.normal(size=(2, n, 8)).astype(np.float32) for n in (5, 7))
+BIAS = _rng.normal(size=(2, 5, 5)).astype(np.float32)
+IDS = np.array([[0, 3, 3, 5]])
+NOISY = {"bias_init": flax.linen.initializers.normal(1.0)}
+
+
+def attention(nn, **options):
+    return nn.MultiHeadDotProductAttention(2, **NOISY, **options)
+
+
+def biased(nn):
+    return functools.partial(nn.dot_product_attention, bias=BIAS)
+
+
+# Each case: how to build the layer from a library and options, its inputs, its keywords.
+CASES = {
+    "Dense": (lambda nn, **o: nn.Dense(3, **NOISY, **o), [X], {}),
+    "DenseGeneral": (lambda nn, **o: nn.DenseGeneral((2, 3), (1, 2), **NOISY, **o), [X], {}),
+    "batched": (lambda nn, **o: nn.DenseGeneral(3, batch_dims=(0,), **NOISY, **o), [X], {}),
+    "Einsum": (lambda nn, **o: nn.Einsum((3, 8, 4), "...ti,hio->...oth", **NOISY, **o), [X], {}),
+    "Embed": (lambda nn, **o: nn.Embed(6, 8, **o), [IDS], {}),
+    "attend": (lambda nn, **o: nn.Embed(6, 8, **o), [X], {"method": "attend"}),
+    "cross": (attention, [X, MEMORY], {"mask": np.arange(7) < 4}),
+    "causal": (attention, [X], {"mask": np.tri(5, dtype=np.float32)[None, None]}),
+    "no batch": (attention, [X[0]], {}),
+    "two batch axes": (attention, [X[None]], {"mask": BIAS[:, None] > -1}),
+    "normalize_qk": (functools.partial(attention, normalize_qk=True), [X], {}),
+    "bias": (lambda nn, **o: attention(nn, attention_fn=biased(nn), **o), [X], {}),
+    "sown": (attention, [X], {"sow_weights": True}),
+    "SelfAttention": (lambda nn, **o: nn.SelfAttention(2, **o), [X], {}),
+    "dropout": (
+        functools.partial(attention, dropout_rate=0.5),
+        [X],
+        {"deterministic": False, "dropout_rng": KEY},
+    ),
+}
+
+
+def results(layer, inputs, call):
+    """Parameters, then the output, what was sown, and the gradients."""
+
+    def loss(variables):
+        out, sown = layer.apply(variables, *inputs, **call, mutable="intermediates")
+        return jnp.sin(out).mean(), (out, sown)
+
+    @jax.jit
+    def run():
+        variables = {"params": layer.init(KEY, *inputs, **call)["params"]}
+        return variables, jax.grad(loss, has_aux=True)(variables)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        return run()
+
+
+def assert_close(ours, theirs, tolerance):
+    check = functools.partial(np.testing.assert_allclose, rtol=tolerance, atol=tolerance)
+    jax.tree.map(functools.partial(check, strict=True), ours, theirs)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_layers_match_flax(case):
+    build, inputs, call = CASES[case]
+    params, expected = results(build(flax.linen), inputs, call)
+    our_params, actual = results(build(linen), inputs, call)
+    assert_close(our_params, params, 0)
+    assert_close(actual, expected, 1e-6)
+    if case != "dropout":  # A mode has its own dropout masks.
+        assert_close(results(build(linen, precision="fp32"), inputs, call)[1], expected, 1e-5)
+
+
+@pytest.mark.parametrize("case", ["Dense", "Einsum", "Embed", "attend", "sown"])
+def test_a_mode_leaves_dtypes_as_in_flax(case):
+    build, inputs, call = CASES[case]
+    expected = jax.eval_shape(lambda: results(build(flax.linen, dtype="float16"), inputs, call))
+    layer = build(linen, dtype="float16", precision="true_fp16")
+    assert jax.eval_shape(lambda: results(layer, inputs, call)) == expected
+
+
+def test_dropout_in_a_mode_follows_the_key_and_the_flag():
+    layer = attention(linen, dropout_rate=0.5, precision="fp32")
+    params = layer.init(KEY, X, deterministic=True)
+    apply = jax.jit(functools.partial(layer.apply, params, X), static_argnames="deterministic")
+    first, again, other = (
+        apply(deterministic=False, rngs={"dropout": jax.random.key(seed)}) for seed in (1, 1, 2)
+    )
+    np.testing.assert_array_equal(first, again)
+    assert np.abs(first - other).max() > 0.1
+    without = attention(flax.linen, precision="highest").apply(params, X)
+    assert_close(apply(deterministic=True), without, 1e-5)
+
+
+def test_decoding_matches_flaxs_causal_pass():
+    layer = attention(linen, decode=True, precision="fp32")
+    variables = layer.init(KEY, X)
+    mask = np.tri(5, dtype=bool)
+    expected = attention(flax.linen, precision="highest").apply(variables, X, mask=mask)
+    step = jax.jit(functools.partial(layer.apply, mutable="cache"))
+    for t in range(5):
+        out, cache = step(variables, X[:, t : t + 1])
+        variables |= cache
+        assert_close(out[:, 0], expected[:, t], 1e-5)
+
+
+def test_changing_the_import_keeps_a_models_parameter_names():
+    def shapes(nn):
+        class Model(nn.Module):
+            @nn.compact
+            def __call__(self, ids):
+                x = nn.LayerNorm()(nn.Embed(6, 8)(ids))
+                return nn.Dense(3)(nn.MultiHeadAttention(2)(nn.SelfAttention(2)(nn.gelu(x))))
+
+        return jax.eval_shape(Model().init, KEY, IDS)
+
+    assert shapes(linen) == shapes(flax.linen)
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (linen.Einsum((8, 3), "ti,io->to"), r"shapes \[\(2, 5, 8\), \(8, 3\)\]"),
+        (linen.Einsum((4, 3), "bti,io->bto"), r"shapes \[\(2, 5, 8\), \(4, 3\)\]"),
+        (linen.Einsum((8, 3), "bti,io"), "two operands and a '->'"),
+        (linen.Embed(6, 8), r"integer ids; got float32 of shape \(2, 5, 8\)"),
+        (
+            attention(linen, precision="tf32", qk_attn_weights_einsum_cls=lambda: jnp.einsum),
+            "both in tf32 and on einsums of your own",
+        ),
+    ],
+)
+def test_bad_input_raises_with_the_cause(layer, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(layer.init, KEY, X)
