@@ -42,9 +42,8 @@ def _command(arguments: argparse.Namespace) -> int:
     out = Path(arguments.out) if arguments.out else fresh_folder_name("compare")
     runs = _plan(arguments.modes, load_settings(flags).seed, arguments.seeds)
     folders = {name: RunFolder(out / folder_name(name)) for name in runs}
-    if not (arguments.resume or arguments.overwrite):
-        for folder in folders.values():
-            folder.check_free()
+    for folder in folders.values():
+        folder.check_free(replace_run=arguments.resume or arguments.overwrite)
 
     results = []
     for name, changes in runs.items():

@@ -21,7 +21,7 @@ def profile_step(loop: Loop, directory: Path) -> str:
     def run_step() -> Any:
         nonlocal state
         state, metrics = loop.step(state, batch)
-        return state, metrics
+        return metrics
 
     return profile(run_step, directory)
 

@@ -35,9 +35,8 @@ class Stopped(Exception):
 
 
 class Loop:
-    def __init__(self, experiment: Experiment, folder: RunFolder) -> None:
+    def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
-        self._folder = folder
         self._writes = jax.process_index() == 0
         self._tokens_per_step = experiment.settings.batch_size * experiment.settings.seq_len
         self._step_times: list[float] = []
@@ -55,22 +54,22 @@ class Loop:
     def batch(self, step: int) -> Any:
         return self._experiment.devices.split(self._experiment.task.batch(step))
 
-    def run(self) -> dict[str, Any]:
+    def run(self, folder: RunFolder) -> dict[str, Any]:
         """Train to the last step, export the model, and return the summary."""
         with _caught_signals() as signals:
-            scores = self._train(signals) or self._evaluate(self.state)
-        summary = self._summary(scores)
+            scores = self._train(folder, signals) or self._evaluate(self.state)
+        summary = self._summary(folder, scores)
         if self._writes:
             run = self._experiment
             params = jax.device_get(self.state.params)
-            remove_folder(self._folder.model)
+            remove_folder(folder.model)
             save_pretrained(
-                self._folder.model, Pretrained(run.model, params, run.tokenizer, run.task.labels)
+                folder.model, Pretrained(run.model, params, run.tokenizer, run.task.labels)
             )
-            write_json(self._folder.summary, summary)
+            write_json(folder.summary, summary)
         return summary
 
-    def _train(self, signals: list[int]) -> dict[str, Any]:
+    def _train(self, folder: RunFolder, signals: list[int]) -> dict[str, Any]:
         """Returns the last step's held-out scores, which are empty if no step was left to run."""
         settings = self._experiment.settings
         first, last = self._experiment.first_step, self._experiment.optimizer.total_steps
@@ -78,7 +77,7 @@ class Loop:
         scores: dict[str, Any] = {}
         with (
             Pipeline(self.step, self.state, self.batch, first) as pipeline,
-            self._reporter(first, last) as report,
+            self._reporter(folder, first, last) as report,
         ):
             for step in range(first + 1, last + 1):
                 rows = list(pipeline.advance())
@@ -97,19 +96,21 @@ class Loop:
                     self.state.loss_scale.check()
                 stop = max(from_all_processes(max(signals, default=0))) if vote else 0
                 if save or stop:
-                    self._save(step)
+                    self._save(folder, step)
                 if stop and step < last:
                     raise Stopped(stop)
         return scores
 
     @contextlib.contextmanager
-    def _reporter(self, first: int, last: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    def _reporter(
+        self, folder: RunFolder, first: int, last: int
+    ) -> Iterator[Callable[[dict[str, Any]], None]]:
         with contextlib.ExitStack() as stack:
             bar = stack.enter_context(progress_bar(initial=first, total=last, unit="step"))
             write = None
             if self._writes:
                 tensorboard = self._experiment.settings.tensorboard
-                write = stack.enter_context(self._folder.metrics_writer(tensorboard))
+                write = stack.enter_context(folder.metrics_writer(tensorboard))
 
             def report(row: dict[str, Any]) -> None:
                 row["tokens_per_s"] = round(1000 * self._tokens_per_step / row["step_ms"], 1)
@@ -139,20 +140,25 @@ class Loop:
         scores = {"eval_loss": loss / count if math.isfinite(loss) else None}
         return scores | ({"accuracy": correct / count} if task.labels else {})
 
-    def _save(self, step: int) -> None:
+    def _save(self, folder: RunFolder, step: int) -> None:
         run = self._experiment
-        if self._writes:
-            self._folder.checkpoints.save(
-                step,
-                jax.device_get(self.state),
-                run.record(),
-                lambda folder: run.tokenizer.save(folder, run.model.config.max_positions),
-            )
-        from_all_processes(step)  # nobody runs ahead, or exits, while process 0 writes
+        try:
+            if self._writes:
+                folder.checkpoints.save(
+                    step,
+                    jax.device_get(self.state),
+                    run.record(),
+                    lambda path: run.tokenizer.save(path, run.model.config.max_positions),
+                )
+        except OSError:
+            from_all_processes(True)
+            raise
+        if any(from_all_processes(False)):  # the others wait here, and fail with it
+            raise OSError("process 0 could not save a checkpoint")
 
-    def _summary(self, scores: dict[str, Any]) -> dict[str, Any]:
+    def _summary(self, folder: RunFolder, scores: dict[str, Any]) -> dict[str, Any]:
         run = self._experiment
-        times = self._step_times or [row["step_ms"] for row in self._folder.metrics()]
+        times = self._step_times or [row["step_ms"] for row in folder.metrics()]
         times = times[min(_WARM_UP_STEPS, len(times) // 2) :]
         step_ms = statistics.median(times) if times else None
         return {
@@ -168,7 +174,7 @@ class Loop:
             "tokens_per_s": 1000 * self._tokens_per_step / step_ms if step_ms else None,
             "memory_bytes": self._memory_bytes,
             "devices": run.devices.count,
-            "out": str(self._folder.path),
+            "out": str(folder.path),
         }
 
 

@@ -46,16 +46,23 @@ class RunFolder:
         self._folders = (path / "checkpoints", self.model, self._tensorboard)
         self._files = (self.summary, self._metrics, self._settings)
 
-    def check_free(self) -> None:
-        if taken := [path for path in (*self._files, *self._folders) if path.exists()]:
+    def check_free(self, replace_run: bool = False) -> None:
+        """Refuse to write over a run unless told to, and over other people's files always."""
+        taken = [path for path in (*self._files, *self._folders) if path.exists()]
+        if taken and self.saved_settings() is None:
+            raise InputError(f"{taken[0]} is in the way and is not a run's; choose another --out")
+        if taken and not replace_run:
             raise InputError(
-                f"{self.path} already holds a run ({taken[0].name}); "
+                f"{self.path} already holds a run; "
                 "add --resume or --overwrite, or choose another --out"
             )
 
     def saved_settings(self) -> dict[str, Any] | None:
-        """What the run was started with, for one that died before its first checkpoint."""
-        return read_json(self._settings)["settings"] if self._settings.exists() else None
+        """What the run was started with, or None if the folder holds no run."""
+        try:
+            return read_json(self._settings).get("run_settings")
+        except (FileNotFoundError, InputError):
+            return None
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         if not self._metrics.exists():
@@ -89,7 +96,7 @@ class RunFolder:
 
     def rewind(self, step: int, settings: dict[str, Any]) -> None:
         """Forget the metrics after `step`: those steps are about to be run again."""
-        write_json(self._settings, {"format_version": _FORMAT_VERSION, "settings": settings})
+        write_json(self._settings, {"format_version": _FORMAT_VERSION, "run_settings": settings})
         kept = (json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step)
         write_text(self._metrics, "".join(kept))
         self.summary.unlink(missing_ok=True)

@@ -97,14 +97,15 @@ def train(
     if source == "the argument":
         config = "the run being resumed" if resume else "the config"
         source = "--precision" if "precision" in flags else config
-    if folder and not (resume or overwrite):
-        folder.check_free()
+    if folder and not checkpoint:
+        folder.check_free(replace_run=resume or overwrite)
 
     cache_compilations(cache_root(settings.cache_dir))
     with dtypes_for(policy), explaining_out_of_memory(), contextlib.ExitStack() as stack:
         log.info("precision: %s (from %s), back end: %s", policy, source, describe_backend(policy))
         experiment = Experiment(settings, policy, checkpoint)
-        loop = Loop(experiment, folder := folder or _default_folder(flags, settings, str(policy)))
+        loop = Loop(experiment)
+        folder = folder or _default_folder(flags, settings, str(policy))
         from_all_processes(0)  # all have looked at the folder before process 0 changes it
         if jax.process_index() == 0:
             stack.enter_context(folder.claimed())
@@ -118,7 +119,7 @@ def train(
         if profile:
             log.info("%s", profile_step(loop, folder.path / "profile"))
         try:
-            summary = loop.run()
+            summary = loop.run(folder)
         except Stopped:
             where = shlex.quote(str(folder.path))
             log.info("saved step %d; go on with --resume --out %s", int(loop.state.step), where)

@@ -45,6 +45,19 @@ def test_a_run_is_replaced_only_when_asked(workshop, finished, tmp_path, capsys)
     assert (out / "notes.txt").read_text() == "mine"
 
 
+def test_profiling_leaves_the_result_as_it_is(workshop, finished, tmp_path):
+    run = workshop.train(tmp_path, "--precision", "fp32", "--profile")
+    assert any(path.is_file() for path in (tmp_path / "profile").rglob("*"))
+    np.testing.assert_equal(run.weights, finished.weights)
+
+
+@pytest.mark.parametrize("flag", ["--overwrite", "--resume"])
+def test_a_users_own_model_folder_is_never_replaced(workshop, tmp_path, capsys, flag):
+    (tmp_path / "model").mkdir()
+    workshop.train(tmp_path, flag, status=2)
+    assert "model is in the way" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("environment", "flag", "expected"),
     [
