@@ -8,6 +8,9 @@ from .contraction import einsum, matmul
 from .dot import dot_general
 from .loss_scale import LossScale
 from .precision import Mode, Policy, use_precision
+from .remat import dots_saveable
+from .retarget import with_precision
+from .tools.explain import explain
 
 __all__ = [
     "LossScale",
@@ -17,7 +20,9 @@ __all__ = [
     "dense",
     "dot_general",
     "dot_product_attention",
+    "dots_saveable",
     "einsum",
+    "explain",
     "feed_forward",
     "linen",
     "matmul",
@@ -25,4 +30,5 @@ __all__ = [
     "packed_attention",
     "use_backend",
     "use_precision",
+    "with_precision",
 ]

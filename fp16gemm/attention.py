@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 
@@ -15,7 +14,7 @@ from . import fusion
 from .attention_ops import Attention, Masks
 from .backends import dropout
 from .dot import Arithmetic
-from .precision import Policy, PrecisionLike
+from .precision import PrecisionLike
 
 
 def _check_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
@@ -56,10 +55,7 @@ def _per_token(name: str, x: ArrayLike, batch: tuple[int, ...], *tail: int) -> j
 def _operation(
     precision: PrecisionLike | Arithmetic, query: jax.Array, key: jax.Array, **fields: object
 ) -> Attention:
-    arithmetic = Arithmetic.of(precision, query, key)
-    forward, input_grad, _ = arithmetic.policy.modes
-    # Neither product has a weight.
-    arithmetic = dataclasses.replace(arithmetic, policy=Policy(forward, input_grad, input_grad))
+    arithmetic = Arithmetic.of(precision, query, key).without_weight()
     return Attention(arithmetic, **fields)  # type: ignore[arg-type]
 
 

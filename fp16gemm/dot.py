@@ -27,16 +27,26 @@ class Arithmetic:
     policy: Policy
     source: str
     request: Request
+    roles: tuple[str, str, str] = ROLES
 
     @classmethod
     def of(cls, precision: PrecisionLike | Arithmetic, *operands: jax.Array) -> Arithmetic:
         if isinstance(precision, Arithmetic):
             return precision
-        fp16_operands = all(x.dtype == jnp.float16 for x in operands)
+        return cls.resolve(precision, all(x.dtype == jnp.float16 for x in operands))
+
+    @classmethod
+    def resolve(cls, precision: PrecisionLike, fp16_operands: bool) -> Arithmetic:
         policy, source = resolve(precision, fp16_operands=fp16_operands)
         if Mode.FP64 in policy.modes and jax.dtypes.canonicalize_dtype(float) != np.float64:
             raise ValueError("fp64 needs JAX's 64-bit types: set JAX_ENABLE_X64=1")
         return cls(policy, source, Request.current())
+
+    def without_weight(self) -> Arithmetic:
+        """For a product of two activations, whose gradients are both input gradients."""
+        policy = Policy(self.policy.forward, self.policy.input_grad, self.policy.input_grad)
+        roles = "forward", "input_grad", "input_grad"
+        return dataclasses.replace(self, policy=policy, roles=roles)
 
 
 AUTO_SCOPE = "fp16gemm.auto:"
@@ -98,7 +108,7 @@ def dot_general(
         dims=_canonical_dims(dimension_numbers),
         dtype=_result_dtype(lhs, rhs, preferred_element_type),
         out_sharding=canonical_sharding(out_sharding),
-        slots=tuple(map(Slot, ROLES, policy.modes)),
+        slots=tuple(map(Slot, arithmetic.roles, policy.modes)),
         request=arithmetic.request,
         source=arithmetic.source,
     )

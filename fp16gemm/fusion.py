@@ -33,7 +33,8 @@ class FusedOp(Protocol):
 
 
 # Its parameters are the `op`, the `stage` of it that this call is, the `tree` of its arguments
-# and the plain `twin`. A tangent has no kernel, but its transpose is the backward stage.
+# and the plain `twin`. A tangent has no kernel, but its transpose is the backward stage. The stage
+# "plain" is a twin that was rewritten, and so has no kernel either.
 fused_p = Primitive("fp16gemm_fused")
 fused_p.multiple_results = True
 fused_p.def_impl(functools.partial(xla.apply_primitive, fused_p))
@@ -140,7 +141,7 @@ def _is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
 def _lower_kernel(
     ctx: mlir.LoweringRuleContext, *values: Any, op: FusedOp, stage: str, tree: Any, twin: Any
 ) -> Any:
-    if stage == "tangent" or _is_partitioned(ctx):
+    if stage in ("tangent", "plain") or _is_partitioned(ctx):
         return _lower_twin(ctx, *values, twin=twin)
 
     def kernel(*leaves: jax.Array) -> list[jax.Array]:
