@@ -55,18 +55,18 @@ class Attention:
         shape = (*inputs[0].shape[:2], self.heads, inputs[0].shape[2] // (3 * self.heads))
         return tuple(x.reshape(shape) for x in jnp.split(inputs[0], 3, axis=-1))
 
-    def _per_query_head(self, x: jax.Array) -> jax.Array:
+    def per_query_head(self, x: jax.Array) -> jax.Array:
         return x if x.shape[2] == self.heads else jnp.repeat(x, self.heads // x.shape[2], axis=2)
 
     def weights(
         self, query: jax.Array, key: jax.Array, masks: Masks, bias: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """The softmax, (batch, heads, T, S), and the logarithm of its denominator."""
+        """The softmax, (batch, heads, T, S), and log2 of its denominator."""
         dtype = jnp.float64 if jnp.float64 in (query.dtype, key.dtype) else jnp.float32
         scores = einsum(
             "bthd,bshd->bhts",
             query * self.early_scale,
-            self._per_query_head(key),
+            self.per_query_head(key),
             precision=self.arithmetic,
             preferred_element_type=dtype,
         ) * (self.scale / self.early_scale)
@@ -83,7 +83,7 @@ class Attention:
         top = lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=MASKED_SCORE)
         exponentials = jnp.exp(scores - top)
         total = exponentials.sum(axis=-1, keepdims=True)
-        return exponentials / total, (top + jnp.log(total))[..., 0]
+        return exponentials / total, (top + jnp.log(total))[..., 0] / math.log(2)
 
     def mix(self, weights: jax.Array, value: jax.Array, masks: Masks) -> jax.Array:
         weights = dropout.apply(weights, masks.dropout, self.dropout_rate)
@@ -92,7 +92,7 @@ class Attention:
         return einsum(
             "bhts,bshd->bthd",
             weights,
-            self._per_query_head(value),
+            self.per_query_head(value),
             precision=self.arithmetic,
             preferred_element_type=value.dtype,
         )
@@ -111,9 +111,14 @@ class Attention:
         dtypes = {query.dtype, key.dtype, value.dtype, forward.dtype, backward.dtype}
         if len(dtypes) > 1 or dim != value.shape[-1] or 0 in (query.size, key.size):
             return self
-        if kernels_allowed(request, forward, backward) and dim in (32, 64, 128):
-            # A decoding step would be nearly all padding.
-            return dataclasses.replace(self, backend="hopper") if query.shape[1] > 16 else self
+        if (
+            kernels_allowed(request, forward, backward)
+            and dim in (32, 64, 128)
+            and query.shape[1] > 16  # A decoding step would be nearly all padding.
+            and self.scale > 1e-6
+            and self.dropout_rate < 1
+        ):
+            return dataclasses.replace(self, backend="hopper")
         # cuDNN has no fp16 accumulator, and its public entry has no dropout.
         if (
             request.backend is None

@@ -224,6 +224,7 @@ def add_layer_norm(
         and (residual is None or residual.dtype == x.dtype)
         and x.shape[-1] in range(128, 1025, 128)
         and rows.shape[0] >= 128
+        and rows.shape[0] % 4 == 0
     )
     op = _AddLayerNorm(float(epsilon), dropout_rate, copies=1 + fork)
     words = dropout.draw(dropout_rng, dropout_rate, rows.shape)

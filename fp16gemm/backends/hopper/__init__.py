@@ -11,7 +11,7 @@ from ...precision import Mode
 from ..card import Card
 from ..gemm import DimensionNumbers
 
-MODES = (Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16)
+MODES = (Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16, Mode.FP16X3)
 # Mosaic GPU's interface changes between releases, so the kernels run only where they were tested.
 JAX_VERSIONS = ((0, 11, 2),)
 

@@ -1,0 +1,64 @@
+"""The GEMM's inner loop: one warpgroup's pass along K."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ...precision import Mode
+from ..split import LOW_SCALE
+from . import mosaic
+
+
+class Feed(NamedTuple):
+    """`acquire(step)` waits for a step's left and right blocks; `release(step)` gives them back."""
+
+    steps: int
+    acquire: Callable[[Any], tuple[list[Any], list[Any]]]
+    release: Callable[[Any], None]
+
+
+def _one_product(feed: Feed, accumulator: Any) -> jax.Array:
+    @pl.loop(0, feed.steps)
+    def _(step: jax.Array) -> None:
+        (left,), (right,) = feed.acquire(step)
+        plgpu.wgmma(accumulator, left, right)
+        plgpu.wgmma_wait(1)
+        pl.when(step > 0)(lambda: feed.release(step - 1))
+
+    tile = accumulator[...]
+    feed.release(feed.steps - 1)
+    return tile
+
+
+def _three_products(feed: Feed, small: Any) -> jax.Array:
+    """The tensor core's sum truncates, so high·high leaves it after every step."""
+
+    def add_step(step: jax.Array, total: jax.Array) -> jax.Array:
+        (left_high, left_low), (right_high, right_low) = feed.acquire(step)
+
+        def products(large: Any) -> jax.Array:
+            plgpu.wgmma(large, left_high, right_high)
+            plgpu.wgmma(small, left_high, right_low)
+            plgpu.wgmma(small, left_low, right_high)
+            return large[...]
+
+        large = pl.run_scoped(products, plgpu.ACC(small.shape, jnp.float32))
+        feed.release(step)
+        return total + large
+
+    zeros = plgpu.layout_cast(jnp.zeros(small.shape, jnp.float32), mosaic.TILE)
+    return lax.fori_loop(0, feed.steps, add_step, zeros) + small[...] * (1 / LOW_SCALE)
+
+
+def accumulate(mode: Mode, shape: tuple[int, int], feed: Feed) -> jax.Array:
+    loop = _three_products if mode == Mode.FP16X3 else _one_product
+    accumulator = plgpu.ACC(shape, mosaic.accumulator_dtype(mode))
+    return pl.run_scoped(functools.partial(loop, feed), accumulator)

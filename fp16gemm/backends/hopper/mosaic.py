@@ -1,0 +1,77 @@
+"""What the kernels share: layouts, shared-memory tiles and the launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from ...precision import Mode
+
+# How a warpgroup holds a wgmma result, and vectors with one value for each of its rows or columns.
+TILE = plgpu.Layout.WGMMA
+PER_ROW = TILE.reduce(1)
+PER_COLUMN = TILE.reduce(0)
+SHARED_BYTES = 227 * 1024
+
+
+def accumulator_dtype(mode: Mode) -> Any:
+    return jnp.float16 if mode == Mode.TRUE_FP16 else jnp.float32
+
+
+def shared_tiles(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
+    """Shared memory in the swizzled layout that wgmma reads and that has no bank conflicts."""
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+
+
+def transposed(ref: Any) -> Any:
+    return ref.transpose((1, 0))
+
+
+def load(ref: Any, layout: Any) -> jax.Array:
+    """Reads global or unswizzled shared memory straight into a register layout."""
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def spread(vector: jax.Array, axis: int, shape: tuple[int, ...], layout: Any = TILE) -> jax.Array:
+    """Broadcasts a vector that runs along `axis`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
+
+
+def divide(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` of an index, without the fix-ups for negative numbers."""
+    return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
+
+
+def launch(
+    body: Callable[..., None], name: str, inputs: Any, out_type: Any, scratch: Any, **mesh: Any
+) -> Any:
+    """Runs `body(inputs, outputs, scratch)`. Each is a pytree of refs, and may hold None."""
+    arrays, in_tree = jax.tree.flatten(inputs)
+    out_types, out_tree = jax.tree.flatten(out_type)
+
+    def flat_body(*refs: Any, **scratch_refs: Any) -> None:
+        ins, outs = refs[: len(arrays)], refs[len(arrays) :]
+        body(in_tree.unflatten(ins), out_tree.unflatten(outs), scratch_refs)
+
+    kernel = functools.partial(
+        plgpu.kernel,
+        out_type=out_types,
+        scratch_types=scratch,
+        kernel_name=f"fp16gemm_{name}",
+        # The kernels place their own barriers.
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            approx_math=True,
+            unsafe_no_auto_barriers=True,
+        ),
+    )
+    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
+        return out_tree.unflatten(kernel(flat_body, **mesh)(*arrays))

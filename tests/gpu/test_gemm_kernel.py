@@ -1,0 +1,41 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from fp16gemm import Mode, matmul, use_backend
+from fp16gemm.backends.gemm import Gemm
+from tests.oracle import normal
+
+pytestmark = pytest.mark.hopper
+
+
+@pytest.mark.parametrize(
+    "tile, transposed",
+    [
+        ((128, 256, True, "m"), (False, False)),
+        ((128, 256, False, "m"), (False, True)),
+        ((64, 192, False, "n"), (True, False)),
+        ((128, 128, True, ""), (True, True)),
+    ],
+)
+def test_tilings_on_ragged_edges(tile, transposed):
+    from fp16gemm.backends.hopper import matmul as kernel
+    from fp16gemm.backends.hopper.tiling import Tiling
+
+    # Enough tiles for every block to take several turns. Whole numbers keep the sums exact.
+    gemm = Gemm(3, 2112, 2368, 448, *transposed)
+    a, b = (np.round(normal(i, *s)) for i, s in enumerate([gemm.a_shape, gemm.b_shape]))
+    options = dict(mode=Mode.TRUE_FP16, epilogue=kernel.Epilogue(np.float16), tiling=Tiling(*tile))
+    run = jax.jit(functools.partial(kernel.multiply, gemm=gemm, **options))
+    expected = (a.mT if gemm.a_transposed else a) @ (b.mT if gemm.b_transposed else b)
+    assert np.array_equal(run([np.float16(a)], [np.float16(b)])[0], expected)
+
+
+def test_kernel_and_cublas_agree_to_the_bit():
+    a, b, results = normal(0, 300, 4000), normal(1, 4000, 200), []
+    for backend in ("hopper", "cublas"):
+        with use_backend(backend):
+            results.append(matmul(a, b, precision="true_fp16"))
+    np.testing.assert_array_equal(*results)
