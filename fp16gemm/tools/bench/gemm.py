@@ -1,0 +1,111 @@
+"""Each mode's GEMM beside XLA's bare dots and PyTorch's cuBLAS."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...backends import describe, use_backend
+from ...backends.card import default_card
+from ...backends.gemm import Gemm
+from ...dot import dot_general
+from ...precision import Mode, Policy
+from . import pytorch
+from .timing import Contender, Row, race
+
+# What a JAX user would write for each mode.
+_BARE: dict[Mode, Any] = {
+    Mode.FP16_ACC32: None,
+    Mode.BF16: None,
+    Mode.TF32: lax.DotAlgorithmPreset.TF32_TF32_F32,
+    Mode.TF32X3: lax.DotAlgorithmPreset.TF32_TF32_F32_X3,
+    Mode.FP32: lax.DotAlgorithmPreset.F32_F32_F32,
+}
+
+
+def shapes(small: bool) -> dict[str, Gemm]:
+    """Squares, and the three GEMMs of each of BERT-base's four kinds of layer."""
+    if small:
+        sides, tokens, layers = [256], 512, {"up": (128, 512)}
+    else:
+        sides, tokens = [4096, 8192], 16384
+        layers = {"qkv": (768, 2304), "out": (768, 768), "up": (768, 3072), "down": (3072, 768)}
+    found = {f"square {side}": Gemm(1, side, side, side) for side in sides}
+    for name, (inputs, outputs) in layers.items():
+        found[f"{name} forward"] = Gemm(1, tokens, outputs, inputs)
+        found[f"{name} input_grad"] = Gemm(1, tokens, inputs, outputs, b_transposed=True)
+        found[f"{name} weight_grad"] = Gemm(1, inputs, outputs, tokens, a_transposed=True)
+    return found
+
+
+def _error(gemm: Gemm, a: jax.Array, b: jax.Array, corner: Any) -> float:
+    """The relative error of a corner of the result, against float64 on the unrounded operands."""
+    rows, columns = corner.shape
+    left = np.float64(a[:, :rows].T if gemm.a_transposed else a[:rows])
+    right = np.float64(b[:columns].T if gemm.b_transposed else b[:, :columns])
+    exact = left @ right
+    return float(np.linalg.norm(np.float64(corner) - exact) / np.linalg.norm(exact))
+
+
+def _entries(modes: list[Mode]) -> Iterator[tuple[Row, Mode, Callable[..., jax.Array], Any]]:
+    on_gpu = default_card().is_nvidia
+    for mode in modes:
+        ours = functools.partial(dot_general, precision=mode)
+        usual = describe(Policy(mode))
+        yield {"name": str(mode), "backend": usual}, mode, ours, None
+        if mode == Mode.TRUE_FP16 and usual == "hopper":
+            yield {"name": f"{mode} on cublas", "backend": "cublas"}, mode, ours, "cublas"
+        if mode in _BARE and (on_gpu or mode == Mode.FP32):
+            bare = functools.partial(lax.dot_general, precision=_BARE[mode])
+            yield {"name": f"lax {mode}", "backend": "xla"}, mode, bare, None
+
+
+def _contenders(gemm: Gemm, modes: list[Mode], peers: bool) -> list[Contender]:
+    # Several products a call hide the cost of dispatch, and together overflow the L2 cache.
+    copies = 8 if gemm.flops < 1e12 else 2
+    keys = jax.random.split(jax.random.key(0), (copies, 2))
+    pairs = [
+        (jax.random.normal(a, gemm.a_shape[1:]), jax.random.normal(b, gemm.b_shape[1:]))
+        for a, b in keys
+    ]
+    dims = (((0 if gemm.a_transposed else 1,), (1 if gemm.b_transposed else 0,)), ((), ()))
+    cast = functools.cache(lambda dtype: jax.tree.map(lambda x: x.astype(dtype), pairs))
+
+    def build(facts: Row, mode: Mode, dot: Callable[..., jax.Array], backend: Any) -> Contender:
+        operands = cast(mode.dtype)
+        products = jax.jit(lambda pairs: [dot(a, b, dims) for a, b in pairs])
+        if backend is None:
+            compiled = products.lower(operands).compile()
+        else:
+            with use_backend(backend):
+                compiled = products.lower(operands).compile()
+        error = _error(gemm, *pairs[0], compiled(operands)[0][:64, :64])
+        return Contender({**facts, "error": error}, lambda: compiled(operands), work=copies)
+
+    entries = [entry for entry in _entries(modes) if peers or entry[0]["name"] == entry[1]]
+    contenders = [build(*entry) for entry in entries]
+    if peers and Mode.TRUE_FP16 in modes and pytorch.available():
+        peer = pytorch.fp16_gemm(gemm, cast(np.dtype(jnp.float16)))
+        peer.facts["error"] = _error(gemm, *pairs[0], peer.run()[0][:64, :64].cpu().numpy())
+        contenders.append(peer)
+    return contenders
+
+
+def run(modes: list[Mode], gemms: dict[str, Gemm], repeats: int, peers: bool) -> list[Row]:
+    rows = []
+    for name, gemm in gemms.items():
+        for row in race(_contenders(gemm, modes, peers), repeats, seconds=0.04):
+            size = f"{gemm.m}x{gemm.n}x{gemm.k}"
+            rows.append({"shape": name, "mnk": size, **row, "tflops": gemm.flops / row["ms"] / 1e9})
+    peak = max(row["tflops"] for row in rows)
+    for name in dict.fromkeys(row["name"] for row in rows) if len(gemms) > 1 else ():
+        mean = statistics.geometric_mean(row["tflops"] for row in rows if row["name"] == name)
+        rows.append({"shape": "geometric mean", "name": name, "tflops": mean})
+    return [{**row, "of_peak": row["tflops"] / peak} for row in rows]

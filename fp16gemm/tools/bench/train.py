@@ -1,0 +1,76 @@
+"""A whole masked-LM training step, beside stock Flax and PyTorch."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...backends import describe
+from ...precision import Mode, Policy
+from . import pytorch, stock_flax
+from .timing import Contender, Row, add_speedup, race, stepping
+
+PEER = "stock Flax bf16"
+
+
+def trainer_module(name: str) -> Any:
+    # In a checkout that is not installed, models/ lies beside this package.
+    package = "fp16gemm.models" if importlib.util.find_spec("fp16gemm.models") else "models"
+    return importlib.import_module(f"{package}.{name}")
+
+
+def random_batch(config: Any, size: int, length: int) -> dict[str, jax.Array]:
+    """No padding, and 20 of every 128 positions to predict."""
+    random, predictions = np.random.default_rng(0), max(1, length * 20 // 128)
+    order = random.random((size, length)).argsort(axis=1)
+    batch = {
+        "token_ids": random.integers(config.vocab_size, size=(size, length)),
+        "masked_positions": np.sort(order[:, :predictions], axis=1),
+        "labels": random.integers(config.vocab_size, size=(size, predictions)),
+    }
+    return {name: jnp.asarray(array, jnp.int32) for name, array in batch.items()}
+
+
+def ours(mode: Mode, config: Any, batch: Any) -> Contender:
+    step = trainer_module("step")
+    model = trainer_module("bert").BertForMaskedLM(config, Policy(mode))
+    optimizer = step.OptimizerConfig(total_steps=10**6)
+    facts = {"name": str(mode), "backend": describe(model.policy)}
+    state = step.init_state(model, optimizer, seed=0)
+    return stepping(facts, step.make_train_step(model, optimizer), state, batch)
+
+
+def builders(modes: list[Mode], peers: bool) -> list[Callable[[Any, Any], Contender]]:
+    found: list[Any] = [partial(ours, mode) for mode in modes]
+    if peers:
+        found.append(partial(stock_flax.contender, PEER, dtype=jnp.bfloat16))
+        if any(mode.dtype == jnp.float32 for mode in modes):
+            found.append(partial(stock_flax.contender, "stock Flax fp32", dtype=jnp.float32))
+        if pytorch.available("transformers"):
+            found += [partial(pytorch.bert, compiled=compiled) for compiled in (False, True)]
+    return found
+
+
+def model_config(small: bool) -> Any:
+    config = trainer_module("bert").BertConfig
+    return config(1024, 64, 1, 2, 256) if small else config()
+
+
+def run(
+    modes: list[Mode], shapes: list[tuple[int, int]], repeats: int, peers: bool, small: bool
+) -> list[Row]:
+    config, rows = model_config(small), []
+    for size, length in shapes:
+        batch = random_batch(config, size, length)
+        contenders = [build(config, batch) for build in builders(modes, peers)]
+        for row in add_speedup(race(contenders, repeats, seconds=0.05 if small else 0.4), PEER):
+            speed = size * length / row["ms"] * 1e3
+            rows.append({"shape": f"{size}x{length}", **row, "tokens_per_s": speed})
+        del contenders
+    return rows
