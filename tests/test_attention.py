@@ -1,0 +1,156 @@
+"""On a Hopper GPU these run the fused kernels, and elsewhere the plain path."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fp16gemm import Mode, Policy, dot_product_attention, packed_attention
+from tests import oracle
+from tests.oracle import TOLERANCE, assert_close, in_fp32, normal, value_and_grads
+
+HALF_MODES = [Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16]
+
+
+def operands(dtype, queries, keys, dim=64, key_heads=2):
+    shapes = [(2, queries, 2, dim), (2, keys, key_heads, dim), (2, keys, key_heads, dim)]
+    return [normal(i, *shape, dtype=dtype) for i, shape in enumerate(shapes)]
+
+
+def check(precision, args, options, **reference):
+    ours = functools.partial(dot_product_attention, precision=precision, **options)
+    expected = in_fp32(functools.partial(oracle.attention, **reference), *args)
+    assert_close(value_and_grads(ours, *args), expected, 1.5 * TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("precision", [*HALF_MODES, Mode.TF32])
+def test_packed_with_segments_and_dropout(precision):
+    ids, key = np.sort(np.random.default_rng(0).integers(3, size=(2, 384))), jax.random.key(1)
+    qkv = normal(0, 2, 384, 3 * 2 * 64, dtype=precision.dtype)
+    dropped = oracle.dropout_factors(key, 0.25, (2, 2, 384, 384))
+    allowed = ids[:, None, :, None] == ids[:, None, None, :]
+
+    def reference(qkv):
+        parts = (x.reshape(2, 384, 2, 64) for x in jnp.split(qkv, 3, axis=-1))
+        return oracle.attention(*parts, allowed, dropped=dropped).reshape(2, 384, 128)
+
+    options = dict(precision=precision, segment_ids=ids, dropout_rate=0.25, dropout_rng=key)
+    ours = value_and_grads(functools.partial(packed_attention, heads=2, **options), qkv)
+    assert_close(ours, in_fp32(reference, qkv), 1.5 * TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("precision, dim", [(Mode.TRUE_FP16, 32), (Mode.FP16_ACC32, 128)])
+def test_ragged_grouped_cross_attention_with_lengths(precision, dim):
+    lengths = np.array([0, 101])
+    allowed = np.arange(150) < lengths[:, None, None, None]
+    args = operands(precision.dtype, 77, 150, dim, key_heads=1)
+    check(precision, args, {"key_value_seq_lengths": lengths}, allowed=allowed)
+
+
+@pytest.mark.parametrize("queries, keys", [(256, 256), (70, 200)])
+def test_causal(queries, keys):
+    allowed = np.tri(queries, keys, dtype=bool)
+    check("true_fp16", operands(np.float16, queries, keys), {"is_causal": True}, allowed=allowed)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 100, 128), (128,)])
+def test_mask_with_empty_rows_and_shared_dropout(shape):
+    mask, key = normal(0, *shape) > 0, jax.random.key(2)
+    if mask.ndim > 1:
+        mask[0, 0, 3] = False
+    options = dict(mask=mask, dropout_rate=0.5, dropout_rng=key, broadcast_dropout=True)
+    dropped = oracle.dropout_factors(key, 0.5, (100, 128))
+    check("fp16_acc32", operands(np.float16, 100, 128), options, allowed=mask, dropped=dropped)
+
+
+def test_bias_and_several_batch_axes():
+    args, bias = [normal(i, 2, 3, 5, 2, 8) for i in range(3)], normal(4, 3, 1, 5, 5)
+    check("fp32", args, {"bias": bias}, bias=bias)
+
+
+def test_padded_queries_give_zeros():
+    args = operands(np.float32, 4, 4, dim=8)
+    out = dot_product_attention(*args, precision="fp32", query_seq_lengths=np.array([4, 1]))
+    assert np.all(out[1, 1:] == 0)
+    assert np.all(out[0] != 0)
+
+
+def swamped_attention(precision):
+    """How much of the small terms each of the six products keeps: about 1, or 0 in fp16.
+
+    Each probe has 64 tokens of 64 dimensions, so it runs the kernels wherever they exist.
+    """
+    terms, zeros = np.float16([2048] + [1 / 32] * 63), np.zeros((1, 64, 1, 64), np.float16)
+    small = 63 / 32
+
+    @jax.jit
+    def run(query, key, value, cotangent):
+        attend = functools.partial(dot_product_attention, precision=precision, scale=1.0)
+        out, pullback = jax.vjp(attend, query, key, value)
+        return [x[0, :, 0].astype(jnp.float32) for x in (out, *pullback(cotangent))]
+
+    def filled(*entries):
+        x = zeros.copy()
+        for index, value in entries:
+            x[0, :, 0][index] = value
+        return x
+
+    down = filled((np.s_[:, 0], terms))
+    two_rows = filled((np.s_[0], terms), (np.s_[1:, 0], 2048))
+    ones, first, signs = zeros + 1, filled((np.s_[:, 0], 1)), np.float16([1, -1] * 32)
+    # Key 0 scores 2048 + small and the rest 2048, so its weight reveals the sum.
+    weight = run(ones, two_rows, filled((np.s_[0], 1)), zeros)[0][0, 0]
+    alternating = filled((np.s_[:, 0], 64 * signs))
+    return {
+        "scores": jnp.log(63 * weight / (1 - weight)) / small,
+        "output": (64 * run(zeros, zeros, down, zeros)[0][0, 0] - 2048) / small,
+        "value_grad": (64 * run(zeros, zeros, zeros, down)[3][0, 0] - 2048) / small,
+        "query_grad": (run(zeros, down * signs[:, None, None], alternating, first)[1][0, 0] - 2048)
+        / small,
+        "key_grad": (run(down, zeros, alternating, first)[2][0, 0] - 2048) / small,
+        # The weights' gradient is 2048 + small for key 0, and -2048 for key 1.
+        "weight_grad": (
+            run(first, zeros, filled((np.s_[0], terms), (np.s_[1, 0], -2048)), ones)[2][0, 0] - 2048
+        )
+        / small,
+    }
+
+
+@pytest.mark.parametrize("forward", ["true_fp16", "fp16_acc32"])
+@pytest.mark.parametrize("backward", ["true_fp16", "fp16_acc32"])
+def test_accumulators_of_all_six_products(forward, backward):
+    # No product of attention has a weight, so the third mode must not matter.
+    kept = swamped_attention(Policy(forward, backward, "fp32"))
+    modes = {name: forward if name in ("scores", "output") else backward for name in kept}
+    expected = {name: float(mode == "fp16_acc32") for name, mode in modes.items()}
+    assert {name: float(x) for name, x in kept.items()} == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize("precision", HALF_MODES)
+def test_large_scores_and_values_stay_finite(precision):
+    forty = np.full((1, 128, 1, 64), 40, precision.dtype)
+    out = dot_product_attention(forty, forty, 1024 * forty, precision=precision)
+    np.testing.assert_allclose(np.float32(out), 40960, rtol=4e-3)
+
+
+def test_mask_gives_exact_zeros_in_fp16():
+    ones, seen = np.ones((1, 2, 1, 8), np.float16), []
+    options = dict(mask=np.array([1, 0]), precision="true_fp16", on_weights=seen.append)
+    dot_product_attention(ones, ones, ones, **options)
+    np.testing.assert_array_equal(seen[0][0, 0], [[1, 0], [1, 0]])
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"mask": np.ones((3, 3))}, r"mask of shape \(3, 3\).*\(2, 2, 4, 4\)"),
+        ({"dropout_rate": 0.1}, "pass dropout_rng"),
+        ({"dropout_rate": 1.5}, "between 0 and 1"),
+        ({"segment_ids": np.ones((2, 5), int)}, r"segment_ids of shape \(2, 5\)"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        dot_product_attention(*operands(np.float32, 4, 4), **options)

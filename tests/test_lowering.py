@@ -1,0 +1,57 @@
+"""GPU code still lowers for CUDA, and the kernels are really in it. No GPU is needed."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from fp16gemm import Mode, matmul, use_backend
+from fp16gemm.backends import choice, hopper
+from fp16gemm.backends.card import H100, card_for
+from fp16gemm.tools.bench import train
+
+needs_kernels = pytest.mark.skipif(
+    (reason := hopper.refusal(None, card_for("cuda"))) is not None, reason=f"no kernels: {reason}"
+)
+
+
+def for_cuda(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_cublas_takes_transposes_without_copies():
+    x, w = jnp.ones((64, 32), jnp.float16), jnp.ones((32, 48), jnp.float16)
+    with use_backend("cublas"):
+        loss = jax.value_and_grad(lambda x, w: matmul(x, w, precision="true_fp16").sum(), (0, 1))
+        text = for_cuda(loss, x, w)
+    assert text.count("gpu_callback") == 3
+    assert "stablehlo.transpose" not in text
+    assert "dot_general" not in text
+
+
+@needs_kernels
+@pytest.mark.parametrize("precision", [Mode.TRUE_FP16, Mode.BF16])
+def test_bert_runs_on_the_kernels(monkeypatch, precision):
+    monkeypatch.setattr(choice, "default_card", lambda: H100)
+    bert, step = train.trainer_module("bert"), train.trainer_module("step")
+    config = bert.BertConfig(1000, 256, 1, 4, 512)
+    model = bert.BertForMaskedLM(config, bert.Policy(precision))
+    state = jax.eval_shape(lambda: step.init_state(model, step.OptimizerConfig(), 0))
+    batch = train.random_batch(config, 16, 128)
+    text = for_cuda(step.make_train_step(model, step.OptimizerConfig()), state, batch)
+    kernels = set(re.findall(r"fp16gemm_([a-z_]+)", text))
+    fused = {"attention", "attention_grad", "norm", "norm_grad", "gemm_bias_gelu", "gemm_gelu_grad"}
+    assert kernels >= fused
+    assert ("dot_general" in text) == (precision != Mode.TRUE_FP16)
+    assert "callback" not in text
+
+
+@needs_kernels
+def test_kernels_gelu_is_exact():
+    from fp16gemm.backends.hopper.epilogues import gelu_and_slope
+
+    x = jnp.concatenate([jnp.linspace(-8, 8, 4001), jnp.array([-6e4, 6e4])])
+    expected = jax.jvp(lambda x: jax.nn.gelu(x, approximate=False), (x,), (jnp.ones_like(x),))
+    for ours, exact in zip(gelu_and_slope(x), expected, strict=True):
+        assert jnp.abs(ours - exact).max() < 2e-6
