@@ -10,6 +10,7 @@ import dataclasses
 import json
 import logging
 import re
+import shutil
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
+_DISK_FULL = "No space left on device"
 
 
 class _Damaged(Exception):
@@ -83,6 +85,9 @@ class Checkpoints:
         arrays = {_leaf_name(key): leaf for key, leaf in jax.tree.leaves_with_path(state)}
         try:
             with new_folder(path) as partial:
+                # Orbax would find out too, under pages of tracebacks from its threads.
+                if shutil.disk_usage(partial).free < sum(x.nbytes for x in arrays.values()):
+                    raise OSError(_DISK_FULL)
                 with _orbax() as orbax:
                     orbax.save((partial / "state").resolve(), arrays)
                 add_files(partial)
@@ -95,8 +100,7 @@ class Checkpoints:
                 }
                 write_json(partial / _MANIFEST, manifest | {"crc": _manifest_crc(manifest)})
         except (OSError, ValueError, RuntimeError) as error:  # TensorStore raises all three
-            full = "No space left on device"
-            cause = full if full in str(error) else str(error).partition(" [")[0]
+            cause = _DISK_FULL if _DISK_FULL in str(error) else str(error).partition(" [")[0]
             kept = f"; {self._newest_sound} is intact" if self._newest_sound else ""
             raise OSError(f"could not save {path}: {cause}{kept}") from error
         for old in set(self._paths()) - {path, self._newest_sound}:
