@@ -10,6 +10,7 @@ from .loss_scale import LossScale
 from .precision import Mode, Policy, use_precision
 from .remat import dots_saveable
 from .retarget import with_precision
+from .tools.audit import audit
 from .tools.explain import explain
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Mode",
     "Policy",
     "add_layer_norm",
+    "audit",
     "dense",
     "dot_general",
     "dot_product_attention",

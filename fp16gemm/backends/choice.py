@@ -86,11 +86,23 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _card_that_counts(request: Request, card: Card) -> Card:
+    """Emulation asks nothing of the card."""
+    return Card("cpu") if (request.backend or "").startswith("emulate") else card
+
+
+def is_available(mode: Mode, request: Request, card: Card) -> bool:
+    """Whether a mode runs as itself, with no fallback and no refusal."""
+    card = _card_that_counts(request, card)
+    if card.is_nvidia and mode in _REQUIREMENTS and card.capability < _REQUIREMENTS[mode][0]:
+        return False
+    return request.backend is None or BACKENDS[request.backend].refusal(mode, card) is None
+
+
 def route(mode: Mode, request: Request, card: Card) -> Route:
     if mode == Mode.AUTO:
         return Route("xla", mode, "auto is JAX's own dot")
-    if request.backend is not None and request.backend.startswith("emulate"):
-        card = Card("cpu")  # Emulation asks nothing of the card.
+    card = _card_that_counts(request, card)
     needed, substitute = _REQUIREMENTS.get(mode, ((0, 0), mode))
     if card.is_nvidia and card.capability < needed:
         has, needs = (".".join(map(str, version)) for version in (card.capability, needed))

@@ -16,7 +16,7 @@ from . import split, xla
 from .gemm import DimensionNumbers, Gemm, as_gemm, pad_to, round_up
 
 # Hopper's tensor cores add this many products to the accumulator between roundings.
-_BLOCK = 16
+BLOCK = 16
 
 # One pass of a tensor core in true_fp16, fp16_acc32, bf16 or tf32, returned in fp32.
 Product: TypeAlias = Callable[[jax.Array, jax.Array, DimensionNumbers, Mode], jax.Array]
@@ -69,7 +69,7 @@ def _fast_product(
     a, b = (round_operand(x, mode).astype(jnp.float32) for x in (lhs, rhs))
     if mode != Mode.TRUE_FP16:
         return xla.dot(a, b, dims, Mode.FP32, jnp.float32, out_sharding)
-    multiply = functools.partial(fold_blocks, _add_in_fp16, _BLOCK, jnp.float16)
+    multiply = functools.partial(fold_blocks, _add_in_fp16, BLOCK, jnp.float16)
     return round_operand(as_gemm(multiply, a, b, dims), mode).astype(jnp.float32)
 
 
