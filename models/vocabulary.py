@@ -8,13 +8,13 @@ pieces, as that trainer does, and breaks ties alphabetically.
 import heapq
 import itertools
 import re
+import sys
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
-_MAX_COUNTED_WORDS = 400_000
 _MAX_WORD_CHARACTERS = 100  # WordPiece reads longer ones as [UNK]
 _CHINESE = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
 
@@ -23,31 +23,41 @@ Pair = tuple[str, str]
 
 def learn_vocabulary(texts: Iterable[str], size: int) -> list[str]:
     """Return `size` uncased tokens. `[unusedN]` fills up what the text is too small to give."""
-    counts = _count_words(texts)
-    words = [[word[0], *(f"##{letter}" for letter in word[1:])] for word in counts]
-    frequencies = list(counts.values())
-
+    # Rarer words than these would earn no token, and would make memory grow with the corpus.
+    common = max(3 * size, 30_000)
+    counts = _count_words(texts, limit=4 * common)
     letters: Counter[str] = Counter()
-    for word, frequency in zip(words, frequencies, strict=True):
-        for letter in word:
-            letters[letter] += frequency
+    for word, count in counts.items():
+        for letter in _letters(word):
+            letters[letter] += count
     alphabet = sorted(letters, key=lambda letter: (-letters[letter], letter))
     vocabulary = dict.fromkeys([*SPECIAL_TOKENS, *alphabet][:size])
 
+    kept = counts.most_common(common)
+    merges = _merges([_letters(word) for word, _ in kept], [count for _, count in kept])
     fillers = (f"[unused{i}]" for i in itertools.count())
-    candidates = itertools.chain(_merges(words, frequencies), fillers)
+    candidates = itertools.chain(merges, fillers)
     while len(vocabulary) < size:
         vocabulary[next(candidates)] = None
     return list(vocabulary)
 
 
-def _count_words(texts: Iterable[str]) -> Counter[str]:
+def _letters(word: str) -> list[str]:
+    return [word[0], *(sys.intern(f"##{letter}") for letter in word[1:])]
+
+
+def _count_words(texts: Iterable[str], limit: int) -> Counter[str]:
+    """Whenever there are more than `limit` different words, the rarer half is forgotten."""
     chunks: Counter[str] = Counter()
+    characters: set[str] = set()
     for text in texts:
         # Chinese has no spaces, so each of its lines would count as one rare word.
         chunks.update((text if text.isascii() else _CHINESE.sub(r" \g<0> ", text)).split())
-        if len(chunks) > _MAX_COUNTED_WORDS:
-            chunks = Counter(dict(chunks.most_common(_MAX_COUNTED_WORDS // 2)))
+        if len(chunks) > limit:
+            characters.update("".join(chunks))
+            chunks = Counter(dict(chunks.most_common(limit // 2)))
+    # Forgotten words can still be spelled: "xx" puts both x and ##x into the alphabet.
+    chunks.update(2 * character for character in sorted(characters))
     words: Counter[str] = Counter()
     for chunk, count in chunks.items():
         for word in _bert_words(chunk):

@@ -32,6 +32,12 @@ def test_a_learned_vocabulary_covers_its_text_as_the_tokenizer_splits_it():
     assert tokenizer.size == 300
 
 
+def test_a_word_too_rare_to_be_counted_can_still_be_spelled():
+    many = " ".join(map(str, range(130_000)))
+    tokenizer = Tokenizer.from_vocabulary(learn_vocabulary([f"{many} жук"], 40))
+    assert [tokenizer.tokens[i] for i in tokenizer.encode(["жук"])[0]] == ["ж", "##у", "##к"]
+
+
 def test_special_tokens_in_a_text_are_plain_text():
     tokenizer = Tokenizer.from_vocabulary([*SPECIAL_TOKENS, "[", "]", "sep"])
     assert tokenizer.encode(["[SEP]"]) == [[5, 7, 6]]
