@@ -15,6 +15,8 @@ import jax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, xla
 
+from .backends.local import lower_locally
+from .backends.sharded import split_axes
 from .primitive import vary_alike
 
 
@@ -130,26 +132,17 @@ def _lower_twin(ctx: mlir.LoweringRuleContext, *values: Any, twin: ClosedJaxpr, 
     return mlir.lower_fun(jaxpr_as_fun(twin))(ctx, *values)
 
 
-def _is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA will split this call among devices, which it cannot do to a kernel."""
-    axes: Any = ctx.module_context.axis_context
-    if isinstance(axes, mlir.SPMDAxisContext):
-        return any(n > 1 and name not in axes.manual_axes for name, n in axes.mesh.shape.items())
-    return axes.num_devices > 1
-
-
 def _lower_kernel(
     ctx: mlir.LoweringRuleContext, *values: Any, op: FusedOp, stage: str, tree: Any, twin: Any
 ) -> Any:
-    if stage in ("tangent", "plain") or _is_partitioned(ctx):
+    # XLA cannot split these kernels among devices. The twin's GEMMs still run per shard.
+    if stage in ("tangent", "plain") or split_axes(ctx):
         return _lower_twin(ctx, *values, twin=twin)
 
     def kernel(*leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(getattr(op, stage)(*tree.unflatten(leaves)))
 
-    # A kernel sees one shard, and knows nothing of the mesh.
-    local = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-    return mlir.lower_fun(kernel)(ctx.replace(avals_in=local), *values)
+    return lower_locally(kernel, ctx, *values)
 
 
 ad.primitive_jvps[fused_p] = _jvp

@@ -12,6 +12,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
@@ -21,6 +22,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .backends.card import card_for
 from .backends.choice import BACKENDS, Request, route
 from .backends.gemm import Axes, DimensionNumbers, free_axes
+from .backends.sharded import lower_per_shard, may_sum_across_devices
 from .precision import Mode
 
 
@@ -33,14 +35,20 @@ dot_p = Primitive("fp16gemm_dot")
 dot_p.def_impl(functools.partial(xla.apply_primitive, dot_p))
 
 
+def _vary(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    if not axes:
+        return x
+    # The gradient of this cast is a sum across devices, which must not be done in 16 bits.
+    is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    wide = x.astype(jnp.float32) if is_narrow else x
+    return lax.pcast(wide, axes, to="varying").astype(x.dtype)
+
+
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     """Under `shard_map`, makes every array vary over each mesh axis that any of them does."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     union = frozenset().union(*varying)
-    return [
-        x if own == union else lax.pcast(x, tuple(union - own), to="varying")
-        for x, own in zip(arrays, varying, strict=True)
-    ]
+    return [_vary(x, tuple(union - own)) for x, own in zip(arrays, varying, strict=True)]
 
 
 @dot_p.def_abstract_eval
@@ -58,6 +66,11 @@ def _abstract_eval(
     )[0]
 
 
+def _is_made_of_xla_dots(backend: str, mode: Mode) -> bool:
+    """Whether XLA can partition the product by itself. It cannot a kernel, or a loop over K."""
+    return backend in ("xla", "emulate") and mode not in (Mode.TRUE_FP16, Mode.FP16X3)
+
+
 def _lower(
     platform: str,
     ctx: mlir.LoweringRuleContext,
@@ -70,11 +83,18 @@ def _lower(
     source: str,
 ) -> Any:
     backend, mode, _ = route(slots[0].mode, request, card_for(platform))
+    dot = BACKENDS[backend].dot
+    if not _is_made_of_xla_dots(backend, mode):
+        return lower_per_shard(
+            lambda a, b, to: dot(a, b, dims, mode, to, None), dims, ctx, *operands
+        )
+    # XLA sums across devices in the dtype of the dot's result.
+    wide = jnp.promote_types(dtype, jnp.float32) if may_sum_across_devices(dims, ctx) else dtype
 
-    def dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        return BACKENDS[backend].dot(lhs, rhs, dims, mode, dtype, out_sharding)
+    def whole(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        return dot(lhs, rhs, dims, mode, wide, out_sharding).astype(dtype)
 
-    return mlir.lower_fun(dot, multiple_results=False)(ctx, *operands)
+    return mlir.lower_fun(whole, multiple_results=False)(ctx, *operands)
 
 
 mlir.register_lowering(dot_p, functools.partial(_lower, "this device"))

@@ -46,7 +46,7 @@ def _pick(
 
 
 def run_pure(function: Callable[..., Any], args: Any, evaluate: Evaluate) -> Any:
-    """`function(*args)` by way of a jaxpr. Only arrays are traced; other values pass as they are."""
+    """`function(*args)` by way of a jaxpr. Only arrays are traced; the rest passes as it is."""
     inputs, with_inputs = _pick(args, _is_array)
     with_outputs = []
 
