@@ -1,6 +1,6 @@
 """JAX transformer layers whose matmul precision is a setting, true fp16 included."""
 
-from . import linen, nnx
+from . import interleaved, linen, nnx
 from .attention import dot_product_attention, packed_attention
 from .backends import use_backend
 from .blocks import add_layer_norm, dense, feed_forward
@@ -26,6 +26,7 @@ __all__ = [
     "einsum",
     "explain",
     "feed_forward",
+    "interleaved",
     "linen",
     "matmul",
     "nnx",
