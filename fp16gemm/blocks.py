@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from . import fusion
-from .backends import dropout
+from .backends import dropout, hopper
 from .backends.choice import Request, kernels_allowed
 from .dot import Arithmetic, dot_general
-from .precision import Mode, PrecisionLike
+from .precision import PrecisionLike
 
 _MATMUL = (((1,), (0,)), ((), ()))
 
@@ -26,22 +26,18 @@ def _widen(x: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Linear:
-    """The three GEMMs of a layer, for the operations below."""
-
     arithmetic: Arithmetic
     backend = "hopper"
 
-    def product(self, x: jax.Array, kernel: jax.Array, dtype: Any = None) -> jax.Array:
-        return dot_general(x, kernel, _MATMUL, self.arithmetic, dtype)
+    def product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return dot_general(x, kernel, _MATMUL, self.arithmetic)
 
-    def input_grad(self, x: jax.Array, kernel: jax.Array, cotangent: jax.Array) -> jax.Array:
-        return jax.linear_transpose(lambda x: self.product(x, kernel), x)(cotangent)[0]
-
-    def weight_grad(self, x: jax.Array, kernel: jax.Array, cotangent: jax.Array) -> jax.Array:
-        return jax.linear_transpose(lambda kernel: self.product(x, kernel), kernel)(cotangent)[0]
+    def input_grad(self, cotangent: jax.Array, kernel: jax.Array) -> jax.Array:
+        mode = self.arithmetic.policy.input_grad
+        return hopper.dot(cotangent, kernel, (((1,), (1,)), ((), ())), mode, kernel.dtype)
 
     def fits_kernels(self, x: jax.Array, *kernels: jax.Array) -> bool:
-        modes = self.arithmetic.policy.modes[:2]
+        modes = self.arithmetic.policy.modes
         return (
             kernels_allowed(self.arithmetic.request, *modes)
             and all(mode.dtype == x.dtype for mode in modes)
@@ -59,15 +55,15 @@ class _Dense(_Linear):
     def forward(self, inputs: Any, context: Any) -> tuple[jax.Array, Any]:
         from .backends.hopper import epilogues
 
-        return epilogues.matmul_bias(*inputs, self.arithmetic.policy.forward), ()
+        x, kernel, bias = inputs
+        return epilogues.matmul_bias(x, kernel, bias, self.arithmetic.policy.forward), ()
 
     def backward(self, inputs: Any, context: Any, saved: Any, cotangent: jax.Array) -> Any:
-        x, kernel, bias = inputs
-        return (
-            self.input_grad(x, kernel, cotangent),
-            self.weight_grad(x, kernel, cotangent),
-            _widen(cotangent).sum(axis=0).astype(bias.dtype),
-        )
+        from .backends.hopper import matmul
+
+        (x, kernel, bias), mode = inputs, self.arithmetic.policy.weight_grad
+        kernel_grad, bias_grad = matmul.weight_and_bias_grads(x, cotangent, mode)
+        return self.input_grad(cotangent, kernel), kernel_grad, bias_grad.astype(bias.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,22 +82,18 @@ class _FeedForward(_Linear):
     def forward(self, inputs: Any, context: Any) -> tuple[jax.Array, Any]:
         from .backends.hopper import epilogues
 
-        x, up, bias, down = inputs
-        hidden, slope = epilogues.matmul_bias_gelu(x, up, bias, self.arithmetic.policy.forward)
-        return self.product(hidden, down), (hidden, slope)
+        (x, up, bias, down), mode = inputs, self.arithmetic.policy.forward
+        hidden, slope = epilogues.matmul_bias_gelu(x, up, bias, mode)
+        return hopper.dot(hidden, down, _MATMUL, mode, x.dtype), (hidden, slope)
 
     def backward(self, inputs: Any, context: Any, saved: Any, cotangent: jax.Array) -> Any:
-        from .backends.hopper import epilogues
+        from .backends.hopper import epilogues, matmul
 
-        (x, up, bias, down), (hidden, slope) = inputs, saved
-        mode = self.arithmetic.policy.input_grad
-        before_grad, bias_grad = epilogues.matmul_gelu_grad(cotangent, down, slope, mode)
-        return (
-            self.input_grad(x, up, before_grad),
-            self.weight_grad(x, up, before_grad),
-            bias_grad.astype(bias.dtype),
-            self.weight_grad(hidden, down, cotangent),
-        )
+        (x, up, bias, down), (hidden, slope), policy = inputs, saved, self.arithmetic.policy
+        inner, bias_grad = epilogues.matmul_gelu_grad(cotangent, down, slope, policy.input_grad)
+        pairs = (x, inner), (hidden, cotangent)
+        up_grad, down_grad = matmul.weight_grads(pairs, policy.weight_grad)
+        return self.input_grad(inner, up), up_grad, bias_grad.astype(bias.dtype), down_grad
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,9 +156,7 @@ def dense(
     if bias is None:
         out = op.product(rows, kernel)
     else:
-        # XLA fuses the bias into its own GEMMs.
-        kernels = op.arithmetic.policy.forward == Mode.TRUE_FP16 and op.fits_kernels(rows, kernel)
-        out = fusion.run(op, (rows, kernel, bias), kernels=kernels)
+        out = fusion.run(op, (rows, kernel, bias), kernels=op.fits_kernels(rows, kernel))
     return out.reshape(x.shape[:-1] + width)
 
 

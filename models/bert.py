@@ -171,8 +171,11 @@ class Bert(_Part):
 
 class BertForMaskedLM(_Part):
     @nn.compact
-    def __call__(self, batch: Batch, *, train: bool = False) -> jax.Array:
-        """Logits in at least fp32, at `masked_positions` or, without them, everywhere."""
+    def __call__(self, batch: Batch, *, train: bool = False, padded: bool = False) -> jax.Array:
+        """Logits in at least fp32, at `masked_positions` or, without them, everywhere.
+
+        With `padded`, the vocabulary is rounded up with impossible tokens, which speeds up a loss.
+        """
         config = self.config
         bert = Bert(config, self.policy, name="bert")
         x = bert(batch, train=train, keep=batch.get("masked_positions"))
@@ -184,10 +187,12 @@ class BertForMaskedLM(_Part):
         words = bert.variables["params"]["embeddings"]["word"].astype(self.dtype)
         bias = self.param("decoder_bias", nn.initializers.zeros, (config.vocab_size,), jnp.float32)
         # Tensor cores need aligned rows, and 30,522 logits are not.
-        words = pad_to(words, (round_up(config.vocab_size, 64), config.hidden_size))
+        size = round_up(config.vocab_size, 256)
+        words, bias = pad_to(words, (size, config.hidden_size)), pad_to(bias, (size,), -1e30)
         with jax.named_scope("decoder"):
             logits = fp16gemm.einsum("bph,vh->bpv", x, words, precision=self.policy)
-        return logits[..., : config.vocab_size].astype(wide) + bias[None, None].astype(wide)
+        logits = logits.astype(wide) + bias[None, None].astype(wide)
+        return logits if padded else logits[..., : config.vocab_size]
 
 
 class BertForClassification(_Part):

@@ -57,36 +57,38 @@ def init_state(
     model: Model, optimizer: OptimizerConfig, seed: int, params: Any = None
 ) -> TrainState:
     """A fresh state, with random weights unless `params` are given."""
+    init_key, dropout_key = jax.random.split(jax.random.key(seed))
+    if params is None:
+        # Under one jit, every tensor would compile a random generator of its own.
+        tokens = {"token_ids": jax.ShapeDtypeStruct((1, 1), jnp.int32)}
+        params = model.lazy_init(init_key, tokens)["params"]
+    params = jax.tree.map(jnp.array, params)  # A copy, because training donates it.
+    return TrainState(
+        step=jnp.zeros((), jnp.int32),
+        params=params,
+        opt_state=optimizer.build().init(params),
+        loss_scale=jax.tree.map(jnp.array, LossScale.for_precision(model.policy)),
+        key=jax.random.key_data(dropout_key),
+    )
 
-    @jax.jit
-    def init(key: jax.Array, params: Any) -> TrainState:
-        init_key, dropout_key = jax.random.split(key)
-        if params is None:
-            params = model.init(init_key, {"token_ids": jnp.zeros((1, 1), jnp.int32)})["params"]
-        return TrainState(
-            step=jnp.zeros((), jnp.int32),
-            params=params,
-            opt_state=optimizer.build().init(params),
-            loss_scale=LossScale.for_precision(model.policy),
-            key=jax.random.key_data(dropout_key),
-        )
 
-    return init(jax.random.key(seed), params)
+def _pick(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
 
 
 @jax.custom_jvp
 def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    picked = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
-    return jax.nn.logsumexp(logits, axis=-1) - picked
+    return jax.nn.logsumexp(logits, axis=-1) - _pick(logits, labels)
 
 
 @_cross_entropy.defjvp
 def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     # Autodiff would scatter into an fp32 copy of the logits. This fuses into one pass.
     logits, labels = primals
-    chances = jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True))
-    slope = chances - jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
-    return _cross_entropy(logits, labels), (slope * tangents[0]).sum(axis=-1)
+    log_total = jax.nn.logsumexp(logits, axis=-1)
+    truth = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
+    slope = jnp.exp(logits - log_total[..., None]) - truth
+    return log_total - _pick(logits, labels), (slope * tangents[0]).sum(axis=-1)
 
 
 def summed_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -120,6 +122,7 @@ def make_train_step(
     `accumulation` passes. Every device sees the same summed gradients, so all skip together.
     """
     transformation = optimizer.build()
+    options: Any = {"padded": True} if isinstance(model, BertForMaskedLM) else {}
 
     def step(state: TrainState, batch: Batch, axis: str | None) -> tuple[TrainState, Metrics]:
         count = jnp.maximum(_total((batch["labels"] >= 0).sum(), axis), 1)
@@ -128,7 +131,9 @@ def make_train_step(
             key = jax.random.fold_in(key, lax.axis_index(axis))
 
         def scaled_loss(params: Any, part: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-            logits: Any = model.apply({"params": params}, part, train=True, rngs={"dropout": key})
+            logits: Any = model.apply(
+                {"params": params}, part, train=True, rngs={"dropout": key}, **options
+            )
             loss = summed_loss(logits, part["labels"]) / count
             return state.loss_scale.scale_loss(loss), loss.astype(jnp.float32)
 

@@ -1,5 +1,3 @@
-import functools
-
 import jax
 import numpy as np
 import pytest
@@ -14,23 +12,27 @@ pytestmark = pytest.mark.hopper
 @pytest.mark.parametrize(
     "tile, transposed",
     [
-        ((128, 256, True, "m"), (False, False)),
-        ((128, 256, False, "m"), (False, True)),
-        ((64, 192, False, "n"), (True, False)),
-        ((128, 128, True, ""), (True, True)),
+        ((128, 256, 1, "m"), (False, False)),
+        ((128, 256, 2, "m"), (False, True)),
+        ((64, 192, 2, "n"), (True, False)),
+        ((64, 192, 3, ""), (True, True)),
     ],
 )
 def test_tilings_on_ragged_edges(tile, transposed):
-    from fp16gemm.backends.hopper import matmul as kernel
+    from fp16gemm.backends.hopper import gemm_kernel as kernel
     from fp16gemm.backends.hopper.tiling import Tiling
 
     # Enough tiles for every block to take several turns. Whole numbers keep the sums exact.
     gemm = Gemm(3, 2112, 2368, 448, *transposed)
     a, b = (np.round(normal(i, *s)) for i, s in enumerate([gemm.a_shape, gemm.b_shape]))
-    options = dict(mode=Mode.TRUE_FP16, epilogue=kernel.Epilogue(np.float16), tiling=Tiling(*tile))
-    run = jax.jit(functools.partial(kernel.multiply, gemm=gemm, **options))
+
+    @jax.jit
+    def run(a, b):
+        job = kernel.Job([a], [b], gemm, Mode.TRUE_FP16)
+        return kernel.multiply([job], kernel.Epilogue(np.float16), Tiling(*tile))[0][0]
+
     expected = (a.mT if gemm.a_transposed else a) @ (b.mT if gemm.b_transposed else b)
-    assert np.array_equal(run([np.float16(a)], [np.float16(b)])[0], expected)
+    assert np.array_equal(run(np.float16(a), np.float16(b)), expected)
 
 
 def test_kernel_and_cublas_agree_to_the_bit():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,10 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ...precision import Mode
 from ..gemm import Gemm, pad_to, round_up
 from . import mosaic
-from .matmul import Epilogue, Place, chunk_of, multiply
+from .gemm_kernel import Epilogue, Job, Place, Store, chunk_of, multiply
 from .tiling import CHUNK, Tiling
-
-Store = Callable[[jax.Array, Any], None]
 
 # A minimax fit of log2 P(Z > a) for a standard normal Z, highest power first. The exact GELU
 # and its slope follow from it within 1e-6, in a third of the instructions of `erf`.
@@ -36,27 +33,25 @@ def gelu_and_slope(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 class _Bias(Epilogue):
     name = "gemm_bias"
-    shared_bytes = 2048
+    shared_bytes = 1024
 
     def __init__(self, dtype: Any, bias: jax.Array) -> None:
         super().__init__(dtype)
-        self.bias = bias
-
-    def inputs(self, gemm: Gemm, tiling: Tiling) -> Any:
-        return self.bias.astype(jnp.float32)
+        self.operand = bias.astype(jnp.float32)
 
     def scratch(self, tiling: Tiling) -> Any:
-        return plgpu.SMEM((2, tiling.n), jnp.float32), plgpu.Barrier(num_barriers=2)
+        groups = tiling.warpgroups
+        return plgpu.SMEM((groups, tiling.n), jnp.float32), plgpu.Barrier(num_barriers=groups)
 
-    def prefetch(self, place: Place, inputs: Any, scratch: Any) -> None:
+    def prefetch(self, place: Place, operand: Any, scratch: Any) -> None:
         buffer, barrier = (ref.at[place.warpgroup] for ref in scratch)
-        plgpu.copy_gmem_to_smem(inputs.at[pl.ds(place.column, place.tiling.n)], buffer, barrier)
+        plgpu.copy_gmem_to_smem(operand.at[pl.ds(place.column, place.tiling.n)], buffer, barrier)
 
     def results(self, chunk: jax.Array) -> tuple[jax.Array, ...]:
         return (chunk,)
 
     def finish(
-        self, tile: jax.Array, place: Place, inputs: Any, outputs: Any, scratch: Any, store: Store
+        self, tile: jax.Array, place: Place, operand: Any, outputs: Any, scratch: Any, store: Store
     ) -> None:
         buffer, barrier = (ref.at[place.warpgroup] for ref in scratch)
         plgpu.barrier_wait(barrier)
@@ -78,30 +73,15 @@ class _BiasGelu(_Bias):
         return gelu_and_slope(chunk)
 
 
-def _column_sums(chunk: jax.Array, scratch: Any) -> jax.Array:
-    # Pallas's own sum would give both warpgroups the same scratch memory.
-    @plgpu.inline_mgpu(
-        arg_types=(mosaic.TILE, plgpu.RefType()),
-        return_type=plgpu.ShapeDtypeStruct((CHUNK,), chunk.dtype, mosaic.PER_COLUMN),
-    )
-    def sums(_: Any, chunk: Any, scratch: Any) -> Any:
-        return chunk.reduce("add", 0, scratch)
-
-    return sums(chunk, scratch)
-
-
 class _GeluGrad(Epilogue):
     """Multiplies by GELU's slope, and sums each tile's columns for the bias's gradient."""
 
     name = "gemm_gelu_grad"
-    shared_bytes = 4 * CHUNK**2 * 2 + 2048
+    shared_bytes = 2 * CHUNK**2 * 2
 
     def __init__(self, slope: jax.Array) -> None:
         super().__init__(slope.dtype)
-        self.slope = slope
-
-    def inputs(self, gemm: Gemm, tiling: Tiling) -> Any:
-        return self.slope
+        self.operand = slope
 
     def out_types(self, gemm: Gemm, tiling: Tiling) -> list[jax.ShapeDtypeStruct]:
         rows, columns = map(round_up, (gemm.m, gemm.n), tiling.span)
@@ -109,10 +89,9 @@ class _GeluGrad(Epilogue):
         return [*super().out_types(gemm, tiling), sums]
 
     def scratch(self, tiling: Tiling) -> Any:
-        return (
-            mosaic.shared_tiles((4, CHUNK, CHUNK), self.dtype),
-            plgpu.Barrier(num_barriers=4),
-            plgpu.SMEM((2, 4 * CHUNK), jnp.float32),
+        slots = 2 * tiling.warpgroups
+        return mosaic.shared_tiles((slots, CHUNK, CHUNK), self.dtype), plgpu.Barrier(
+            num_barriers=slots
         )
 
     def _slot(self, place: Place, scratch: Any, index: int) -> tuple[Any, Any]:
@@ -124,31 +103,30 @@ class _GeluGrad(Epilogue):
             source = place.chunk(slope, *place.tiling.chunks[index])
             plgpu.copy_gmem_to_smem(source, *self._slot(place, scratch, index))
 
-    def prefetch(self, place: Place, inputs: Any, scratch: Any) -> None:
-        self._fetch(place, inputs, scratch, 0)
-        self._fetch(place, inputs, scratch, 1)
+    def prefetch(self, place: Place, operand: Any, scratch: Any) -> None:
+        self._fetch(place, operand, scratch, 0)
+        self._fetch(place, operand, scratch, 1)
         for row, column in place.tiling.chunks[2:]:
-            plgpu.async_prefetch(place.chunk(inputs, row, column))
+            plgpu.async_prefetch(place.chunk(operand, row, column))
 
     def finish(
-        self, tile: jax.Array, place: Place, inputs: Any, outputs: Any, scratch: Any, store: Store
+        self, tile: jax.Array, place: Place, operand: Any, outputs: Any, scratch: Any, store: Store
     ) -> None:
-        total: Any = None
+        sums: dict[int, Any] = {}
         for index, (row, column) in enumerate(place.tiling.chunks):
             buffer, barrier = self._slot(place, scratch, index)
             plgpu.barrier_wait(barrier)
             slope = plgpu.load(buffer, layout=mosaic.TILE).astype(jnp.float32)
             chunk = chunk_of(tile, row, column).astype(jnp.float32) * slope
-            store(chunk, place.chunk(outputs[0], row, column))
+            stored = store(chunk, place.chunk(outputs[0], row, column))
             # `store` is a barrier, so every thread has read the buffer.
-            self._fetch(place, inputs, scratch, index + 2)
-            total = chunk if row == 0 else total + chunk
-            if row + CHUNK == place.tiling.m:
-                where = (
-                    mosaic.divide(place.row, place.tiling.m)[0],
-                    pl.ds(place.column + column, CHUNK),
-                )
-                outputs[1][where] = _column_sums(total, scratch[2].at[place.warpgroup])
+            self._fetch(place, operand, scratch, index + 2)
+            own = mosaic.column_sums(stored)
+            sums[column] = sums[column] + own if row else own
+        # These go last, because the fence in `store` would wait for them.
+        tile_row = mosaic.divide(place.row, place.tiling.m)[0]
+        for column, total in sums.items():
+            outputs[1][tile_row, pl.ds(place.column + column, CHUNK)] = total
 
 
 def _run(
@@ -156,7 +134,7 @@ def _run(
 ) -> list[jax.Array]:
     rows, columns = round_up(x.shape[0], CHUNK), kernel.shape[0 if transposed else 1]
     gemm = Gemm(1, rows, columns, x.shape[1], b_transposed=transposed)
-    return multiply([pad_to(x[None], gemm.a_shape)], [kernel[None]], gemm, mode, epilogue)
+    return multiply([Job([pad_to(x[None], gemm.a_shape)], [kernel[None]], gemm, mode)], epilogue)[0]
 
 
 def matmul_bias(x: jax.Array, kernel: jax.Array, bias: jax.Array, mode: Mode) -> jax.Array:

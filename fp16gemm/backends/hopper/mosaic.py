@@ -18,6 +18,13 @@ from ...precision import Mode
 TILE = plgpu.Layout.WGMMA
 PER_ROW = TILE.reduce(1)
 PER_COLUMN = TILE.reduce(0)
+# Like TILE, but with the warps side by side, so that a column's sum needs only shuffles.
+_WARPS_ACROSS = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 64), (8, 16), (8, 8), (2,))),
+    warp_dims=(-6,),
+    lane_dims=(-3, -2),
+    vector_dim=-1,
+)
 SHARED_BYTES = 227 * 1024
 
 
@@ -43,6 +50,10 @@ def load(ref: Any, layout: Any) -> jax.Array:
 def spread(vector: jax.Array, axis: int, shape: tuple[int, ...], layout: Any = TILE) -> jax.Array:
     """Broadcasts a vector that runs along `axis`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
+
+
+def column_sums(shared_tile: Any) -> jax.Array:
+    return plgpu.load(shared_tile, layout=_WARPS_ACROSS).astype(jnp.float32).sum(axis=0)
 
 
 def divide(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:

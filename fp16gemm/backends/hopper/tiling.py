@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 from ...precision import Mode
 from ..gemm import Gemm
@@ -15,21 +16,32 @@ CHUNK = 64  # The side of the squares in which a tile is stored.
 class Tiling:
     """One warpgroup accumulates an `m` by `n` tile.
 
-    With `take_turns`, the two warpgroups of a block work on tiles of their own, so that one's
-    epilogue hides behind the other's products. Otherwise they share a tile of `2·m` rows, which
-    reads less. With a `pair`, two blocks next to each other along that axis load their common
-    operand once.
+    A block stacks the tiles of `stack` warpgroups, which then read the right operand once. With a
+    stack of one it has two warpgroups that take turns, so that one's epilogue hides behind the
+    other's products. With a `pair`, two blocks next to each other along that axis, "m" or "n",
+    load their common operand once.
     """
 
     m: int
     n: int
-    take_turns: bool = True
+    stack: int = 1
     pair: str = ""
-    band: int = 16
+
+    @property
+    def take_turns(self) -> bool:
+        return self.stack == 1
+
+    @property
+    def warpgroups(self) -> int:
+        return max(self.stack, 2)
 
     @property
     def block_m(self) -> int:
-        return self.m if self.take_turns else 2 * self.m
+        return self.m * self.stack
+
+    @property
+    def pair_size(self) -> int:
+        return 2 if self.pair else 1
 
     @property
     def span(self) -> tuple[int, int]:
@@ -43,16 +55,40 @@ class Tiling:
     def grid(self, gemm: Gemm) -> tuple[int, int]:
         return -(-gemm.m // self.span[0]), -(-gemm.n // self.span[1])
 
+    def spans(self, gemm: Gemm) -> int:
+        rows, columns = self.grid(gemm)
+        return gemm.batch * rows * columns
 
-def choose_tiling(gemm: Gemm, mode: Mode, epilogue: str, cores: int) -> Tiling:
-    big = (
-        Tiling(64, 128, False, "m")
-        if mode == Mode.FP16X3
-        else Tiling(
-            128, 256 if mode == Mode.TRUE_FP16 and gemm.n > 768 and gemm.m > 3072 else 128, pair="m"
-        )
-    )
-    for tiling in (big, Tiling(64, 128), Tiling(64, 64)):
-        if tiling.span[0] <= gemm.m and tiling.span[1] <= gemm.n:
-            break
-    return tiling
+
+_SMALL = (Tiling(64, 128, 2), Tiling(64, 64, 2), Tiling(64, 64))
+_FP32_TILINGS = (Tiling(128, 192), Tiling(64, 192, 3), Tiling(64, 192, 2, "m"), *_SMALL)
+# An fp16 accumulator takes half the registers, so its tiles can be larger.
+_TILINGS = {Mode.TRUE_FP16: (Tiling(128, 256), *_FP32_TILINGS), Mode.FP16X3: _SMALL}
+
+
+def _microseconds(tiling: Tiling, gemms: Sequence[Gemm], cores: int) -> float:
+    """A model fitted to an H100: a step pays for its products and for its loads."""
+    area, loaded = tiling.block_m * tiling.n, tiling.block_m + tiling.n
+    products = max(gemm.k for gemm in gemms) // STEP * (1.65e-5 * area + 3.5e-4 * loaded)
+    waves = -(-sum(map(tiling.spans, gemms)) // (cores // tiling.pair_size))
+    exposed_epilogues = 2 if tiling.take_turns else waves
+    return waves * products + exposed_epilogues * 5e-5 * area
+
+
+def choose_tiling(gemms: Sequence[Gemm], mode: Mode, cores: int) -> Tiling:
+    """The fastest tiling for these GEMMs to share in one launch."""
+    rows, columns = min(gemm.m for gemm in gemms), min(gemm.n for gemm in gemms)
+    tilings = _TILINGS.get(mode, _FP32_TILINGS)
+    fitting = [t for t in tilings if t.span[0] <= rows and t.span[1] <= columns]
+    return min(fitting, key=lambda tiling: _microseconds(tiling, gemms, cores))
+
+
+def faster_together(gemms: Sequence[Gemm], mode: Mode, cores: int) -> bool:
+    """Whether the GEMMs all fit on the card at once, and gain from it."""
+
+    def best(*gemms: Gemm) -> float:
+        return _microseconds(choose_tiling(gemms, mode, cores), gemms, cores)
+
+    tiling = choose_tiling(gemms, mode, cores)
+    fits = sum(map(tiling.spans, gemms)) * tiling.pair_size <= cores
+    return fits and best(*gemms) < sum(map(best, gemms))
