@@ -94,9 +94,8 @@ def dot(
     if mode in (Mode.FP32, Mode.FP64):
         return xla.dot(lhs, rhs, dims, mode, dtype, out_sharding)
     if mode == Mode.FP16X3:
-        product = product or functools.partial(_fast_product, out_sharding=None)
-        products = split.in_chunks(lambda a, b, dims: product(a, b, dims, Mode.FP16_ACC32))
-        return split.dot(products, lhs, rhs, dims, dtype)
+        fp16_dot = functools.partial(dot, mode=Mode.FP16_ACC32, dtype=jnp.float32, product=product)
+        return split.dot(split.in_chunks(fp16_dot), lhs, rhs, dims, dtype)
     product = product or functools.partial(_fast_product, out_sharding=out_sharding)
     if mode == Mode.TF32X3:
         lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from .gemm import Axes, DimensionNumbers, Gemm, as_gemm
+from .gemm import DimensionNumbers, Gemm, as_gemm
 
 LOW_SCALE = 2.0**11
 # A row's largest value lands in [2**14, 2**15), where rounding up cannot overflow.
@@ -42,19 +42,20 @@ def _power_of_two(exponent: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
 
 
-def split(x: jax.Array, axes: Axes) -> Halves:
-    """The fp16 halves of fp32 `x`, and one exponent for each sum over `axes`, which stay as ones.
+def split(x: jax.Array, largest: jax.Array, keep_signs: jax.Array) -> Halves:
+    """The fp16 halves of fp32 `x`, given the `largest` magnitude of each of its rows or columns.
 
-    `high` has the sign of `x` and is never infinite: an infinity goes into `low`. As a low half
-    only ever meets a high one, the three products give the inf or NaN that fp32 would, unchecked.
+    `high` is never infinite: an infinity goes into `low`. With `keep_signs`, it is not zero either
+    unless `x` is. As a low half only ever meets a high one, the three products then give the inf or
+    NaN that fp32 would, with no pass to check for them.
     """
-    largest = jnp.where(jnp.isfinite(x), jnp.abs(x), 0).max(axes, keepdims=True)
-    exponent = (lax.bitcast_convert_type(largest, jnp.int32) >> 23) - 127
+    exponent = ((lax.bitcast_convert_type(largest, jnp.int32) >> 23) & 0xFF) - 127
     exponent = jnp.maximum(exponent - _TOP_EXPONENT, -126)
     scaled = x * _power_of_two(-exponent)
     # Going through the bits also keeps XLA from dropping the rounding as excess precision.
     bits = lax.bitcast_convert_type(jnp.abs(scaled).astype(jnp.float16), jnp.uint16)
-    magnitude = lax.bitcast_convert_type(jnp.clip(bits, 1, _LARGEST_FP16_BITS), jnp.float16)
+    bits = jnp.clip(bits, keep_signs.astype(jnp.uint16), _LARGEST_FP16_BITS)
+    magnitude = lax.bitcast_convert_type(bits, jnp.float16)
     high = magnitude.astype(jnp.float32) * jnp.sign(x)
     low = (scaled - high) * LOW_SCALE
     return Halves(high.astype(jnp.float16), low.astype(jnp.float16), exponent)
@@ -73,8 +74,11 @@ def _summed_axes(gemm: Gemm) -> tuple[int, int]:
 def multiply(products: Products, a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:
     """The fp32 GEMM of fp32 operands, which `products` gets in halves of the same layout."""
     a_axis, b_axis = _summed_axes(gemm)
-    a_high, a_low, rows = split(a, (a_axis,))
-    b_high, b_low, columns = split(b, (b_axis,))
+    a_top, b_top = jnp.abs(a).max(a_axis, keepdims=True), jnp.abs(b).max(b_axis, keepdims=True)
+    # Unless it meets an infinity, a value too small for its row is best left zero.
+    keep_signs = ~jnp.isfinite(jnp.concatenate([a_top.ravel(), b_top.ravel()])).all()
+    a_high, a_low, rows = split(a, a_top, keep_signs)
+    b_high, b_low, columns = split(b, b_top, keep_signs)
     exponent = rows.reshape(gemm.batch, gemm.m, 1) + columns.reshape(gemm.batch, 1, gemm.n)
     return rescale(products(a_high, a_low, b_high, b_low, gemm), exponent)
 

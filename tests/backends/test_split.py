@@ -65,6 +65,15 @@ def test_operands_are_two_halves_and_not_fp32(matmul):
     assert matmul(a, b)[:2, 0].tolist() == [1 + 2.0**-12] * 2
 
 
+def test_a_value_far_below_its_row_fades_to_zero(matmul):
+    a, b = np.zeros((24, 300), np.float32), np.zeros((300, 16), np.float32)
+    a[:3, 0], a[:3, 1], b[1, 0] = 1, 1.1 * 2.0 ** np.float32([-27, -40, -52]), 1.3
+    full, faded, lost = matmul(a, b)[:3, 0] / (a[:3, 1] * b[1, 0])
+    assert abs(full - 1) < FP32_ERROR
+    assert abs(faded - 1) < 2e-3
+    assert lost == 0
+
+
 def test_inf_and_nan_come_out_as_in_ieee_arithmetic(matmul):
     a, b = operands()
     a[0, 0], a[1, 1], a[2, 2], a[3, :2] = np.inf, -np.inf, np.nan, np.inf
@@ -100,7 +109,7 @@ def test_long_sums_escape_the_truncating_accumulator():
 
 def test_halves_add_up_to_the_value():
     x = operands()[0]
-    high, low, exponent = jax.jit(split.split, static_argnums=1)(x, (1,))
+    high, low, exponent = jax.jit(split.split)(x, np.abs(x).max(1, keepdims=True), False)
     assert (high.dtype, low.dtype, exponent.shape) == (jnp.float16, jnp.float16, (24, 1))
     whole = (np.float64(high) + np.float64(low) / 2**11) * 2.0 ** np.float64(exponent)
     np.testing.assert_allclose(whole, x, rtol=2.0**-22)
