@@ -71,7 +71,7 @@ def filled(shapes):
     def fill(like):
         if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
             return jax.random.wrap_key_data(np.zeros((*like.shape, 2), np.uint32))
-        return jnp.asarray(np.asarray(rng.normal(0, 0.3, like.shape), like.dtype))
+        return jax.device_put(np.asarray(rng.normal(0, 0.3, like.shape)).astype(like.dtype))
 
     return jax.tree.map(fill, shapes)
 

@@ -9,13 +9,23 @@ import numpy as np
 import pytest
 
 from fp16gemm import linen
+from tests.stock_models import filled
 
-KEY = jax.random.key(0)
+pytestmark = pytest.mark.filterwarnings("ignore:SelfAttention will be deprecated")
+
+KEY = np.zeros(2, np.uint32)
 _rng = np.random.default_rng(0)
 X, MEMORY = (_rng.normal(size=(2, n, 8)).astype(np.float32) for n in (5, 7))
 BIAS = _rng.normal(size=(2, 5, 5)).astype(np.float32)
 IDS = np.array([[0, 3, 3, 5]])
 NOISY = {"bias_init": flax.linen.initializers.normal(1.0)}
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    """On a GPU, Flax's own layers multiply in TF32."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 def attention(nn, **options):
@@ -51,19 +61,14 @@ CASES = {
 
 
 def results(layer, inputs, call):
-    """Parameters, then the output, what was sown, and the gradients."""
+    """The gradients, the output and what was sown, for seeded parameters."""
 
-    def loss(variables):
-        out, sown = layer.apply(variables, *inputs, **call, mutable="intermediates")
+    def loss(params):
+        out, sown = layer.apply({"params": params}, *inputs, **call, mutable="intermediates")
         return jnp.sin(out).mean(), (out, sown)
 
-    @jax.jit
-    def run():
-        variables = {"params": layer.init(KEY, *inputs, **call)["params"]}
-        return variables, jax.grad(loss, has_aux=True)(variables)
-
-    with jax.default_device(jax.devices("cpu")[0]):
-        return run()
+    shapes = jax.eval_shape(lambda: layer.init(KEY, *inputs, **call)["params"])
+    return jax.grad(loss, has_aux=True)(filled(shapes))
 
 
 def assert_close(ours, theirs, tolerance):
@@ -71,15 +76,22 @@ def assert_close(ours, theirs, tolerance):
     jax.tree.map(functools.partial(check, strict=True), ours, theirs)
 
 
+@pytest.mark.parametrize("case", ["Dense", "DenseGeneral", "Einsum", "Embed", "normalize_qk"])
+def test_the_same_key_gives_flaxs_parameters(case):
+    build, inputs, _ = CASES[case]
+    ours, theirs = build(linen, precision="true_fp16"), build(flax.linen)
+    x = jax.ShapeDtypeStruct(inputs[0].shape, jax.typeof(inputs[0]).dtype)
+    assert_close(ours.lazy_init(KEY, x), theirs.lazy_init(KEY, x), 0)
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_layers_match_flax(case):
+def test_outputs_and_gradients_match_flax(case):
     build, inputs, call = CASES[case]
-    params, expected = results(build(flax.linen), inputs, call)
-    our_params, actual = results(build(linen), inputs, call)
-    assert_close(our_params, params, 0)
-    assert_close(actual, expected, 1e-6)
+    layers = build(flax.linen), build(linen), build(linen, precision="fp32")
+    expected, unset, in_fp32 = jax.jit(lambda: [results(each, inputs, call) for each in layers])()
+    assert_close(unset, expected, 1e-6)
     if case != "dropout":  # A mode has its own dropout masks.
-        assert_close(results(build(linen, precision="fp32"), inputs, call)[1], expected, 1e-5)
+        assert_close(in_fp32, expected, 1e-5)
 
 
 @pytest.mark.parametrize("case", ["Dense", "Einsum", "Embed", "attend", "sown"])
@@ -92,22 +104,23 @@ def test_a_mode_leaves_dtypes_as_in_flax(case):
 
 def test_dropout_in_a_mode_follows_the_key_and_the_flag():
     layer = attention(linen, dropout_rate=0.5, precision="fp32")
-    params = layer.init(KEY, X, deterministic=True)
+    params = filled(jax.eval_shape(lambda: layer.init(KEY, X, deterministic=True)))
     apply = jax.jit(functools.partial(layer.apply, params, X), static_argnames="deterministic")
     first, again, other = (
         apply(deterministic=False, rngs={"dropout": jax.random.key(seed)}) for seed in (1, 1, 2)
     )
     np.testing.assert_array_equal(first, again)
     assert np.abs(first - other).max() > 0.1
-    without = attention(flax.linen, precision="highest").apply(params, X)
+    without = jax.jit(attention(flax.linen).apply)(params, X)
     assert_close(apply(deterministic=True), without, 1e-5)
 
 
 def test_decoding_matches_flaxs_causal_pass():
     layer = attention(linen, decode=True, precision="fp32")
-    variables = layer.init(KEY, X)
+    variables = filled(jax.eval_shape(layer.init, KEY, X))
+    variables["cache"] = jax.tree.map(np.zeros_like, variables["cache"])
     mask = np.tri(5, dtype=bool)
-    expected = attention(flax.linen, precision="highest").apply(variables, X, mask=mask)
+    expected = jax.jit(attention(flax.linen).apply)(variables, X, mask=mask)
     step = jax.jit(functools.partial(layer.apply, mutable="cache"))
     for t in range(5):
         out, cache = step(variables, X[:, t : t + 1])

@@ -9,12 +9,22 @@ import numpy as np
 import pytest
 
 from fp16gemm import Policy, nnx
+from tests.stock_models import filled
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using 'Module.sow")
 
 _rng = np.random.default_rng(0)
 X, MEMORY = (_rng.normal(size=(2, n, 8)).astype(np.float32) for n in (5, 7))
 BIAS = _rng.normal(size=(1, 4, 5, 5)).astype(np.float32)
 IDS = np.array([[0, 3, 3, 5]])
 NOISY = {"bias_init": flax.nnx.initializers.normal(1.0)}
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    """On a GPU, Flax's own layers multiply in TF32."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 def attention(lib, **options):
@@ -52,20 +62,19 @@ CASES = {
 }
 
 
+def seeded(build, lib, **options):
+    graph, shapes = nnx.split(nnx.eval_shape(lambda: build(lib, rngs=nnx.Rngs(0), **options)))
+    return nnx.merge(graph, filled(shapes))
+
+
 def results(build, call, lib, **options):
-    """Parameters, then the gradients, the output and what was sown."""
+    """The gradients, the output and what was sown."""
 
     def loss(layer):
         out = call(layer)
         return jnp.sin(out).mean(), (out, nnx.pop(layer, nnx.Intermediate))
 
-    @jax.jit
-    def run():
-        layer = build(lib, rngs=nnx.Rngs(0), **options)
-        return nnx.state(layer, nnx.Param), nnx.grad(loss, has_aux=True)(layer)
-
-    with jax.default_device(jax.devices("cpu")[0]):
-        return run()
+    return nnx.grad(loss, has_aux=True)(seeded(build, lib, **options))
 
 
 def assert_close(ours, theirs, tolerance):
@@ -73,14 +82,23 @@ def assert_close(ours, theirs, tolerance):
     jax.tree.map(functools.partial(check, strict=True), ours, theirs)
 
 
+@pytest.mark.parametrize("case", ["Linear", "LinearGeneral", "Einsum", "Embed", "normalize_qk"])
+def test_the_same_key_gives_flaxs_parameters(case):
+    build, _ = CASES[case]
+    ours, theirs = (
+        build(nnx, precision="true_fp16", rngs=nnx.Rngs(0)),
+        build(flax.nnx, rngs=nnx.Rngs(0)),
+    )
+    assert_close(nnx.state(ours), nnx.state(theirs), 0)
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_layers_match_flax(case):
-    params, expected = results(*CASES[case], flax.nnx)
-    our_params, actual = results(*CASES[case], nnx)
-    assert_close(our_params, params, 0)
-    assert_close(actual, expected, 1e-6)
+def test_outputs_and_gradients_match_flax(case):
+    run = functools.partial(results, *CASES[case])
+    expected, unset, fp32 = jax.jit(lambda: (run(flax.nnx), run(nnx), run(nnx, precision="fp32")))()
+    assert_close(unset, expected, 1e-6)
     if case != "dropout":  # A mode has its own dropout masks.
-        assert_close(results(*CASES[case], nnx, precision="fp32")[1], expected, 1e-5)
+        assert_close(fp32, expected, 1e-5)
 
 
 @pytest.mark.parametrize("case", ["Linear", "Einsum", "Embed", "attend", "sown"])
@@ -91,19 +109,20 @@ def test_a_mode_leaves_dtypes_as_in_flax(case):
 
 
 def test_dropout_in_a_mode_advances_and_stops_in_eval():
-    layer = attention(nnx, dropout_rate=0.5, precision="fp32", rngs=nnx.Rngs(0))
+    layer = seeded(attention, nnx, dropout_rate=0.5, precision="fp32")
     apply = nnx.jit(lambda layer: layer(X))
     layer.train()
     assert np.abs(apply(layer) - apply(layer)).max() > 0.1
     layer.eval()
-    with jax.default_matmul_precision("highest"):
-        assert_close(apply(layer), attention(flax.nnx, rngs=nnx.Rngs(0))(X), 1e-5)
+    stock = seeded(attention, flax.nnx)
+    nnx.update(stock, nnx.state(layer, nnx.Param))
+    assert_close(apply(layer), apply(stock), 1e-5)
 
 
 def test_decoding_matches_flaxs_causal_pass():
-    with jax.default_matmul_precision("highest"):
-        expected = attention(flax.nnx, num_kv_heads=2, rngs=nnx.Rngs(0))(X, is_causal=True)
-    layer = attention(nnx, num_kv_heads=2, decode=True, precision="fp32", rngs=nnx.Rngs(0))
+    stock = seeded(attention, flax.nnx, num_kv_heads=2)
+    expected = jax.jit(lambda: stock(X, is_causal=True))()
+    layer = seeded(attention, nnx, num_kv_heads=2, decode=True, precision="fp32")
     layer.init_cache(X.shape)
     step = nnx.jit(lambda layer, x: layer(x))
     for t in range(5):
@@ -112,8 +131,7 @@ def test_decoding_matches_flaxs_causal_pass():
 
 def test_two_equal_models_share_one_compilation():
     class Model(nnx.Module):
-        def __init__(self, seed, precision):
-            options = {"precision": precision, "rngs": nnx.Rngs(seed)}
+        def __init__(self, nnx, **options):
             self.embed = nnx.Embed(6, 8, **options)
             self.attention = nnx.MultiHeadAttention(2, 8, decode=False, **options)
             self.linear = nnx.Linear(8, 8, **options)
@@ -127,7 +145,6 @@ def test_two_equal_models_share_one_compilation():
         traces.append(m.linear.precision)
         return m.embed.attend(m.einsum(m.general(m.linear(m.attention(m.embed(IDS))))))
 
-    apply(Model(0, Policy("bf16")))
-    apply(Model(1, Policy("bf16")))
-    apply(Model(0, Policy("fp32")))
+    for mode in ("bf16", "bf16", "fp32"):
+        apply(seeded(Model, nnx, precision=Policy(mode)))
     assert traces == [Policy("bf16"), Policy("fp32")]
