@@ -50,20 +50,26 @@ class _Linear:
 class _Dense(_Linear):
     def plain(self, inputs: Any, context: Any) -> tuple[jax.Array, Any]:
         x, kernel, bias = inputs
-        return self.product(x, kernel) + bias[None].astype(x.dtype), ()
+        out = self.product(x, kernel)
+        return out if bias is None else out + bias[None].astype(x.dtype), ()
 
     def forward(self, inputs: Any, context: Any) -> tuple[jax.Array, Any]:
         from .backends.hopper import epilogues
 
-        x, kernel, bias = inputs
-        return epilogues.matmul_bias(x, kernel, bias, self.arithmetic.policy.forward), ()
+        (x, kernel, bias), mode = inputs, self.arithmetic.policy.forward
+        if bias is None:
+            return hopper.dot(x, kernel, _MATMUL, mode, x.dtype), ()
+        return epilogues.matmul_bias(x, kernel, bias, mode), ()
 
     def backward(self, inputs: Any, context: Any, saved: Any, cotangent: jax.Array) -> Any:
         from .backends.hopper import matmul
 
         (x, kernel, bias), mode = inputs, self.arithmetic.policy.weight_grad
+        x_grad = self.input_grad(cotangent, kernel)
+        if bias is None:
+            return x_grad, *matmul.weight_grads([(x, cotangent)], mode), None
         kernel_grad, bias_grad = matmul.weight_and_bias_grads(x, cotangent, mode)
-        return self.input_grad(cotangent, kernel), kernel_grad, bias_grad.astype(bias.dtype)
+        return x_grad, kernel_grad, bias_grad.astype(bias.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,10 +159,7 @@ def dense(
     _check_shapes(x, kernel=(kernel, x.shape[-1:] + width), bias=(bias, width))
     rows, kernel = _rows(x), kernel.astype(x.dtype)
     op = _Dense(Arithmetic.of(precision, x))
-    if bias is None:
-        out = op.product(rows, kernel)
-    else:
-        out = fusion.run(op, (rows, kernel, bias), kernels=op.fits_kernels(rows, kernel))
+    out = fusion.run(op, (rows, kernel, bias), kernels=op.fits_kernels(rows, kernel))
     return out.reshape(x.shape[:-1] + width)
 
 

@@ -142,7 +142,10 @@ def _lower_kernel(
     def kernel(*leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(getattr(op, stage)(*tree.unflatten(leaves)))
 
-    return lower_locally(kernel, ctx, *values)
+    # cuDNN's attention asks for the devices, if only to count them.
+    one_device = mlir.ShardingContext(1, device_assignment=tuple(jax.local_devices()[:1]))
+    alone = ctx.module_context.replace(axis_context=one_device)
+    return lower_locally(kernel, ctx.replace(module_context=alone), *values)
 
 
 ad.primitive_jvps[fused_p] = _jvp

@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Autotuning every small product would take most of a GPU run's time.
+os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 " + os.environ.get("XLA_FLAGS", "")
 
 import jax
 import pytest
@@ -19,6 +21,17 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, rather than skip, without an NVIDIA GPU"
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """The time goes into compiling, so a whole run uses every core unless `-n` says otherwise."""
+    unset = getattr(config.option, "numprocesses", 0) is None
+    if unset and not (hasattr(config, "workerinput") or config.option.file_or_dir):
+        config.option.numprocesses = "auto"
+        config.option.maxprocesses = config.option.maxprocesses or 16
+        config.option.dist = "worksteal"
+    return (yield)
 
 
 def pytest_configure(config):

@@ -52,6 +52,17 @@ def test_accumulators_of_the_fused_gemms(forward, backward):
     assert [set(np.unique(x)) for x in sums(terms, terms)] == [{value} for value in expected]
 
 
+def test_kernels_take_slices_of_stacked_weights():
+    args = normal(0, 130, 64, dtype=np.float16), normal(1, 3, 64, 64) / 8, normal(2, 3, 68)
+
+    def stack(layer, x, kernels, biases):
+        return jax.lax.scan(lambda x, w: (layer(x, w[0], w[1][4:]), x), x, (kernels, biases))
+
+    ours = functools.partial(stack, functools.partial(dense, precision="fp16_acc32"))
+    reference = functools.partial(stack, lambda x, kernel, bias: x @ kernel + bias)
+    assert_close(value_and_grads(ours, *args), in_fp32(reference, *args), 2e-3)
+
+
 def test_gelu_is_exact():
     one = jnp.ones((1, 1))
     gelu = feed_forward(one, one, jnp.zeros(1), one, precision="fp32")

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.custom_partitioning import custom_partitioning
 
 from fp16gemm import fusion
 from tests.oracle import assert_close, normal
@@ -25,7 +26,9 @@ class Wave:
         )
 
     def backward(self, inputs, shift, saved, cotangent):
-        wave = jnp.exp(1j * saved[0])
+        turn = custom_partitioning(lambda x: jnp.exp(1j * x))  # As in cuDNN's attention.
+        turn.def_partition(None, sharding_rule="i -> i")
+        wave = turn(saved[0])
         return wave.real * inputs[1] * cotangent, wave.imag * cotangent
 
 

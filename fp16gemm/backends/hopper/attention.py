@@ -22,14 +22,9 @@ if TYPE_CHECKING:
 
 # A power of two, so that scaling it rounds nothing and it cancels exactly against itself.
 _MASKED = -(2.0**100)
-
-
-def _forward_tuning(problem: Problem) -> Tuning:
-    return Tuning(1, 64, 2)
-
-
-def _backward_tuning(problem: Problem) -> Tuning:
-    return Tuning(1, 64, 2)
+# The fastest on an H100. Small blocks hide each other's latency; long rows gain by sharing tiles.
+_SMALL = Tuning(warpgroups=1, block=64, stages=2)
+_LONG_FORWARD = Tuning(warpgroups=2, block=64, stages=3)
 
 
 def _log2_scale(op: Attention) -> float:
@@ -104,11 +99,11 @@ def _forward_kernel(
 
 
 def forward(
-    op: Attention, inputs: tuple[jax.Array, ...], masks: Masks, tuning: Tuning | None = None
+    op: Attention, inputs: tuple[jax.Array, ...], masks: Masks
 ) -> tuple[jax.Array, jax.Array]:
     """The output, (batch, T, heads, dim), and log2 of the softmax's denominator."""
     problem, length = Problem.of(op, inputs), inputs[0].shape[1]
-    tuning = problem.fitted(tuning or _forward_tuning(problem))
+    tuning = problem.fitted(_LONG_FORWARD if problem.keys > 128 else _SMALL)
     per_query, per_key = problem.vectors(masks)
     out, log_total = _launch(
         _forward_kernel,
@@ -195,10 +190,9 @@ def backward(
     out: jax.Array,
     log_total: jax.Array,
     cotangent: jax.Array,
-    tuning: Tuning | None = None,
 ) -> tuple[jax.Array, ...]:
     problem = Problem.of(op, inputs)
-    tuning = problem.fitted(tuning or _backward_tuning(problem))
+    tuning = problem.fitted(_SMALL)
     per_query, per_key = problem.vectors(masks)
     # Dropout's gain moves into the weights, which saves the kernel a multiplication.
     gain, shape = dropout.gain(op.dropout_rate), (problem.batch, op.heads, problem.queries)

@@ -78,6 +78,7 @@ class _GeluGrad(Epilogue):
 
     name = "gemm_gelu_grad"
     shared_bytes = 2 * CHUNK**2 * 2
+    widest = 192  # Beside its buffers, a wider tile leaves too few stages.
 
     def __init__(self, slope: jax.Array) -> None:
         super().__init__(slope.dtype)
@@ -106,8 +107,6 @@ class _GeluGrad(Epilogue):
     def prefetch(self, place: Place, operand: Any, scratch: Any) -> None:
         self._fetch(place, operand, scratch, 0)
         self._fetch(place, operand, scratch, 1)
-        for row, column in place.tiling.chunks[2:]:
-            plgpu.async_prefetch(place.chunk(operand, row, column))
 
     def finish(
         self, tile: jax.Array, place: Place, operand: Any, outputs: Any, scratch: Any, store: Store

@@ -54,6 +54,7 @@ class Epilogue:
 
     name = "gemm"
     shared_bytes = 0  # Of `scratch`, for each warpgroup.
+    widest = 256  # Of a tile.
     operand: jax.Array | None = None  # A further input.
 
     def __init__(self, dtype: DTypeLike) -> None:
@@ -219,7 +220,7 @@ def multiply(
 ) -> list[list[jax.Array]]:
     """Each job's outputs. Several jobs, of one layout, run side by side on separate cores."""
     cores = card_for("cuda").cores
-    plan = tiling or choose_tiling([job.gemm for job in jobs], jobs[0].mode, cores)
+    plan = tiling or choose_tiling([job.gemm for job in jobs], jobs[0].mode, cores, epilogue.widest)
     clusters = [min(cores // plan.pair_size, plan.spans(job.gemm)) for job in jobs]
 
     def kernel(inputs: Any, outputs: Any, shared: Any) -> None:

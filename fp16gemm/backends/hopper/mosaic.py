@@ -85,4 +85,7 @@ def launch(
         ),
     )
     with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
-        return out_tree.unflatten(kernel(flat_body, **mesh)(*arrays))
+        # Without the barriers XLA passes slices in place, and they may not be aligned as Mosaic
+        # requires.
+        outputs = kernel(flat_body, **mesh)(*map(lax.optimization_barrier, arrays))
+    return out_tree.unflatten(map(lax.optimization_barrier, outputs))

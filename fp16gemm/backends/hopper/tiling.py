@@ -75,9 +75,9 @@ def _microseconds(tiling: Tiling, gemms: Sequence[Gemm], cores: int) -> float:
     return waves * products + exposed_epilogues * 5e-5 * area
 
 
-def choose_tiling(gemms: Sequence[Gemm], mode: Mode, cores: int) -> Tiling:
+def choose_tiling(gemms: Sequence[Gemm], mode: Mode, cores: int, widest: int = 256) -> Tiling:
     """The fastest tiling for these GEMMs to share in one launch."""
-    rows, columns = min(gemm.m for gemm in gemms), min(gemm.n for gemm in gemms)
+    rows, columns = min(gemm.m for gemm in gemms), min(widest, *(gemm.n for gemm in gemms))
     tilings = _TILINGS.get(mode, _FP32_TILINGS)
     fitting = [t for t in tilings if t.span[0] <= rows and t.span[1] <= columns]
     return min(fitting, key=lambda tiling: _microseconds(tiling, gemms, cores))
