@@ -25,6 +25,8 @@ from .watch import Reading, own_mode, request_of, watch
 _FP16_MAX = 65504.0
 # A cast that errs by more than this has left fp16's normal range.
 _FP16_ROUNDING = 2.0**-11
+# Errors move by a few percent once other layers change mode, and from batch to batch.
+_SPARE = 0.1
 # tf32x3 is missing because fp16x3 is as accurate, at half the tensor-core time.
 _CHEAPEST_FIRST = (Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16, Mode.TF32, Mode.FP16X3, Mode.FP32)
 
@@ -53,7 +55,7 @@ class Audit:
         rows: every GEMM that ran, and every cast to fp16 that overflowed or underflowed.
         unmeasured: the paths of convolutions and kernels, whose products cannot be seen.
         budget: the error allowed to each GEMM, if one was given.
-        rules: for `with_precision`, the cheapest modes that meet the budget.
+        rules: for `with_precision`, the cheapest modes that meet the budget with 10% to spare.
         over_budget: the path and role of GEMMs for which no mode does.
     """
 
@@ -81,7 +83,7 @@ class Audit:
             lines += ["", f"For an error of at most {self.budget:g} in each GEMM:", "rules = {"]
             lines += [*(f"    {path!r}: {mode!r}," for path, mode in self.rules.items()), "}"]
         if self.over_budget:
-            lines += ["", "No mode meets it for these. Is their result's dtype too narrow?"]
+            lines += ["", "No mode meets it with room to spare here. Is the dtype too narrow?"]
             lines += [f"    {path or '-'} {role}" for path, role in self.over_budget]
         return "\n".join(lines)
 
@@ -122,7 +124,7 @@ def _cheapest_modes(
 ) -> tuple[dict[_Group, Mode], list[_Group]]:
     """Tries one mode after another on the groups that still miss the budget, and returns those."""
     chosen = {_group(reading.site): Mode.FP32 for reading in gemms}
-    missing = list(chosen)
+    missing, limit = list(chosen), budget * (1 - _SPARE)
     has_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
     for mode in (*_CHEAPEST_FIRST, *[Mode.FP64] * has_x64):
         sites_left = [reading.site for reading in gemms if _group(reading.site) in missing]
@@ -139,7 +141,7 @@ def _cheapest_modes(
         readings = gemms
         if any(mode_of(reading.site) != reading.mode for reading in gemms):
             readings = watch(jaxpr, inputs, mode_of, partial_sums=False)
-        failed = {_group(r.site) for r in readings if r.mode and not r.health.error <= budget}
+        failed = {_group(r.site) for r in readings if r.mode and not r.health.error <= limit}
         chosen |= dict.fromkeys(trying, mode)
         missing = [group for group in missing if group in failed or group in barred]
     return chosen, missing
@@ -191,5 +193,5 @@ def audit(
     if budget is not None and not (isinstance(budget, numbers.Real) and 0 < budget < math.inf):
         raise ValueError(f"budget is a relative error above 0, such as 1e-3; got {budget!r}")
     results: list[Audit] = []
-    tracing.run(fn, args, kwargs, lambda *program: results.append(_audit(*program, budget)))
+    tracing.run(fn, args, kwargs, lambda jaxpr, xs: results.append(_audit(jaxpr, xs, budget)))
     return results[0]

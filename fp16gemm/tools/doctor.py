@@ -29,7 +29,7 @@ _TIMING_NOISE = 1.15
 
 
 def _machine() -> dict[str, Any]:
-    card, device = default_card(), jax.numpy.zeros(()).device
+    card, (device,) = default_card(), jax.numpy.zeros(()).devices()
     versions = {"python": platform.python_version(), "jax": jax.__version__}
     for package in importlib.metadata.distributions():
         if _PACKAGES.fullmatch(name := package.name or ""):

@@ -30,7 +30,9 @@ def vanishing_exponent(*dtypes: DTypeLike) -> int:
 
 
 def _lost_share(x: jax.Array, exponent: jax.Array) -> jax.Array:
-    lost = (x != 0) & (jnp.abs(x) <= jnp.ldexp(jnp.float64(1), exponent))
+    # jnp.ldexp would be lowered later, when 64-bit types are off again.
+    bits = jnp.maximum(exponent.astype(jnp.int64) + 1023, 0) << 52
+    lost = (x != 0) & (jnp.abs(x) <= lax.bitcast_convert_type(bits, jnp.float64))
     return lost.sum(dtype=jnp.float64) / jnp.maximum((x != 0).sum(dtype=jnp.float64), 1)
 
 

@@ -89,7 +89,7 @@ def accumulator_bits(multiply: Multiply) -> int:
     gaps, drops = (32, _LONGEST_BLOCK), np.arange(1, _MOST_BITS + 1)
     sums = [
         {0: _power(14), gap: _power(14 - drop), 2 * gap: _power(14, -1)}
-        for drop in drops
+        for drop in drops.tolist()
         for gap in gaps
     ]
     found = _evaluate(multiply, sums).reshape(-1, len(gaps))

@@ -187,6 +187,12 @@ def test_rules_are_the_cheapest_that_meet_the_budget():
     assert all(1e-4 < row.error <= 1e-3 for row in applied)
 
 
+def test_rules_leave_room_for_the_next_batch():
+    error = relative_error(in_mode("true_fp16")(X, W), np.float64(X) @ np.float64(W))
+    assert audit(jnp.matmul, X, W, budget=1.2 * error).rules == {"*": "true_fp16"}
+    assert audit(jnp.matmul, X, W, budget=1.05 * error).rules != {"*": "true_fp16"}
+
+
 def test_a_budget_that_no_mode_meets_is_reported():
     assert audit(jnp.matmul, X, W, budget=1e-6).rules == {"*": "fp16x3"}
     report = audit(in_mode("true_fp16"), np.float16(X), np.float16(W), budget=1e-6)
