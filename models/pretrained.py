@@ -106,7 +106,7 @@ class SavedModel:
         folder = Path(source).expanduser()
         local = folder.exists() or self._name.startswith((".", "~")) or folder.is_absolute()
         if not local:
-            folder = _download(self._name, ["config.json"])
+            folder = _download(self._name, config_only=True)
         elif (folder / "model" / "config.json").exists():  # a run's folder
             folder /= "model"
         if not (folder / "config.json").exists():
@@ -116,7 +116,7 @@ class SavedModel:
         options = read_json(folder / "config.json")
         self.config = self._bert_config(options)  # refuse before the large download
         if not local:
-            folder = _download(self._name, _DOWNLOADS)
+            folder = _download(self._name, config_only=False)
         self.tokenizer = Tokenizer.load(folder)
         if self.tokenizer.size > self.config.vocab_size:
             raise InputError(
@@ -203,11 +203,13 @@ class SavedModel:
         return tensors
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, config_only: bool) -> Path:
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        if config_only:
+            return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_DOWNLOADS))
     except Exception as error:  # the classes depend on the hub's version and its HTTP library
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
