@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+import fp16gemm
 from models import compare, trainer
 from models.devices import explaining_out_of_memory
 from models.experiment import choose_precision
@@ -45,8 +46,11 @@ def test_a_run_is_replaced_only_when_asked(workshop, finished, tmp_path, capsys)
     assert (out / "notes.txt").read_text() == "mine"
 
 
-def test_profiling_leaves_the_result_as_it_is(workshop, finished, tmp_path):
-    run = workshop.train(tmp_path, "--precision", "fp32", "--profile")
+def test_profile_and_audit_change_no_result(workshop, finished, tmp_path, capsys, monkeypatch):
+    # The audit has its own tests and is slow to compile, so only trace what it is given.
+    monkeypatch.setattr(fp16gemm, "audit", jax.eval_shape)
+    run = workshop.train(tmp_path, "--precision", "fp32", "--profile", "--audit")
+    assert "'decoder_bias': ShapeDtypeStruct(shape=(64,)" in capsys.readouterr().out
     assert any(path.is_file() for path in (tmp_path / "profile").rglob("*"))
     np.testing.assert_equal(run.weights, finished.weights)
 
