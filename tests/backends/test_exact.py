@@ -70,6 +70,16 @@ def test_equals_the_model_in_exact_fractions(card, mode):
         assert_same_bits(emulated(card, a, b, mode), np.float32(expected), name)
 
 
+@pytest.mark.parametrize("mode", FORMATS)
+def test_equals_the_recorded_h100(mode):
+    with np.load(ROOT / "tests" / "data" / "h100.npz") as recorded:
+        cases = [key.removesuffix(mode) for key in recorded if key.endswith(f"/{mode}")]
+        assert len(cases) == 8
+        for case in cases:
+            found = emulated("h100", recorded[case + "a"], recorded[case + "b"], mode)
+            assert_same_bits(found, recorded[case + mode], case)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", FORMATS)
 def test_equals_the_h100_at_hand_on_fresh_inputs(mode):
