@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from .dot import Arithmetic, canonical_sharding, dot_general
@@ -71,8 +70,10 @@ def _multiply(
     ]
     labels = "".join(batch + [label for label in left.labels + right.labels if label not in shared])
     if sharding is not None:
-        mesh_axes = dict(zip(output, sharding.spec, strict=False))
-        sharding = sharding.update(spec=PartitionSpec(*map(mesh_axes.get, labels)))
+        mesh_axes = dict(zip(output, sharding.spec.partitions, strict=False))
+        sharding = sharding.update(
+            spec=sharding.spec.update(partitions=tuple(map(mesh_axes.get, labels)))
+        )
     product = dot_general(left.array, right.array, dims, out_sharding=sharding, **options)
     return _Term(product, labels)
 

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from .backends.choice import Request
 from .backends.gemm import DimensionNumbers
 from .precision import AUTO, ROLES, Mode, Policy, PrecisionLike, resolve
-from .primitive import Slot, dot_p, vary_alike
+from .primitive import Slot, bind_dot, vary_alike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +74,16 @@ def _canonical_dims(dims: Sequence[Sequence[Sequence[int]]]) -> DimensionNumbers
     return summed, batch
 
 
+def _check_shapes(lhs: tuple[int, ...], rhs: tuple[int, ...], dims: DimensionNumbers) -> None:
+    """lax names only the sizes that differ, which says little from inside a layer."""
+    for kind, (lhs_axes, rhs_axes) in zip(("summed", "batch"), dims, strict=True):
+        if [lhs[i : i + 1] for i in lhs_axes] != [rhs[i : i + 1] for i in rhs_axes]:
+            raise TypeError(
+                f"dot_general cannot multiply shapes {lhs} and {rhs}: "
+                f"their {kind} axes {lhs_axes} and {rhs_axes} must have the same sizes"
+            )
+
+
 def canonical_sharding(sharding: Any) -> NamedSharding | None:
     if isinstance(sharding, PartitionSpec):
         return NamedSharding(jax.sharding.get_abstract_mesh(), sharding)
@@ -94,6 +104,8 @@ def dot_general(
     The mode never changes the result's dtype. Integer, bool and complex dots pass through.
     """
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    dims = _canonical_dims(dimension_numbers)
+    _check_shapes(lhs.shape, rhs.shape, dims)
     arithmetic = Arithmetic.of(precision, lhs, rhs)
     policy = arithmetic.policy
     is_real = (_is_float(lhs) or _is_float(rhs)) and not any(map(jnp.iscomplexobj, (lhs, rhs)))
@@ -103,9 +115,9 @@ def dot_general(
         options = dimension_numbers, native, preferred_element_type
         with left_to_jax(arithmetic):
             return lax.dot_general(lhs, rhs, *options, out_sharding=out_sharding)
-    return dot_p.bind(
+    return bind_dot(
         *vary_alike(lhs, rhs),
-        dims=_canonical_dims(dimension_numbers),
+        dims=dims,
         dtype=_result_dtype(lhs, rhs, preferred_element_type),
         out_sharding=canonical_sharding(out_sharding),
         slots=tuple(map(Slot, arithmetic.roles, policy.modes)),

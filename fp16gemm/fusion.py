@@ -29,6 +29,7 @@ class FusedOp(Protocol):
 
     @property
     def backend(self) -> str: ...
+    def __hash__(self) -> int: ...
     def plain(self, inputs: Any, context: Any) -> tuple[Any, Any]: ...
     def forward(self, inputs: Any, context: Any) -> tuple[Any, Any]: ...
     def backward(self, inputs: Any, context: Any, saved: Any, cotangent: Any) -> Any: ...
@@ -83,9 +84,9 @@ def _apply_jvp(op: FusedOp, primals: Any, tangents: Any) -> tuple[Any, Any]:
 def run(op: FusedOp, inputs: Any, context: Any = (), *, kernels: bool) -> Any:
     """The output of `op`, by its kernels or as plain JAX."""
     leaves, tree = jax.tree.flatten((inputs, context))
-    if not kernels or any(any(jax.typeof(x).sharding.spec) for x in leaves):
+    if not kernels or any(any(jax.typeof(x).sharding.spec.partitions) for x in leaves):
         return op.plain(inputs, context)[0]
-    return _apply(op, *tree.unflatten(vary_alike(*leaves)))
+    return _apply(op, *jax.tree.unflatten(tree, vary_alike(*leaves)))
 
 
 def _transpose(

@@ -17,12 +17,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
-from jax.sharding import NamedSharding, PartitionSpec
 
 from .backends.card import card_for
 from .backends.choice import BACKENDS, Request, route
 from .backends.gemm import Axes, DimensionNumbers, free_axes
-from .backends.sharded import lower_per_shard, may_sum_across_devices
+from .backends.sharded import lower_per_shard, may_sum_across_devices, unreduced_product
 from .precision import Mode
 
 
@@ -51,7 +50,17 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     return [_vary(x, tuple(union - own)) for x, own in zip(arrays, varying, strict=True)]
 
 
-@dot_p.def_abstract_eval
+def bind_dot(lhs: jax.Array, rhs: jax.Array, *, out_sharding: Any, **params: Any) -> jax.Array:
+    if out_sharding is None or not out_sharding.spec.unreduced:
+        return dot_p.bind(lhs, rhs, out_sharding=out_sharding, **params)
+
+    def local(*shards: jax.Array) -> jax.Array:
+        return dot_p.bind(*vary_alike(*shards), out_sharding=None, **params)
+
+    out = _abstract_eval(jax.typeof(lhs), jax.typeof(rhs), out_sharding=out_sharding, **params)
+    return unreduced_product(local, params["dims"], out, lhs, rhs)
+
+
 def _abstract_eval(
     lhs: Any, rhs: Any, *, dims: DimensionNumbers, dtype: np.dtype, out_sharding: Any, **_: Any
 ) -> Any:
@@ -64,6 +73,9 @@ def _abstract_eval(
         preferred_element_type=dtype,
         out_sharding=out_sharding,
     )[0]
+
+
+dot_p.def_abstract_eval(_abstract_eval)
 
 
 def _is_made_of_xla_dots(backend: str, mode: Mode) -> bool:
@@ -131,11 +143,11 @@ def _transpose(
     axes = target_batch + kept[0] + kept[1]
 
     sharding = target.sharding
-    spec = PartitionSpec(*(sharding.spec[axis] for axis in axes))
+    spec = sharding.spec.update(partitions=tuple(sharding.spec.partitions[axis] for axis in axes))
     params["out_sharding"] = sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
     params["dtype"] = target.dtype
-    slots = (slots[1 + side], *operand_slots)
-    gradient = dot_p.bind(*arrays, dims=(summed, batch), slots=slots, **params)
+    params["slots"] = (slots[1 + side], *operand_slots)
+    gradient = bind_dot(*arrays, dims=(summed, batch), **params)
     return lax.transpose(gradient, tuple(map(int, np.argsort(axes))))
 
 
@@ -166,10 +178,11 @@ def _batch(
         free = [(i, a) for i in (0, 1) for a in free_axes(operands[i].ndim, summed[i], batch[i])]
         position = len(batch[0]) + [axis == mapped[i] for i, axis in free].index(True)
     if out_sharding is not None and position is not None:
-        spec = [*out_sharding.spec, *[None] * (position - len(out_sharding.spec))]
-        spec.insert(position, axis_data.explicit_mesh_axis)
-        out_sharding = NamedSharding(out_sharding.mesh, PartitionSpec(*spec))
-    out = dot_p.bind(*operands, dims=(summed, batch), out_sharding=out_sharding, **params)
+        partitions = [*out_sharding.spec.partitions]
+        partitions += [None] * (position - len(partitions))
+        partitions.insert(position, axis_data.explicit_mesh_axis)
+        out_sharding = out_sharding.update(spec=out_sharding.spec.update(partitions=partitions))
+    out = bind_dot(*operands, dims=(summed, batch), out_sharding=out_sharding, **params)
     return out, position
 
 

@@ -17,7 +17,7 @@ from .dot import Arithmetic
 from .layer_hooks import check_precision
 from .matmuls import Rewriter, Site, sites
 from .precision import AUTO, PrecisionLike, is_unset
-from .primitive import Slot, dot_p
+from .primitive import Slot, bind_dot, dot_p
 
 Rules: TypeAlias = dict[str, PrecisionLike]
 _EVERYTHING = "*"
@@ -90,6 +90,8 @@ def _retarget(rules: Rules, settings: dict[Any, Arithmetic], site: Site) -> Jaxp
         "request": eqn.params["request"] if site.is_ours else arithmetic.request,
         "source": source if is_named else arithmetic.source,
     }
+    if params["out_sharding"] is not None and params["out_sharding"].spec.unreduced:
+        return site.calling(functools.partial(bind_dot, **params))
     return eqn.replace(primitive=dot_p, params=params)
 
 

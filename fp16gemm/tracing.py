@@ -40,7 +40,7 @@ def _pick(
 
     def refill(values: Sequence[Any]) -> Any:
         new = dict(zip(places, values, strict=True))
-        return structure.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     return [leaves[i] for i in places], refill
 

@@ -11,12 +11,15 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from fp16gemm import Mode, einsum, linen, matmul, nnx, use_backend
+from fp16gemm import Mode, einsum, linen, matmul, nnx, use_backend, with_precision
 from fp16gemm.backends import choice, hopper
 from fp16gemm.backends.card import H100
 from fp16gemm.backends.gemm import as_gemm
+from tests.fixtures import on_cpu  # noqa: F401
 from tests.stock_models import filled
 from tests.swamping import ALONG_ROWS, EXACT, ONES, SWAMPED, N
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO)}
@@ -30,12 +33,6 @@ LAYOUTS = {
     "tensor": (P("data"), P(None, "model"), P("model")),
     "fully sharded": (P("data"), P("data"), P(None, "data")),
 }
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def make_mesh(kind, shape=(2, 2)):
@@ -186,6 +183,26 @@ def test_shard_map(check_vma, manual):
     options = {"in_specs": specs, "out_specs": (P(), *specs), "check_vma": check_vma}
     function = jax.jit(jax.shard_map(local, mesh=mesh, axis_names=manual, **options))
     assert_is_the_step(function(*put(mesh, (X, UP, DOWN), specs)), 2e-3)
+
+
+def weight_gradient(product):
+    return jax.grad(lambda w, x: product(x, w).sum())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        weight_gradient(functools.partial(matmul, precision="true_fp16")),
+        with_precision(weight_gradient(jnp.matmul), "true_fp16"),
+    ],
+    ids=["matmul", "with_precision"],
+)
+def test_a_reduced_weight_gets_an_unreduced_gradient(function):
+    with jax.set_mesh(make_mesh("explicit")):
+        x, w = jax.device_put(ALONG_ROWS.T, P("data")), jax.reshard(ONES, P(reduced={"data"}))
+        gradient = jax.jit(function)(w, x)
+        assert gradient.sharding.spec.unreduced == {"data"}
+        np.testing.assert_array_equal(jax.reshard(gradient, P()), SWAMPED + N / 2 / 32)
 
 
 def test_splits_that_are_uneven_or_along_part_of_an_axis():

@@ -108,8 +108,6 @@ def _by_types(product: Product, labels: _Labels, mesh: Any, out: Any, *operands:
     """Under explicit axes, the arrays' types say how they are split."""
     avals = [*map(jax.typeof, operands), out]
     specs, summed = labels.plan([x.shape for x in operands], map(_axes_in_type, avals), mesh)
-    if out.sharding.spec.unreduced:
-        raise ValueError(f"this mode sums across devices itself, so it cannot give {out}")
     local = jax.shard_map(
         functools.partial(_on_shards, product, out.dtype, summed, lower_locally),
         mesh=mesh,
@@ -122,6 +120,21 @@ def _by_types(product: Product, labels: _Labels, mesh: Any, out: Any, *operands:
         if not mesh.explicit_axes:
             return local(*operands)
         return jax.reshard(local(*jax.reshard(operands, tuple(specs[:2]))), out.sharding.spec)
+
+
+def unreduced_product(
+    product: Callable[..., jax.Array], dims: DimensionNumbers, out: Any, *operands: jax.Array
+) -> jax.Array:
+    """A result of the unreduced type `out`: each device's own sum, for the caller to add up."""
+    lhs, rhs, mesh = *map(jax.typeof, operands), out.sharding.mesh
+    labels = _Labels.of(lhs.ndim, rhs.ndim, dims)
+    specs, summed = labels.plan([lhs.shape, rhs.shape], map(_axes_in_type, (lhs, rhs, out)), mesh)
+    local = jax.shard_map(
+        lambda *shards: lax.pcast(product(*shards), summed, to="unreduced"),
+        mesh=mesh,
+        out_specs=PartitionSpec(*specs[2], unreduced=frozenset(summed)),
+    )
+    return jax.reshard(local(*jax.reshard(operands, tuple(specs[:2]))), out.sharding)
 
 
 def _stand_in_mesh(sizes: Iterable[int], backend: Any) -> Mesh | None:
@@ -194,7 +207,8 @@ def _by_propagation(
 def lower_per_shard(
     product: Product, dims: DimensionNumbers, ctx: mlir.LoweringRuleContext, *values: Any
 ) -> Any:
-    lhs, rhs, out = *ctx.avals_in, ctx.avals_out[0]
+    avals: Any = *ctx.avals_in, *ctx.avals_out
+    lhs, rhs, out = avals
     axes = split_axes(ctx)
 
     def whole(lhs: jax.Array, rhs: jax.Array) -> list[jax.Array]:
