@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 
 from . import dot, layer_hooks
 from .contraction import einsum, spell_out
+from .custom_attention import held_to_the_mode
 from .precision import AUTO, PrecisionLike
 
 __all__ = [
@@ -158,6 +159,11 @@ class MultiHeadDotProductAttention(_Checked, nn.MultiHeadDotProductAttention):
     attention_fn: Any = dot_product_attention
     qkv_dot_general: Any = dot.dot_general
     out_dot_general: Any = dot.dot_general
+
+    def __post_init__(self) -> None:
+        held = held_to_the_mode(self.attention_fn, dot_product_attention, is_linen=True)
+        object.__setattr__(self, "attention_fn", held)
+        super().__post_init__()
 
 
 class MultiHeadAttention(MultiHeadDotProductAttention):

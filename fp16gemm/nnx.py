@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 
 from . import layer_hooks
 from .contraction import einsum
+from .custom_attention import held_to_the_mode
 from .dot import dot_general
 from .precision import PrecisionLike
 
@@ -137,4 +138,6 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             qkv_dot_general=dot_general,
             out_dot_general=dot_general,
         )
+        given = options["attention_fn"]
+        options["attention_fn"] = held_to_the_mode(given, dot_product_attention, is_linen=False)
         super().__init__(*args, **options)

@@ -2,12 +2,15 @@
 
 import functools
 
+import flax.linen
+import flax.nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from fp16gemm import Policy, linen, nnx, use_precision
+from tests.fixtures import on_cpu  # noqa: F401
 from tests.swamping import (
     ALONG_ROWS,
     EXACT,
@@ -25,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:You are passing an array of shap
 
 
 @pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.usefixtures("on_cpu")
 def test_each_gemm_of_a_layer_gets_its_own_mode(layer):
     half, wide = "true_fp16", "fp32"
     assert three_sums(LAYERS[layer](Policy(half, wide, half))) == (SWAMPED, EXACT, SWAMPED)
@@ -55,6 +59,7 @@ def test_dense_has_each_modes_accumulator_fraction_and_range(layer, mode, expect
 
 
 @pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.usefixtures("on_cpu")
 def test_a_layer_without_a_precision_follows_the_settings(layer, monkeypatch):
     function = LAYERS[layer](None)
     assert function(ALONG_ROWS, ONES)[0, 0] == EXACT
@@ -137,6 +142,16 @@ def test_every_gemm_of_attention_swamps_in_true_fp16_alone(make, gemm):
     assert not np.allclose(wide(*whole), wide(*first_term), rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("make", "stock"), [(linen_attention, flax.linen), (nnx_attention, flax.nnx)]
+)
+@pytest.mark.usefixtures("on_cpu")
+def test_an_attention_fn_that_knows_no_modes_is_held_to_the_layers(make, stock):
+    make = functools.partial(make, attention_fn=stock.dot_product_attention)
+    for precision, expected in [("true_fp16", SWAMPED), ("fp32", EXACT)]:
+        assert N * attention_results(make, precision)(*probes(SWAMP)["mix"])[0, 0] == expected
+
+
 @pytest.mark.parametrize("param_dtype", [jnp.float32, jnp.float16])
 @pytest.mark.parametrize("rows", [1, 3])
 def test_embedding_gradient_is_summed_in_fp32(param_dtype, rows):
@@ -180,3 +195,8 @@ def test_a_wrong_mask_raises_with_both_shapes(make):
     params["out"] = {"kernel": EYE[None]}
     with pytest.raises(ValueError, match=r"mask of shape \(3, 5\).*\(1, 128, 128\)"):
         jax.eval_shape(lambda: make(precision="true_fp16")(params, ONES, mask=ONES[:3, :5]))
+
+
+def test_a_wrong_width_raises_with_both_shapes():
+    with pytest.raises(TypeError, match=r"shapes \(3, 5\) and \(128, 128\)"):
+        LAYERS["nnx.Linear"](None)(ONES[:3, :5], ONES)

@@ -9,9 +9,13 @@ import numpy as np
 import pytest
 
 from fp16gemm import linen
+from tests.fixtures import on_cpu  # noqa: F401
 from tests.stock_models import filled
 
-pytestmark = pytest.mark.filterwarnings("ignore:SelfAttention will be deprecated")
+pytestmark = [
+    pytest.mark.usefixtures("on_cpu"),
+    pytest.mark.filterwarnings("ignore:SelfAttention will be deprecated"),
+]
 
 KEY = np.zeros(2, np.uint32)
 _rng = np.random.default_rng(0)
@@ -19,13 +23,6 @@ X, MEMORY = (_rng.normal(size=(2, n, 8)).astype(np.float32) for n in (5, 7))
 BIAS = _rng.normal(size=(2, 5, 5)).astype(np.float32)
 IDS = np.array([[0, 3, 3, 5]])
 NOISY = {"bias_init": flax.linen.initializers.normal(1.0)}
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    """On a GPU, Flax's own layers multiply in TF32."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def attention(nn, **options):
@@ -50,6 +47,11 @@ CASES = {
     "two batch axes": (attention, [X[None]], {"mask": BIAS[:, None] > -1}),
     "normalize_qk": (functools.partial(attention, normalize_qk=True), [X], {}),
     "bias": (lambda nn, **o: attention(nn, attention_fn=biased(nn), **o), [X], {}),
+    "Flax's attention_fn": (
+        functools.partial(attention, attention_fn=biased(flax.linen)),
+        [X],
+        {"sow_weights": True, "mask": np.tri(5)},
+    ),
     "sown": (attention, [X], {"sow_weights": True}),
     "SelfAttention": (lambda nn, **o: nn.SelfAttention(2, **o), [X], {}),
     "dropout": (

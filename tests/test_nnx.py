@@ -9,22 +9,19 @@ import numpy as np
 import pytest
 
 from fp16gemm import Policy, nnx
+from tests.fixtures import on_cpu  # noqa: F401
 from tests.stock_models import filled
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using 'Module.sow")
+pytestmark = [
+    pytest.mark.usefixtures("on_cpu"),
+    pytest.mark.filterwarnings("ignore:Using 'Module.sow"),
+]
 
 _rng = np.random.default_rng(0)
 X, MEMORY = (_rng.normal(size=(2, n, 8)).astype(np.float32) for n in (5, 7))
 BIAS = _rng.normal(size=(1, 4, 5, 5)).astype(np.float32)
 IDS = np.array([[0, 3, 3, 5]])
 NOISY = {"bias_init": flax.nnx.initializers.normal(1.0)}
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    """On a GPU, Flax's own layers multiply in TF32."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def attention(lib, **options):
@@ -54,6 +51,10 @@ CASES = {
     "grouped queries": (functools.partial(attention, num_kv_heads=2), lambda m: m(X)),
     "normalize_qk": (functools.partial(attention, normalize_qk=True), lambda m: m(X)),
     "bias": (biased, lambda m: m(X)),
+    "Flax's attention_fn": (
+        functools.partial(attention, attention_fn=flax.nnx.dot_product_attention),
+        lambda m: m(X, sow_weights=True, is_causal=True),
+    ),
     "sown": (attention, lambda m: m(X, sow_weights=True)),
     "dropout": (
         functools.partial(attention, dropout_rate=0.5, deterministic=False),

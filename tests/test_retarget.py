@@ -13,8 +13,11 @@ import fp16gemm
 from fp16gemm import attention_ops, explain, use_precision, with_precision
 from fp16gemm.backends.card import H100
 from tests import stock_models
+from tests.fixtures import on_cpu  # noqa: F401
 from tests.stock_models import IDS, LAYERS, MATMULS, linen_loss, nnx_loss
 from tests.swamping import ALONG_ROWS, EXACT, ONES, SWAMPED, three_sums
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
 
 KEY = jax.random.key(0)
 

@@ -10,7 +10,10 @@ from jax import lax
 
 import fp16gemm
 from fp16gemm import explain, matmul
+from tests.fixtures import on_cpu  # noqa: F401
 from tests.swamping import ALONG_COLUMNS, ALONG_ROWS, EXACT, LAYERS, ONES, SWAMPED, N
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
 
 # Scaled down, lest another GEMM of the attention layers overflow. Results are scaled back.
 ROWS, COLUMNS = ALONG_ROWS / 16, ALONG_COLUMNS / 16
