@@ -129,6 +129,9 @@ def kernels_allowed(request: Request, *modes: Mode) -> bool:
 
 
 def describe(policy: Policy) -> str:
-    """The back ends that run a policy's GEMMs on the default device, such as ``"cublas+xla"``."""
-    routes = (route(mode, Request.current(), default_card()) for mode in policy.modes)
+    """The back ends that run a transformer's layers in a policy, such as ``"cublas+xla"``."""
+    request = Request.current()
+    routes = [route(mode, request, default_card()) for mode in policy.modes]
+    if kernels_allowed(request, *policy.modes) and len({mode.dtype for mode in policy.modes}) == 1:
+        return "hopper"
     return "+".join(dict.fromkeys(found.backend for found in routes))

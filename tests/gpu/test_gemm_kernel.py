@@ -41,3 +41,19 @@ def test_kernel_and_cublas_agree_to_the_bit():
         with use_backend(backend):
             results.append(matmul(a, b, precision="true_fp16"))
     np.testing.assert_array_equal(*results)
+
+
+def test_weight_gradients_that_share_a_launch():
+    from fp16gemm.backends.hopper import matmul as products
+
+    x, y = np.round(normal(0, 1000, 768)), np.round(normal(1, 1000, 3072))
+
+    @jax.jit
+    def run(x, y):
+        both = products.weight_grads([(x, y), (y, x)], Mode.TRUE_FP16)
+        return *both, *products.weight_and_bias_grads(x, y, Mode.TRUE_FP16)
+
+    halves = np.float16(x), np.float16(y)
+    assert run.lower(*halves).as_text().count("@mosaic_gpu") == 2
+    for got, expected in zip(run(*halves), [x.T @ y, y.T @ x, x.T @ y, y.sum(0)], strict=True):
+        assert np.array_equal(got, expected)

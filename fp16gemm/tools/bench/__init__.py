@@ -14,6 +14,7 @@ import jax
 
 from ...backends.card import default_card
 from ...precision import Mode, parse_mode, unknown_name
+from ..columns import align
 from . import attention, gemm, train
 from .timing import Row
 
@@ -85,13 +86,12 @@ def _measure(args: argparse.Namespace, small: bool) -> list[Row]:
 
 
 def _table(rows: list[Row]) -> str:
-    columns = []
-    for name, style in _FORMATS.items():
-        cells = ["" if row.get(name) is None else format(row[name], style) for row in rows]
-        if any(cells):
-            width, align = max(map(len, [name, *cells])), str.rjust if style else str.ljust
-            columns.append([align(cell, width) for cell in [name, *cells]])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+    names = [name for name in _FORMATS if any(row.get(name) is not None for row in rows)]
+    cells = [
+        ["" if row.get(name) is None else format(row[name], _FORMATS[name]) for name in names]
+        for row in rows
+    ]
+    return align([names, *cells], numeric=[i for i, name in enumerate(names) if _FORMATS[name]])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

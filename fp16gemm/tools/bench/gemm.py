@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...backends import describe, use_backend
+from ...backends import use_backend
 from ...backends.card import default_card
+from ...backends.choice import Request, route
 from ...backends.gemm import Gemm
 from ...dot import dot_general
-from ...precision import Mode, Policy
+from ...precision import Mode
 from . import pytorch
 from .timing import Contender, Row, race
 
@@ -58,7 +59,7 @@ def _entries(modes: list[Mode]) -> Iterator[tuple[Row, Mode, Callable[..., jax.A
     on_gpu = default_card().is_nvidia
     for mode in modes:
         ours = functools.partial(dot_general, precision=mode)
-        usual = describe(Policy(mode))
+        usual = route(mode, Request.current(), default_card()).backend
         yield {"name": str(mode), "backend": usual}, mode, ours, None
         if mode == Mode.TRUE_FP16 and usual == "hopper":
             yield {"name": f"{mode} on cublas", "backend": "cublas"}, mode, ours, "cublas"
