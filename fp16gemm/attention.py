@@ -142,7 +142,7 @@ def dot_product_attention(
         op = op.on_best_backend(inputs, masks)
         out = fusion.run(op, inputs, masks, kernels=op.backend != "plain")
     else:
-        weights, _ = op.weights(*inputs[:2], masks, bias)
+        weights, _ = op.weights(inputs[0], inputs[1], masks, bias)
         if on_weights is not None:
             on_weights(weights.reshape(batch + scores))
         out = op.mix(weights, inputs[2], masks).astype(jnp.result_type(*inputs))

@@ -76,7 +76,7 @@ class Attention:
         if masks.query_ids is not None and masks.key_ids is not None:
             conditions.append(masks.query_ids[:, None, :, None] == masks.key_ids[:, None, None, :])
         if self.causal:
-            conditions.append(jnp.tri(*scores.shape[2:], dtype=bool)[None, None])
+            conditions.append(jnp.tri(query.shape[1], key.shape[1], dtype=bool)[None, None])
         for allowed in conditions:
             if allowed is not None:
                 scores = jnp.where(allowed, scores, MASKED_SCORE)
@@ -155,4 +155,5 @@ class Attention:
             return jax.vjp(self._cudnn, inputs)[1](cotangent)[0]
         from .backends.hopper import attention
 
-        return attention.backward(self, inputs, masks, *saved, cotangent)
+        out, log_total = saved
+        return attention.backward(self, inputs, masks, out, log_total, cotangent)

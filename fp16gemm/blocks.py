@@ -125,13 +125,13 @@ class _AddLayerNorm:
     def forward(self, inputs: Any, words: dropout.Words | None) -> tuple[Any, Any]:
         from .backends.hopper import layer_norm
 
-        out = layer_norm.forward(*inputs, words, self.epsilon, self.dropout_rate)
+        out = layer_norm.forward(inputs, words, self.epsilon, self.dropout_rate)
         return (out,) * self.copies, ()
 
     def backward(self, inputs: Any, words: Any, saved: Any, cotangents: Any) -> Any:
         from .backends.hopper import layer_norm
 
-        grads = layer_norm.backward(*inputs[:4], words, cotangents, self.epsilon, self.dropout_rate)
+        grads = layer_norm.backward(inputs, words, cotangents, self.epsilon, self.dropout_rate)
         return jax.tree.map(lambda like, grad: grad.astype(like.dtype), inputs, grads)
 
 

@@ -128,12 +128,12 @@ class _Block:
         (a, b, gemm, _), tiling, shared = self.job, self.tiling, self.shared
 
         @pl.loop(0, self.turns)
-        def _(turn: jax.Array) -> None:
+        def _tile(turn: jax.Array) -> None:
             batch, row, column = self.locate(turn)
             rows, columns = pl.ds(row, tiling.block_m), pl.ds(column, tiling.n)
 
             @pl.loop(0, self.steps)
-            def _(step: jax.Array) -> None:
+            def _step(step: jax.Array) -> None:
                 (stage, full, free), depth = self.stage(turn, step), pl.ds(step * STEP, STEP)
                 pl.when(turn * self.steps + step >= self.stages)(lambda: plgpu.barrier_wait(free))
                 a_index = (depth, rows) if gemm.a_transposed else (rows, depth)
@@ -146,7 +146,7 @@ class _Block:
 
         # The other block of a pair still signals this one's barriers, so it must not leave early.
         @pl.loop(0, jnp.minimum(self.turns * self.steps, self.stages))
-        def _(stage: jax.Array) -> None:
+        def _drain(stage: jax.Array) -> None:
             plgpu.barrier_wait(shared["free"].at[stage])
 
     def feed(self, turn: jax.Array, own_rows: Any) -> Feed:
@@ -169,7 +169,7 @@ class _Block:
         offset = 0 if tiling.take_turns else warpgroup * tiling.m
 
         @pl.loop(0, mosaic.divide(self.turns - first + stride - 1, stride)[0])
-        def _(own_turn: jax.Array) -> None:
+        def _tile(own_turn: jax.Array) -> None:
             turn, stores = first + own_turn * stride, itertools.count()
             batch, row, column = self.locate(turn)
             place = Place(batch, row + offset, column, warpgroup, tiling)
@@ -234,12 +234,12 @@ def multiply(
                 cluster -= count
 
         @pl.when(lax.axis_index("warpgroup") == plan.warpgroups)
-        def _() -> None:
+        def _producer() -> None:
             plgpu.set_max_registers(40 if plan.warpgroups == 2 else 32, action="decrease")
             for_own_job(lambda block, _: block.produce())
 
         @pl.when(lax.axis_index("warpgroup") < plan.warpgroups)
-        def _() -> None:
+        def _consumers() -> None:
             plgpu.set_max_registers(232 if plan.warpgroups == 2 else 160, action="increase")
             for_own_job(lambda block, out: block.consume(epilogue, extra, out))
 

@@ -105,49 +105,42 @@ def _blocks(x: jax.Array, per_core: int) -> int:
     return min(len(x) // ROWS, per_core * card_for("cuda").cores)
 
 
-def _launch(
-    kernel: Any, name: str, blocks: int, epsilon: float, rate: float, out_type: Any, **inputs: Any
-) -> Any:
-    for vector in {"input_bias", "scale", "bias"} & inputs.keys():
-        inputs[vector] = inputs[vector].astype(jnp.float32)
-    body = functools.partial(kernel, blocks, epsilon, rate)
-    return mosaic.launch(body, name, inputs, out_type, {}, grid=(blocks,), grid_names=("block",))
+def _arrays(inputs: Any, words: dropout.Words | None) -> dict[str, Any]:
+    x, residual, *vectors = inputs
+    input_bias, scale, bias = (vector.astype(jnp.float32) for vector in vectors)
+    return dict(x=x, residual=residual, input_bias=input_bias, scale=scale, bias=bias, words=words)
 
 
-def forward(
-    x: jax.Array,
-    residual: jax.Array | None,
-    input_bias: jax.Array,
-    scale: jax.Array,
-    bias: jax.Array,
-    words: dropout.Words | None,
-    epsilon: float,
-    rate: float,
-) -> jax.Array:
-    arrays = dict(x=x, residual=residual, input_bias=input_bias, scale=scale, words=words)
-    like_x, blocks = jax.ShapeDtypeStruct(x.shape, x.dtype), _blocks(x, _FORWARD_BLOCKS_PER_CORE)
-    return _launch(_forward_kernel, "norm", blocks, epsilon, rate, like_x, bias=bias, **arrays)
+def _launch(kernel: Any, name: str, blocks: int, arrays: Any, out_type: Any) -> Any:
+    return mosaic.launch(kernel, name, arrays, out_type, {}, grid=(blocks,), grid_names=("block",))
+
+
+def forward(inputs: Any, words: dropout.Words | None, epsilon: float, rate: float) -> jax.Array:
+    """`inputs` are x, the residual or None, the input's bias, the scale and the bias."""
+    x = inputs[0]
+    blocks = _blocks(x, _FORWARD_BLOCKS_PER_CORE)
+    kernel = functools.partial(_forward_kernel, blocks, epsilon, rate)
+    like_x = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return _launch(kernel, "norm", blocks, _arrays(inputs, words), like_x)
 
 
 def backward(
-    x: jax.Array,
-    residual: jax.Array | None,
-    input_bias: jax.Array,
-    scale: jax.Array,
+    inputs: Any,
     words: dropout.Words | None,
     cotangents: tuple[jax.Array, ...],
     epsilon: float,
     rate: float,
 ) -> tuple[jax.Array | None, ...]:
-    """The gradients of `forward`'s first five arguments, for the sum of the cotangents."""
-    arrays = dict(x=x, residual=residual, input_bias=input_bias, scale=scale, words=words)
-    like_x, blocks = jax.ShapeDtypeStruct(x.shape, x.dtype), _blocks(x, _BACKWARD_BLOCKS_PER_CORE)
+    """The gradients of `forward`'s inputs, for the sum of the cotangents."""
+    x, residual = inputs[:2]
+    blocks = _blocks(x, _BACKWARD_BLOCKS_PER_CORE)
+    kernel = functools.partial(_backward_kernel, blocks, epsilon, rate)
     separate = residual is not None and words is not None  # Else both have one gradient.
+    like_x = jax.ShapeDtypeStruct(x.shape, x.dtype)
     sums = jax.ShapeDtypeStruct((blocks, 3, x.shape[1]), jnp.float32)
+    arrays = {**_arrays(inputs, words), "cotangents": cotangents}
     types = like_x, like_x if separate else None, sums
-    x_grad, residual_grad, sums = _launch(
-        _backward_kernel, "norm_grad", blocks, epsilon, rate, types, cotangents=cotangents, **arrays
-    )
+    x_grad, residual_grad, sums = _launch(kernel, "norm_grad", blocks, arrays, types)
     if residual is not None and not separate:
         residual_grad = x_grad
     return x_grad, residual_grad, *sums.sum(axis=0)

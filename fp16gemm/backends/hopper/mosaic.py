@@ -34,8 +34,11 @@ def accumulator_dtype(mode: Mode) -> Any:
 
 def shared_tiles(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
     """Shared memory in the swizzled layout that wgmma reads and that has no bank conflicts."""
-    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    transforms = (
+        plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize)),  # type: ignore[abstract]
+        plgpu.SwizzleTransform(swizzle),  # type: ignore[abstract]
+    )
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def transposed(ref: Any) -> Any:
@@ -70,7 +73,7 @@ def launch(
 
     def flat_body(*refs: Any, **scratch_refs: Any) -> None:
         ins, outs = refs[: len(arrays)], refs[len(arrays) :]
-        body(in_tree.unflatten(ins), out_tree.unflatten(outs), scratch_refs)
+        body(jax.tree.unflatten(in_tree, ins), jax.tree.unflatten(out_tree, outs), scratch_refs)
 
     kernel = functools.partial(
         plgpu.kernel,
@@ -88,4 +91,4 @@ def launch(
         # Without the barriers XLA passes slices in place, and they may not be aligned as Mosaic
         # requires.
         outputs = kernel(flat_body, **mesh)(*map(lax.optimization_barrier, arrays))
-    return out_tree.unflatten(map(lax.optimization_barrier, outputs))
+    return jax.tree.unflatten(out_tree, map(lax.optimization_barrier, outputs))

@@ -19,7 +19,7 @@ HEADS, DIM, DROPOUT = 12, 64, 0.1
 PEER = "stock Flax bf16"
 
 
-def _contender(name: str, attend: Callable[..., jax.Array], dtype: Any, shape: Any) -> Contender:
+def _contender(shape: Any, name: str, attend: Callable[..., jax.Array], dtype: Any) -> Contender:
     def both_passes(query: Any, key: Any, value: Any, cotangent: Any, rng: Any) -> Any:
         out, pullback = jax.vjp(functools.partial(attend, dropout_rng=rng), query, key, value)
         return out, pullback(cotangent)
@@ -44,7 +44,7 @@ def run(modes: list[Mode], shapes: list[tuple[int, int]], repeats: int, peers: b
             entries.append(("cuDNN bf16, no dropout", _cudnn, jnp.bfloat16))
     rows = []
     for batch, length in shapes:
-        contenders = [_contender(*entry, (batch, length)) for entry in entries]
+        contenders = [_contender((batch, length), *entry) for entry in entries]
         for row in add_speedup(race(contenders, repeats, seconds=0.05), PEER):
             speed = batch * length / row["ms"] * 1e3
             rows.append({"shape": f"{batch}x{length}", **row, "tokens_per_s": speed})

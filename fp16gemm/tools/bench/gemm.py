@@ -49,8 +49,8 @@ def shapes(small: bool) -> dict[str, Gemm]:
 def _error(gemm: Gemm, a: jax.Array, b: jax.Array, corner: Any) -> float:
     """The relative error of a corner of the result, against float64 on the unrounded operands."""
     rows, columns = corner.shape
-    left = np.float64(a[:, :rows].T if gemm.a_transposed else a[:rows])
-    right = np.float64(b[:columns].T if gemm.b_transposed else b[:, :columns])
+    left = np.asarray(a[:, :rows].T if gemm.a_transposed else a[:rows], np.float64)
+    right = np.asarray(b[:columns].T if gemm.b_transposed else b[:, :columns], np.float64)
     exact = left @ right
     return float(np.linalg.norm(np.float64(corner) - exact) / np.linalg.norm(exact))
 
