@@ -91,3 +91,8 @@ def mode(request):
 def fp16_backend(request):
     with use_backend(request.param):
         yield request.param
+
+
+def pytest_make_parametrize_id(val):
+    # Bytes make long names, and a gzip header's clock makes them differ among workers.
+    return "bytes" if isinstance(val, bytes) else None

@@ -38,6 +38,14 @@ def test_accumulator_of_vectors(mode):
     assert matmul(SWAMPING, np.ones(768, np.float32), precision=mode) == swamping_sum(mode)
 
 
+@pytest.mark.parametrize("precision", ["fp16_acc32", "bf16"])
+def test_one_row_in_16_bits(precision):
+    dtype = Policy(precision).forward.dtype
+    row, ones = SWAMPING[None].astype(dtype), np.ones((768, 2304), dtype)
+    out = matmul(row, ones, precision=precision)
+    np.testing.assert_array_equal(out, np.full((1, 2304), UNSWAMPED).astype(dtype), strict=True)
+
+
 def test_long_sums_are_not_split(fp16_backend):
     a = np.full((64, 16384), 1 / 32, np.float32)
     a[:, 0] = 2048

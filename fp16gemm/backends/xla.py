@@ -11,11 +11,12 @@ from jax.typing import DTypeLike
 from ..precision import Mode
 from . import split
 from .card import Card
-from .gemm import DimensionNumbers
+from .gemm import DimensionNumbers, Gemm
 
 _ALGORITHMS: dict[Mode, Any] = {
-    Mode.FP16_ACC32: lax.DotAlgorithmPreset.F16_F16_F32,
-    Mode.BF16: lax.DotAlgorithmPreset.BF16_BF16_F32,
+    # XLA sums 16-bit operands in fp32 by default. Their presets fail on vectors, or run slower.
+    Mode.FP16_ACC32: lax.Precision.DEFAULT,
+    Mode.BF16: lax.Precision.DEFAULT,
     Mode.TF32: lax.DotAlgorithmPreset.TF32_TF32_F32,
     Mode.TF32X3: lax.DotAlgorithmPreset.TF32_TF32_F32_X3,
     Mode.FP32: lax.Precision.HIGHEST,
@@ -31,6 +32,16 @@ def refusal(mode: Mode, card: Card) -> str | None:
     return None
 
 
+def _operand(x: jax.Array, mode: Mode, small: bool) -> jax.Array:
+    """Rounds `x` where the product would not. Small ones may not reach the tensor cores at all."""
+    cast = x.astype(mode.dtype)
+    if mode == Mode.TF32 and small:
+        return lax.reduce_precision(cast, exponent_bits=8, mantissa_bits=10)
+    # XLA may drop a cast to 16 bits as excess precision.
+    fragile = mode.dtype.itemsize == 2 and (small or x.dtype != mode.dtype)
+    return lax.optimization_barrier(cast) if fragile else cast
+
+
 def dot(
     lhs: jax.Array,
     rhs: jax.Array,
@@ -44,8 +55,12 @@ def dot(
     if mode == Mode.FP16X3:
         products = split.in_chunks(lambda a, b, dims: dot(a, b, dims, Mode.FP16_ACC32, "float32"))
         return split.dot(products, lhs, rhs, dims, dtype)
-    # Asking for the operands' own dtype lets the GEMM round its result as it stores it.
-    result = dtype if dtype == mode.dtype else jax.numpy.promote_types(mode.dtype, "float32")
-    lhs, rhs = lhs.astype(mode.dtype), rhs.astype(mode.dtype)
+    gemm = Gemm.of(lhs.shape, rhs.shape, dims)
+    small = min(gemm.m, gemm.n, gemm.k) < 16 or gemm.m * gemm.n * gemm.k < 2**22
+    # Asking for the operands' own dtype lets a GEMM round its result as it stores it. A small
+    # product may become multiplies and adds, which would then round too.
+    narrow = dtype == mode.dtype and not small
+    result = dtype if narrow else jax.numpy.promote_types(mode.dtype, "float32")
+    lhs, rhs = _operand(lhs, mode, small), _operand(rhs, mode, small)
     out = lax.dot_general(lhs, rhs, dims, _ALGORITHMS[mode], result, out_sharding=out_sharding)
     return out.astype(dtype)
