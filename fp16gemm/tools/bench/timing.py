@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -41,8 +42,8 @@ def race(contenders: Sequence[Contender], repeats: int, seconds: float) -> list[
         calls.append(max(1, round(seconds / contender.seconds(2))))
     samples: list[list[float]] = [[] for _ in contenders]
     for repeat in range(repeats):
-        # Alternate the order, so that nobody always inherits the same neighbour's heat.
-        for i in sorted(range(len(contenders)), reverse=repeat % 2 == 1):
+        # A new order each time, so that nobody always inherits the same neighbour's heat.
+        for i in random.Random(repeat).sample(range(len(contenders)), len(contenders)):
             samples[i].append(contenders[i].seconds(calls[i]) / contenders[i].work * 1e3)
     return [
         {
