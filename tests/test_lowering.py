@@ -1,10 +1,12 @@
 """GPU code still lowers for CUDA, and the kernels are really in it. No GPU is needed."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import pytest
+from jax import lax
 
 from fp16gemm import Mode, matmul, use_backend
 from fp16gemm.backends import choice, hopper
@@ -28,6 +30,24 @@ def test_cublas_takes_transposes_without_copies():
     assert text.count("gpu_callback") == 3
     assert "stablehlo.transpose" not in text
     assert "dot_general" not in text
+
+
+@pytest.mark.parametrize(
+    "precision, bare",
+    [
+        (Mode.FP16_ACC32, None),
+        (Mode.BF16, None),
+        (Mode.TF32, lax.DotAlgorithmPreset.TF32_TF32_F32),
+        (Mode.TF32X3, lax.DotAlgorithmPreset.TF32_TF32_F32_X3),
+        (Mode.FP32, "highest"),
+    ],
+)
+def test_xlas_modes_add_nothing_to_a_bare_dot(precision, bare):
+    def operations(dot, precision):
+        return re.findall(r"= (stablehlo.*)", for_cuda(partial(dot, precision=precision), x, x))
+
+    x = jax.ShapeDtypeStruct((1024, 1024), precision.dtype)
+    assert operations(matmul, precision) == operations(lax.dot, bare)
 
 
 @needs_kernels
