@@ -1,4 +1,4 @@
-"""Redraws the charts in docs/images from the tables in the docs. Run it from the repository root."""
+"""Redraws docs/images from the tables in the docs. Run it from the repository root."""
 
 from pathlib import Path
 
