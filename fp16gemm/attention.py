@@ -67,7 +67,7 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     precision: PrecisionLike | Arithmetic = None,
-    scale: float | None = None,
+    scale: float | jax.Array | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
@@ -125,6 +125,8 @@ def dot_product_attention(
     dropped = (1, 1, queries, keys) if broadcast_dropout else (size, *scores)
     masks = Masks(mask, query_ids, key_ids, dropout.draw(dropout_rng, dropout_rate, dropped))
 
+    if isinstance(scale, jax.core.Tracer):  # The kernels take only a constant.
+        query, scale = query * scale.astype(query.dtype), 1.0
     op = _operation(
         precision,
         query,

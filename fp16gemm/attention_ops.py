@@ -71,7 +71,8 @@ class Attention:
             preferred_element_type=dtype,
         ) * (self.scale / self.early_scale)
         if bias is not None:
-            scores += bias.astype(dtype)
+            # A bias of finfo.min is a mask, and must rank no lower than ours.
+            scores = jnp.maximum(scores + bias.astype(dtype), MASKED_SCORE)
         conditions = [masks.allowed]
         if masks.query_ids is not None and masks.key_ids is not None:
             conditions.append(masks.query_ids[:, None, :, None] == masks.key_ids[:, None, None, :])

@@ -166,7 +166,7 @@ def dense(
 def feed_forward(
     x: jax.Array,
     up_kernel: jax.Array,
-    up_bias: jax.Array,
+    up_bias: jax.Array | None,
     down_kernel: jax.Array,
     *,
     precision: PrecisionLike = None,
@@ -176,6 +176,7 @@ def feed_forward(
     Add the second bias yourself, or give it to `add_layer_norm` as `input_bias`, where it is free.
     """
     inner, width = up_kernel.shape[-1:], down_kernel.shape[-1:]
+    up_bias = jnp.zeros(inner, jnp.float32) if up_bias is None else up_bias
     _check_shapes(
         x,
         up_kernel=(up_kernel, x.shape[-1:] + inner),
@@ -192,7 +193,7 @@ def add_layer_norm(
     x: jax.Array,
     residual: jax.Array | None,
     scale: jax.Array,
-    bias: jax.Array,
+    bias: jax.Array | None,
     *,
     input_bias: jax.Array | None = None,
     epsilon: float = 1e-6,
@@ -205,7 +206,7 @@ def add_layer_norm(
     With `fork`, the result comes twice, as one array under two names. Feed one to the next layer
     and keep the other as its residual: their gradients are then added inside the backward kernel.
     """
-    width = x.shape[-1:]
+    width, bias = x.shape[-1:], jnp.zeros_like(scale) if bias is None else bias
     vectors = {"scale": scale, "bias": bias, "input_bias": input_bias}
     _check_shapes(x, residual=(residual, x.shape), **{k: (v, width) for k, v in vectors.items()})
     rows = _rows(x)

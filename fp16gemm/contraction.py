@@ -22,11 +22,13 @@ class _Term(NamedTuple):
     array: jax.Array
     labels: str
 
-    def reduced_to(self, labels: str) -> _Term:
-        """Takes diagonals, sums out other labels and transposes. None of it is a product."""
+    def reduced_to(self, labels: str, dtype: DTypeLike) -> _Term:
+        """Takes diagonals, sums out other labels in `dtype` and transposes. None is a product."""
         if labels == self.labels:
             return self
-        return _Term(jnp.einsum(f"{self.labels}->{labels}", self.array), labels)
+        sums = any(self.size(label) != 1 for label in self.labels if label not in labels)
+        array = self.array.astype(dtype) if sums else self.array
+        return _Term(jnp.einsum(f"{self.labels}->{labels}", array), labels)
 
     def size(self, label: str) -> int:
         return self.array.shape[self.labels.index(label)]
@@ -57,7 +59,8 @@ def _multiply(
                 return label in needed
             return term.size(label) != 1 or other.size(label) == 1  # Else it broadcasts.
 
-        return term.reduced_to("".join(filter(stays, dict.fromkeys(term.labels))))
+        labels = "".join(filter(stays, dict.fromkeys(term.labels)))
+        return term.reduced_to(labels, options["preferred_element_type"])
 
     left = trimmed(left, right)
     right = trimmed(right, left)
@@ -89,6 +92,8 @@ def einsum(
     if not isinstance(subscripts, str):
         raise TypeError(f"einsum takes its subscripts as a string, such as 'ij,jk': {subscripts!r}")
     arrays = [jnp.asarray(x) for x in operands]
+    if any(x.weak_type for x in arrays):  # As in jnp, a Python number takes the others' dtype.
+        arrays = [x.astype(jnp.result_type(*arrays)) if x.weak_type else x for x in arrays]
     arithmetic = Arithmetic.of(precision, *arrays)
     stock = functools.partial(jnp.einsum, subscripts, preferred_element_type=preferred_element_type)
     if len(arrays) < 2:
@@ -112,7 +117,7 @@ def einsum(
             needed = output + "".join(term.labels for term in terms + group)
             product = _multiply(product, right, needed, output, sharding, **options)
         terms.append(product)
-    return terms[0].reduced_to(output).array
+    return terms[0].reduced_to(output, dtype).array
 
 
 def matmul(
@@ -124,7 +129,9 @@ def matmul(
 ) -> jax.Array:
     """`jnp.matmul` in a mode or a policy, for which `b` is the weight."""
     a, b = jnp.asarray(a), jnp.asarray(b)
-    if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
+    batches = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+    clash = any(i != j and 1 not in (i, j) for i, j in batches)
+    if clash or a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ValueError(f"matmul cannot multiply shapes {a.shape} and {b.shape}")
     rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
     subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"

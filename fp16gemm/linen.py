@@ -42,6 +42,9 @@ def __getattr__(name: str) -> Any:
 class _Checked:
     def __post_init__(self: Any) -> None:
         layer_hooks.check_precision(self.precision)
+        for hook in "dot_general", "qkv_dot_general", "out_dot_general":
+            if getattr(self, hook, True) is None:  # Flax's default would bypass the mode.
+                object.__setattr__(self, hook, dot.dot_general)
         super().__post_init__()  # type: ignore[misc]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
 import jax
@@ -42,7 +43,7 @@ class LossScale(struct.PyTreeNode):
 
     def __post_init__(self) -> None:
         rules = {
-            "scale > 0": not isinstance(self.scale, float) or 0 < self.scale < float("inf"),
+            "scale > 0": not isinstance(self.scale, numbers.Real) or 0 < float(self.scale) < np.inf,
             "growth_interval >= 1": self.growth_interval >= 1,
             "growth_factor >= 1": self.growth_factor >= 1,
             "0 < backoff_factor <= 1": 0 < self.backoff_factor <= 1,
@@ -90,15 +91,17 @@ class LossScale(struct.PyTreeNode):
         scaled_grads: Any,
         opt_state: Any,
         params: Any,
+        **extra_args: Any,
     ) -> tuple[Any, Any, LossScale]:
         """One optimizer step, as `(params, opt_state, loss_scale)`.
 
-        If the gradients overflowed, the first two come back unchanged.
+        If the gradients or their norm overflowed, the first two come back unchanged.
+        `extra_args` go to the optimizer's `update`.
         """
         grads = self.unscale(scaled_grads)
         # A clipping optimizer takes the same norm, so XLA makes one pass for both.
         finite = jnp.isfinite(optax.tree.norm(grads))
-        updates, new_opt_state = optimizer.update(grads, opt_state, params)
+        updates, new_opt_state = optimizer.update(grads, opt_state, params, **extra_args)
         params, opt_state = jax.tree.map(
             lambda new, old: jnp.where(finite, jnp.asarray(new, jnp.result_type(old)), old),
             (optax.apply_updates(params, updates), new_opt_state),

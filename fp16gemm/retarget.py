@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
+from flax import linen
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from . import tracing
@@ -134,6 +135,12 @@ def with_precision(
     """
     if not callable(fn):
         raise TypeError(f"with_precision takes the function first; got {fn!r}")
+    owner = getattr(fn, "__self__", fn)
+    if isinstance(owner, linen.Module) and owner.scope is not None and owner.is_initializing():
+        raise TypeError(
+            "with_precision cannot wrap a linen module inside another: "
+            "wrap the outer module's apply, and name the inner one in a rule"
+        )
     rules = dict(rules) if isinstance(rules, Mapping) else {_EVERYTHING: rules}
     if not rules or not all(isinstance(pattern, str) for pattern in rules):
         raise ValueError(f"rules map patterns to modes, like {{'*': 'tf32'}}; got {rules!r}")

@@ -70,6 +70,20 @@ def test_bias_and_several_batch_axes():
     check("fp32", args, {"bias": bias}, bias=bias)
 
 
+def test_a_bias_that_masks_a_whole_row():
+    query, value = np.zeros((1, 3, 1, 1), np.float32), np.float32([1, 10, 100]).reshape(1, 3, 1, 1)
+    bias = np.full(3, np.finfo(np.float32).min)
+    np.testing.assert_allclose(
+        dot_product_attention(query, query, value, bias, precision="fp32"), 37
+    )
+
+
+def test_traced_scale():
+    args = operands(np.float32, 4, 4, dim=8)
+    ours = jax.jit(lambda scale: dot_product_attention(*args, scale=scale, precision="fp32"))
+    assert_close(ours(8**-0.5), in_fp32(oracle.attention, *args)[0], 1e-5)
+
+
 def test_padded_queries_give_zeros():
     args = operands(np.float32, 4, 4, dim=8)
     out = dot_product_attention(*args, precision="fp32", query_seq_lengths=np.array([4, 1]))

@@ -65,7 +65,7 @@ def test_kernels_take_slices_of_stacked_weights():
 
 def test_gelu_is_exact():
     one = jnp.ones((1, 1))
-    gelu = feed_forward(one, one, jnp.zeros(1), one, precision="fp32")
+    gelu = feed_forward(one, one, None, one, precision="fp32")
     assert gelu[0, 0] == pytest.approx(0.841345, abs=1e-6)
 
 
@@ -87,7 +87,7 @@ def test_add_layer_norm(dtype, tolerance, rate):
 
 
 def normalize(x, **options):
-    return add_layer_norm(x, None, jnp.ones(x.shape[-1]), jnp.zeros(x.shape[-1]), **options)
+    return add_layer_norm(x, None, jnp.ones(x.shape[-1]), None, **options)
 
 
 def test_tiny_epsilon_survives_fp16():

@@ -130,6 +130,16 @@ def test_einsum(subscripts, shapes):
     assert_close(ours, np.einsum(subscripts, *operands), 1e-5)
 
 
+@pytest.mark.parametrize("dtype, rows", [(bool, 5), (np.int8, 200), (np.float16, 70000)])
+def test_einsum_sums_within_an_operand_in_the_results_dtype(dtype, rows):
+    assert einsum("ij,jk->k", np.ones((rows, 1), dtype), np.ones((1, 1), np.float32)) == rows
+
+
+def test_python_numbers_take_the_other_operands_dtype():
+    assert einsum(",i->i", 2.0, np.ones(2, np.float16)).dtype == np.float16
+    assert matmul(jnp.full((2, 2), 1.0), jnp.ones((2, 2), jnp.bfloat16)).dtype == jnp.bfloat16
+
+
 def test_einsum_keeps_the_weight_on_the_right():
     policy = Policy("fp16_acc32", weight_grad="true_fp16")
     product = functools.partial(einsum, "bi,oi->ob", precision=policy)
@@ -147,6 +157,8 @@ def test_matmul_broadcasts(a, b):
 def test_matmul_names_bad_shapes():
     with pytest.raises(ValueError, match=r"\(2, 1\) and \(3, 4\)"):
         matmul(np.ones((2, 1)), np.ones((3, 4)))
+    with pytest.raises(ValueError, match=r"matmul.*\(2, 2, 2\) and \(3, 2, 2\)"):
+        matmul(np.ones((2, 2, 2)), np.ones((3, 2, 2)))
 
 
 @pytest.mark.parametrize("left", [jnp.float16, jnp.bfloat16, jnp.float32, jnp.int8])

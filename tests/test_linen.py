@@ -10,6 +10,7 @@ import pytest
 
 from fp16gemm import linen
 from tests.fixtures import on_cpu  # noqa: F401
+from tests.oracle import SWAMPED, SWAMPING
 from tests.stock_models import filled
 
 pytestmark = [
@@ -159,3 +160,8 @@ def test_changing_the_import_keeps_a_models_parameter_names():
 def test_bad_input_raises_with_the_cause(layer, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(layer.init, KEY, X)
+
+
+def test_flaxs_default_hook_does_not_bypass_the_mode():
+    layer = linen.Dense(1, use_bias=False, precision="true_fp16", dot_general=None)
+    assert layer.apply({"params": {"kernel": jnp.ones((768, 1))}}, SWAMPING) == SWAMPED

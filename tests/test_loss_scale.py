@@ -82,3 +82,13 @@ def test_only_fp16_modes_scale():
 def test_bad_setting():
     with pytest.raises(ValueError, match="growth_factor >= 1"):
         LossScale(growth_factor=0.5)
+    with pytest.raises(ValueError, match="scale > 0"):
+        LossScale(0)
+
+
+def test_extra_arguments_reach_the_optimizer():
+    polyak, grads = optax.polyak_sgd(), {"w": np.float32([4, 0])}
+    params, *_ = LossScale(2.0).apply_gradients(
+        polyak, grads, polyak.init(PARAMS), PARAMS, value=1.0
+    )
+    np.testing.assert_allclose(params["w"], [0.5, 2])

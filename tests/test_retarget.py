@@ -1,5 +1,6 @@
 import functools
 
+import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -323,3 +324,13 @@ def test_a_convolution_warns():
 def test_bad_arguments_raise_at_once(fn, rules, message):
     with pytest.raises((TypeError, ValueError), match=message):
         with_precision(fn, rules)
+
+
+def test_a_linen_module_inside_another_is_refused():
+    class Outer(flax.linen.Module):
+        @flax.linen.compact
+        def __call__(self, x):
+            return fp16gemm.with_precision(flax.linen.Dense(3), "bf16")(x)
+
+    with pytest.raises(TypeError, match="wrap the outer module's apply"):
+        Outer().init(jax.random.key(0), jnp.ones(2))
