@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from typing import Any
 
 from .precision import unknown_name
 
@@ -15,6 +16,14 @@ _COMMANDS = {
 }
 
 
+def load(module: str) -> Any:
+    """Imports a module of this project by a name such as "tools.bench" or "models.bert"."""
+    # In a checkout that is not installed, models/ lies beside this package, not inside it.
+    if not module.startswith("models.") or importlib.util.find_spec("fp16gemm.models"):
+        module = f"fp16gemm.{module}"
+    return importlib.import_module(module)
+
+
 def main(argv: list[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
@@ -25,9 +34,5 @@ def main(argv: list[str] | None = None) -> int:
     if command not in _COMMANDS:
         print(f"error: {unknown_name('command', command, _COMMANDS)}", file=sys.stderr)
         return 2
-    module = _COMMANDS[command][0]
-    # In a checkout that is not installed, models/ lies beside this package, not inside it.
-    if not module.startswith("models.") or importlib.util.find_spec("fp16gemm.models"):
-        module = f"fp16gemm.{module}"
-    status: int = importlib.import_module(module).main(rest)
+    status: int = load(_COMMANDS[command][0]).main(rest)
     return status

@@ -11,6 +11,7 @@ from jax import lax
 from fp16gemm import Mode, matmul, use_backend
 from fp16gemm.backends import choice, hopper
 from fp16gemm.backends.card import H100, card_for
+from fp16gemm.cli import load
 from fp16gemm.tools.bench import train
 
 needs_kernels = pytest.mark.skipif(
@@ -54,7 +55,7 @@ def test_xlas_modes_add_nothing_to_a_bare_dot(precision, bare):
 @pytest.mark.parametrize("precision", [Mode.TRUE_FP16, Mode.BF16])
 def test_bert_runs_on_the_kernels(monkeypatch, precision):
     monkeypatch.setattr(choice, "default_card", lambda: H100)
-    bert, step = train.trainer_module("bert"), train.trainer_module("step")
+    bert, step = load("models.bert"), load("models.step")
     config = bert.BertConfig(1000, 256, 1, 4, 512)
     model = bert.BertForMaskedLM(config, bert.Policy(precision))
     state = jax.eval_shape(lambda: step.init_state(model, step.OptimizerConfig(), 0))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,17 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...backends import describe
+from ...cli import load
 from ...precision import Mode, Policy
 from . import pytorch, stock_flax
 from .timing import Contender, Row, add_speedup, race, stepping
 
 PEER = "stock Flax bf16"
-
-
-def trainer_module(name: str) -> Any:
-    # In a checkout that is not installed, models/ lies beside this package.
-    package = "fp16gemm.models" if importlib.util.find_spec("fp16gemm.models") else "models"
-    return importlib.import_module(f"{package}.{name}")
 
 
 def random_batch(config: Any, size: int, length: int) -> dict[str, jax.Array]:
@@ -38,8 +32,8 @@ def random_batch(config: Any, size: int, length: int) -> dict[str, jax.Array]:
 
 
 def ours(mode: Mode, config: Any, batch: Any) -> Contender:
-    step = trainer_module("step")
-    model = trainer_module("bert").BertForMaskedLM(config, Policy(mode))
+    step = load("models.step")
+    model = load("models.bert").BertForMaskedLM(config, Policy(mode))
     optimizer = step.OptimizerConfig(total_steps=10**6)
     facts = {"name": str(mode), "backend": describe(model.policy)}
     state = step.init_state(model, optimizer, seed=0)
@@ -58,7 +52,7 @@ def builders(modes: list[Mode], peers: bool) -> list[Callable[[Any, Any], Conten
 
 
 def model_config(small: bool) -> Any:
-    config = trainer_module("bert").BertConfig
+    config = load("models.bert").BertConfig
     return config(1024, 64, 1, 2, 256) if small else config()
 
 
