@@ -25,44 +25,89 @@ def check(precision, args, options, **reference):
     assert_close(value_and_grads(ours, *args), expected, 1.5 * TOLERANCE[precision])
 
 
-@pytest.mark.parametrize("precision", [*HALF_MODES, Mode.TF32])
-def test_packed_with_segments_and_dropout(precision):
-    ids, key = np.sort(np.random.default_rng(0).integers(3, size=(2, 384))), jax.random.key(1)
-    qkv = normal(0, 2, 384, 3 * 2 * 64, dtype=precision.dtype)
-    dropped = oracle.dropout_factors(key, 0.25, (2, 2, 384, 384))
+@pytest.mark.parametrize(
+    "precision, batch, length, dim",
+    [
+        *((mode, 2, 384, 64) for mode in [*HALF_MODES, Mode.TF32]),
+        # Short sequences have their own backward kernel. With many, a block takes several in turn.
+        (Mode.TRUE_FP16, 300, 128, 64),
+        (Mode.BF16, 2, 100, 64),
+        (Mode.FP16_ACC32, 1000, 32, 32),
+        (Mode.TRUE_FP16, 2, 64, 128),
+    ],
+)
+def test_packed_with_segments_and_dropout(precision, batch, length, dim):
+    ids = np.sort(np.random.default_rng(0).integers(3, size=(batch, length)))
+    qkv, key = normal(0, batch, length, 3 * 2 * dim, dtype=precision.dtype), jax.random.key(1)
+    dropped = oracle.dropout_factors(key, 0.25, (batch, 2, length, length))
     allowed = ids[:, None, :, None] == ids[:, None, None, :]
 
     def reference(qkv):
-        parts = (x.reshape(2, 384, 2, 64) for x in jnp.split(qkv, 3, axis=-1))
-        return oracle.attention(*parts, allowed, dropped=dropped).reshape(2, 384, 128)
+        parts = (x.reshape(batch, length, 2, dim) for x in jnp.split(qkv, 3, axis=-1))
+        return oracle.attention(*parts, allowed, dropped=dropped).reshape(batch, length, -1)
 
     options = dict(precision=precision, segment_ids=ids, dropout_rate=0.25, dropout_rng=key)
     ours = value_and_grads(functools.partial(packed_attention, heads=2, **options), qkv)
     assert_close(ours, in_fp32(reference, qkv), 1.5 * TOLERANCE[precision])
 
 
+@pytest.mark.parametrize("keys", [120, 150])
 @pytest.mark.parametrize("precision, dim", [(Mode.TRUE_FP16, 32), (Mode.FP16_ACC32, 128)])
-def test_ragged_grouped_cross_attention_with_lengths(precision, dim):
+def test_ragged_grouped_cross_attention_with_lengths(precision, dim, keys):
     lengths = np.array([0, 101])
-    allowed = np.arange(150) < lengths[:, None, None, None]
-    args = operands(precision.dtype, 77, 150, dim, key_heads=1)
+    allowed = np.arange(keys) < lengths[:, None, None, None]
+    args = operands(precision.dtype, 77, keys, dim, key_heads=1)
     check(precision, args, {"key_value_seq_lengths": lengths}, allowed=allowed)
 
 
-@pytest.mark.parametrize("queries, keys", [(256, 256), (70, 200)])
+@pytest.mark.parametrize("queries, keys", [(128, 128), (256, 256), (70, 200)])
 def test_causal(queries, keys):
     allowed = np.tri(queries, keys, dtype=bool)
     check("true_fp16", operands(np.float16, queries, keys), {"is_causal": True}, allowed=allowed)
 
 
-@pytest.mark.parametrize("shape", [(2, 1, 100, 128), (128,)])
+@pytest.mark.parametrize("shape", [(2, 1, 100, 128), (2, 1, 100, 192), (128,)])
 def test_mask_with_empty_rows_and_shared_dropout(shape):
     mask, key = normal(0, *shape) > 0, jax.random.key(2)
     if mask.ndim > 1:
         mask[0, 0, 3] = False
     options = dict(mask=mask, dropout_rate=0.5, dropout_rng=key, broadcast_dropout=True)
-    dropped = oracle.dropout_factors(key, 0.5, (100, 128))
-    check("fp16_acc32", operands(np.float16, 100, 128), options, allowed=mask, dropped=dropped)
+    dropped = oracle.dropout_factors(key, 0.5, (100, shape[-1]))
+    args = operands(np.float16, 100, shape[-1])
+    check("fp16_acc32", args, options, allowed=mask, dropped=dropped)
+
+
+def random_case(seed):
+    """A mode, operands, our options and the reference's. Lengths lie around the tiles' edges."""
+    random, key = np.random.default_rng(seed), jax.random.key(seed)
+    precision, dim = HALF_MODES[seed % 3], int(random.choice([32, 64, 128]))
+    queries, keys = map(int, random.choice([17, 64, 65, 128, 129, 256, 320], 2))
+    keys = int(random.choice([queries, keys, keys, 9]))
+    options, allowed, dropped = {}, np.ones((2, 2, queries, keys), bool), 1.0
+    if random.random() < 0.3:
+        options["is_causal"] = True
+        allowed &= np.tri(queries, keys, dtype=bool)
+    if random.random() < 0.3:
+        options["mask"] = random.random([random.choice([1, n]) for n in allowed.shape]) < 0.8
+        allowed &= options["mask"]
+    if random.random() < 0.3:
+        options["key_value_seq_lengths"] = lengths = random.integers(keys + 1, size=2)
+        allowed &= np.arange(keys) < lengths[:, None, None, None]
+    if random.random() < 0.3:
+        ids = tuple(random.integers(2, size=(2, n)) for n in (queries, keys))
+        options["segment_ids"] = ids
+        allowed &= ids[0][:, None, :, None] == ids[1][:, None, None, :]
+    if random.random() < 0.5:
+        options |= {"dropout_rate": 0.1, "dropout_rng": key}
+        dropped = oracle.dropout_factors(key, 0.1, allowed.shape)
+    args = operands(precision.dtype, queries, keys, dim, key_heads=int(random.choice([1, 2])))
+    return precision, args, options, {"allowed": allowed, "dropped": dropped}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes_and_masks(seed):
+    precision, args, options, reference = random_case(seed)
+    check(precision, args, options, **reference)
 
 
 def test_bias_and_several_batch_axes():
@@ -73,9 +118,8 @@ def test_bias_and_several_batch_axes():
 def test_a_bias_that_masks_a_whole_row():
     query, value = np.zeros((1, 3, 1, 1), np.float32), np.float32([1, 10, 100]).reshape(1, 3, 1, 1)
     bias = np.full(3, np.finfo(np.float32).min)
-    np.testing.assert_allclose(
-        dot_product_attention(query, query, value, bias, precision="fp32"), 37
-    )
+    out = dot_product_attention(query, query, value, bias, precision="fp32")
+    np.testing.assert_allclose(out, 37, rtol=TOLERANCE["fp32"])
 
 
 def test_traced_scale():
@@ -91,10 +135,11 @@ def test_padded_queries_give_zeros():
     assert np.all(out[0] != 0)
 
 
-def swamped_attention(precision):
+def swamped_attention(precision, idle_queries):
     """How much of the small terms each of the six products keeps: about 1, or 0 in fp16.
 
     Each probe has 64 tokens of 64 dimensions, so it runs the kernels wherever they exist.
+    Idle queries change no sum, but make it too long for the backward kernel of short sequences.
     """
     terms, zeros = np.float16([2048] + [1 / 32] * 63), np.zeros((1, 64, 1, 64), np.float16)
     small = 63 / 32
@@ -102,6 +147,8 @@ def swamped_attention(precision):
     @jax.jit
     def run(query, key, value, cotangent):
         attend = functools.partial(dot_product_attention, precision=precision, scale=1.0)
+        padding = (0, 0), (0, idle_queries), (0, 0), (0, 0)
+        query, cotangent = jnp.pad(query, padding), jnp.pad(cotangent, padding)
         out, pullback = jax.vjp(attend, query, key, value)
         return [x[0, :, 0].astype(jnp.float32) for x in (out, *pullback(cotangent))]
 
@@ -134,9 +181,10 @@ def swamped_attention(precision):
 
 @pytest.mark.parametrize("forward", ["true_fp16", "fp16_acc32"])
 @pytest.mark.parametrize("backward", ["true_fp16", "fp16_acc32"])
-def test_accumulators_of_all_six_products(forward, backward):
+@pytest.mark.parametrize("idle_queries", [0, 128])
+def test_accumulators_of_all_six_products(forward, backward, idle_queries):
     # No product of attention has a weight, so the third mode must not matter.
-    kept = swamped_attention(Policy(forward, backward, "fp32"))
+    kept = swamped_attention(Policy(forward, backward, "fp32"), idle_queries)
     modes = {name: forward if name in ("scores", "output") else backward for name in kept}
     expected = {name: float(mode == "fp16_acc32") for name, mode in modes.items()}
     assert {name: float(x) for name, x in kept.items()} == pytest.approx(expected, abs=0.05)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from fp16gemm import Mode, matmul, use_backend
+from fp16gemm import Mode, dot_product_attention, matmul, use_backend
 from fp16gemm.backends import choice, hopper
 from fp16gemm.backends.card import H100, card_for
 from fp16gemm.cli import load
@@ -52,20 +52,34 @@ def test_xlas_modes_add_nothing_to_a_bare_dot(precision, bare):
 
 
 @needs_kernels
-@pytest.mark.parametrize("precision", [Mode.TRUE_FP16, Mode.BF16])
-def test_bert_runs_on_the_kernels(monkeypatch, precision):
+@pytest.mark.parametrize(
+    "precision, length, attention_grad",
+    [(Mode.TRUE_FP16, 128, "attention_grad_short"), (Mode.BF16, 256, "attention_grad")],
+)
+def test_bert_runs_on_the_kernels(monkeypatch, precision, length, attention_grad):
     monkeypatch.setattr(choice, "default_card", lambda: H100)
     bert, step = load("models.bert"), load("models.step")
     config = bert.BertConfig(1000, 256, 1, 4, 512)
     model = bert.BertForMaskedLM(config, bert.Policy(precision))
     state = jax.eval_shape(lambda: step.init_state(model, step.OptimizerConfig(), 0))
-    batch = train.random_batch(config, 16, 128)
+    batch = train.random_batch(config, 16, length)
     text = for_cuda(step.make_train_step(model, step.OptimizerConfig()), state, batch)
     kernels = set(re.findall(r"fp16gemm_([a-z_]+)", text))
-    fused = {"attention", "attention_grad", "norm", "norm_grad", "gemm_bias_gelu", "gemm_gelu_grad"}
+    fused = {"attention", attention_grad, "norm", "norm_grad", "gemm_bias_gelu", "gemm_gelu_grad"}
     assert kernels >= fused
     assert ("dot_general" in text) == (precision != Mode.TRUE_FP16)
     assert "callback" not in text
+
+
+@needs_kernels
+@pytest.mark.parametrize("queries, keys", [(200, 30), (30, 200)])
+def test_attention_with_one_tile_on_one_side(monkeypatch, queries, keys):
+    def loss(query, key):
+        return dot_product_attention(query, key, key, precision="true_fp16").sum()
+
+    monkeypatch.setattr(choice, "default_card", lambda: H100)
+    args = [jax.ShapeDtypeStruct((2, n, 2, 64), jnp.float16) for n in (queries, keys)]
+    assert "fp16gemm_attention_grad" in for_cuda(jax.grad(loss), *args)
 
 
 @needs_kernels

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import dropout
 from ..gemm import pad_to
-from . import mosaic
+from . import attention_short, mosaic
 from .attention_tiles import ROWS, Problem, Stage, Tuning, Walk, stage_barriers, where
 
 if TYPE_CHECKING:
@@ -25,11 +25,6 @@ _MASKED = -(2.0**100)
 # The fastest on an H100. Small blocks hide each other's latency; long rows gain by sharing tiles.
 _SMALL = Tuning(warpgroups=1, block=64, stages=2)
 _LONG_FORWARD = Tuning(warpgroups=2, block=64, stages=3)
-
-
-def _log2_scale(op: Attention) -> float:
-    """Takes a product of the resident and streamed tiles to a score in units of log 2."""
-    return op.scale / op.early_scale / math.log(2)
 
 
 def _locate(problem: Problem, blocks: int) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -59,7 +54,7 @@ def _forward_kernel(
     op, (batch, head, block) = problem.op, _locate(problem, blocks)
     query, key, value, out = problem.heads_of([*operands, outputs[0]], batch, head)
     walk = Walk(problem, tuning, shared, shared["full"], batch, head, block, True, *masks)
-    dtype, scale = mosaic.accumulator_dtype(op.arithmetic.policy.forward), _log2_scale(op)
+    dtype, scale = mosaic.accumulator_dtype(op.arithmetic.policy.forward), problem.log2_scale
     # An fp16 accumulator could overflow on unnormalised weights, so it holds a running mean.
     normalized, out_shape = dtype == jnp.float16, (ROWS, problem.dim)
 
@@ -138,13 +133,12 @@ def _gradient_pass(walk: Walk, resident: list[Any], streamed: list[Any], grads: 
             products, plgpu.ACC(walk.shape, score_dtype), plgpu.ACC(walk.shape, dtype)
         )
         log_total, kept = stage.per_query("log_total"), stage.kept()
-        weights = where(stage.allowed(), jnp.exp2(scores * _log2_scale(op) - log_total))
+        weights = where(stage.allowed(), jnp.exp2(scores * problem.log2_scale - log_total))
         score_grads = weights * (where(kept, weight_grads) - stage.per_query("mean_grad"))
         factors = [score_grads]
         if not walk.rows_are_queries:
             if op.rows_may_be_empty:
-                uniform = dropout.gain(op.dropout_rate) / problem.real_keys
-                weights = jnp.where(log_total < -1e20, uniform, weights)
+                weights = problem.evenly_if_empty(weights, log_total)
             factors.append(where(kept, weights))
         factors = [factor.astype(problem.dtype) for factor in factors]
         for i, (total, factor) in enumerate(zip(totals, factors, strict=True)):
@@ -183,25 +177,16 @@ def _backward_kernel(
         _gradient_pass(over_queries, [key, value], [query, cotangent], grads[1:])
 
 
-def backward(
-    op: Attention,
-    inputs: tuple[jax.Array, ...],
-    masks: Masks,
-    out: jax.Array,
-    log_total: jax.Array,
+def _long_backward(
+    problem: Problem,
+    operands: list[jax.Array],
     cotangent: jax.Array,
-) -> tuple[jax.Array, ...]:
-    problem = Problem.of(op, inputs)
+    per_query: dict[str, jax.Array],
+    per_key: dict[str, jax.Array],
+    mask: jax.Array | None,
+) -> list[jax.Array]:
     tuning = problem.fitted(_SMALL)
-    per_query, per_key = problem.vectors(masks)
-    # Dropout's gain moves into the weights, which saves the kernel a multiplication.
-    gain, shape = dropout.gain(op.dropout_rate), (problem.batch, op.heads, problem.queries)
-    mean_grad = (out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=-1) / gain
-    per_query["mean_grad"] = pad_to(mean_grad.transpose(0, 2, 1), shape)
-    per_query["log_total"] = pad_to(log_total - math.log2(gain), shape, math.inf)
-    operands, mask = problem.operands(inputs), problem.dense_mask(masks)
-    cotangent = problem.flatten(cotangent, problem.queries)
-    grads = _launch(
+    return _launch(
         _backward_kernel,
         "attention_grad",
         problem,
@@ -215,6 +200,28 @@ def backward(
             "queries_full": stage_barriers(tuning, per_query),
         },
     )
+
+
+def backward(
+    op: Attention,
+    inputs: tuple[jax.Array, ...],
+    masks: Masks,
+    out: jax.Array,
+    log_total: jax.Array,
+    cotangent: jax.Array,
+) -> tuple[jax.Array, ...]:
+    problem = Problem.of(op, inputs)
+    per_query, per_key = problem.vectors(masks)
+    run, shape = attention_short.backward, (problem.batch, op.heads, problem.queries)
+    if not attention_short.fits(problem):
+        # Dropout's gain moves into the weights, which saves the kernel a multiplication.
+        run, gain = _long_backward, dropout.gain(op.dropout_rate)
+        mean_grad = (out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=-1) / gain
+        per_query["mean_grad"] = pad_to(mean_grad.transpose(0, 2, 1), shape)
+        log_total -= math.log2(gain)
+    per_query["log_total"] = pad_to(log_total, shape, math.inf)
+    operands, cotangent = problem.operands(inputs), problem.flatten(cotangent, problem.queries)
+    grads = run(problem, operands, cotangent, per_query, per_key, problem.dense_mask(masks))
 
     def shaped_like(x: jax.Array, grad: jax.Array) -> jax.Array:
         grad = grad[:, : x.shape[1]]

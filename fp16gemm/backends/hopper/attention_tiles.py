@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -50,6 +51,16 @@ class Problem:
         (batch, queries, _, dim), keys = query.shape, key.shape[1]
         padded = round_up(queries, ROWS), round_up(keys, ROWS)
         return cls(op, batch, *padded, keys, dim, len(inputs) == 1, query.dtype)
+
+    @property
+    def log2_scale(self) -> float:
+        """Takes a product of a query and a key, one of them scaled early, to units of log 2."""
+        return self.op.scale / self.op.early_scale / math.log(2)
+
+    def evenly_if_empty(self, weights: jax.Array, log_total: jax.Array) -> jax.Array:
+        """A query that may attend to nothing takes the mean of the values."""
+        uniform = dropout.gain(self.op.dropout_rate) / self.real_keys
+        return jnp.where(log_total < -1e20, uniform, weights)
 
     def fitted(self, tuning: Tuning) -> Tuning:
         """Smaller tiles, if the lengths are no multiple of these."""
@@ -96,12 +107,15 @@ class Problem:
         mask = jnp.broadcast_to(masks.allowed, outer + full).astype(jnp.int8)
         return pad_to(mask, (*outer, self.queries, self.keys))
 
+    def tiles(self, *shape: int) -> Any:
+        """Shared memory with the swizzle of a head's rows, which a wgmma's operands share."""
+        return mosaic.shared_tiles(shape, self.dtype, min(2 * self.dim, 128))
+
     def scratch(self, tuning: Tuning, residents: int, vectors: dict[str, Any]) -> dict[str, Any]:
-        tiles = functools.partial(mosaic.shared_tiles, swizzle=min(2 * self.dim, 128))
         groups, block, stages = tuning
         return {
-            "resident": tiles((groups, residents, ROWS, self.dim), self.dtype),
-            "streamed": tiles((stages, 2, block, self.dim), self.dtype),
+            "resident": self.tiles(groups, residents, ROWS, self.dim),
+            "streamed": self.tiles(stages, 2, block, self.dim),
             "vectors": {name: plgpu.SMEM((stages, block), x.dtype) for name, x in vectors.items()},
             "loaded": plgpu.Barrier(num_arrivals=residents, num_barriers=groups),
             "free": plgpu.Barrier(num_arrivals=groups, num_barriers=stages),
@@ -122,7 +136,7 @@ class Walk:
     full: Any
     batch: jax.Array
     head: jax.Array
-    block: jax.Array
+    block: Any
     rows_are_queries: bool
     row_vectors: dict[str, Any]
     column_vectors: dict[str, Any]
@@ -132,7 +146,10 @@ class Walk:
         self.warpgroup = lax.axis_index("warpgroup")
         self.row = (self.block * self.tuning.warpgroups + self.warpgroup) * ROWS
         self.tokens, self.shape = pl.ds(self.row, ROWS), (ROWS, self.tuning.block)
-        self.resident = self.shared["resident"].at[self.warpgroup]
+
+    @property
+    def resident(self) -> Any:
+        return self.shared["resident"].at[self.warpgroup]
 
     def of_head(self, ref: Any) -> Any:
         return ref.at[self.batch if ref.shape[0] > 1 else 0, self.head if ref.shape[1] > 1 else 0]
@@ -167,7 +184,7 @@ class Walk:
         loaded = shared["loaded"].at[self.warpgroup]
         for i, source in enumerate(resident):
             plgpu.copy_gmem_to_smem(source.at[self.tokens], self.resident.at[i], loaded)
-        for step in range(stages):
+        for step in range(min(stages, streamed[0].shape[0] // size)):
             pl.when(leader & (step < count))(functools.partial(fetch, step, step))
         rows = {
             name: mosaic.load(self.of_head(ref).at[self.tokens], mosaic.PER_ROW)
@@ -209,7 +226,7 @@ class Stage:
 
     walk: Walk
     slot: jax.Array
-    column: jax.Array
+    column: jax.Array | int
     rows: dict[str, jax.Array]
 
     def tile(self, index: int) -> Any:
