@@ -22,6 +22,14 @@ Metrics: TypeAlias = dict[str, jax.Array]
 DATA_AXIS = "data"
 
 
+def global_norm(tree: Any) -> jax.Array:
+    """optax's norm, in one pass for each shape. A pass for each tensor costs 2% of a GPU's step."""
+    squares: dict[tuple[int, ...], Any] = {}
+    for leaf in jax.tree.leaves(tree):
+        squares[leaf.shape] = squares.get(leaf.shape, 0) + leaf * leaf
+    return jnp.sqrt(sum(map(jnp.sum, squares.values())))
+
+
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
     """AdamW with clipping, and a rate that rises and then falls to zero in straight lines."""
@@ -41,8 +49,11 @@ class OptimizerConfig:
         def is_matrix(params: Any) -> Any:
             return jax.tree.map(lambda p: p.ndim > 1, params)
 
+        def clip(grads: Any, _: Any) -> Any:
+            return optax.tree.scale(jnp.minimum(self.clip_norm / global_norm(grads), 1), grads)
+
         adamw = optax.adamw(self.schedule, eps=1e-6, weight_decay=self.weight_decay, mask=is_matrix)
-        return optax.chain(optax.clip_by_global_norm(self.clip_norm), adamw)
+        return optax.chain(optax.stateless(clip), adamw)
 
 
 class TrainState(struct.PyTreeNode):
@@ -149,14 +160,18 @@ def make_train_step(
             )
         grads, loss = _total(result, axis)
 
-        params, opt_state, loss_scale = state.loss_scale.apply_gradients(
-            transformation, grads, state.opt_state, state.params
-        )
+        # `LossScale.apply_gradients`, but with the one norm that clipping takes too.
+        grads = state.loss_scale.unscale(grads)
+        finite = jnp.isfinite(norm := global_norm(grads))
+        updates, opt_state = transformation.update(grads, state.opt_state, state.params)
+        updated = optax.apply_updates(state.params, updates), opt_state
+        params, opt_state = optax.tree.where(finite, updated, (state.params, state.opt_state))
+        loss_scale = state.loss_scale.adjust(finite)
         metrics = {
             "loss": loss,
             "loss_scale": state.loss_scale.scale,
-            "skipped": loss_scale.skipped > state.loss_scale.skipped,
-            "grad_norm": optax.tree.norm(state.loss_scale.unscale(grads)),
+            "skipped": ~finite,
+            "grad_norm": norm,
         }
         return TrainState(state.step + 1, params, opt_state, loss_scale, state.key), metrics
 

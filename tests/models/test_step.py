@@ -42,6 +42,20 @@ def test_loss_is_optaxs():
     assert_close(ours, jax.jit(jax.value_and_grad(expected))(logits), 1e-6)
 
 
+@pytest.mark.parametrize("size", [0.01, 10])
+def test_optimizer_is_optaxs_clipped_adamw(size):
+    shapes = [(3, 4), (4,), (3, 4), (4, 3), (4,)]
+    params, grads = ([normal(i + j, *shape) for i, shape in enumerate(shapes)] for j in (0, 9))
+    adamw = optax.adamw(OPTIMIZER.schedule, eps=1e-6, weight_decay=0.0, mask=[True] * 5)
+    ours, theirs = (
+        optimizer.update(optax.tree.scale(size, grads), optimizer.init(params), params)
+        for optimizer in (OPTIMIZER.build(), optax.chain(optax.clip_by_global_norm(1.0), adamw))
+    )
+    # Checkpoints name the state's arrays by their paths.
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    assert_close(ours, theirs, 1e-6)
+
+
 def test_schedule():
     schedule = OptimizerConfig(1.0, warmup_steps=2, total_steps=6).schedule
     np.testing.assert_allclose(schedule(np.arange(8)), [0.5, 1, 1, 0.75, 0.5, 0.25, 0, 0])
