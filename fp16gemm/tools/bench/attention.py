@@ -13,7 +13,7 @@ from flax import linen as nn
 from ...attention import dot_product_attention
 from ...backends.card import default_card
 from ...precision import Mode
-from .timing import Contender, Row, add_speedup, compile_and_measure, race
+from .timing import Contender, Row, add_speedup, compile_and_measure, progress, race
 
 HEADS, DIM, DROPOUT = 12, 64, 0.1
 PEER = "stock Flax bf16"
@@ -44,6 +44,7 @@ def run(modes: list[Mode], shapes: list[tuple[int, int]], repeats: int, peers: b
             entries.append(("cuDNN bf16, no dropout", _cudnn, jnp.bfloat16))
     rows = []
     for batch, length in shapes:
+        progress(f"compiling and timing {batch}x{length}")
         contenders = [_contender((batch, length), *entry) for entry in entries]
         for row in add_speedup(race(contenders, repeats, seconds=0.05), PEER):
             speed = batch * length / row["ms"] * 1e3

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import statistics
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,7 +21,7 @@ from ...backends.gemm import Gemm
 from ...dot import dot_general
 from ...precision import Mode
 from . import pytorch
-from .timing import Contender, Row, race
+from .timing import Contender, Row, progress, race
 
 # What a JAX user would write for each mode.
 _BARE: dict[Mode, Any] = {
@@ -46,7 +48,7 @@ def shapes(small: bool) -> dict[str, Gemm]:
     return found
 
 
-def _error(gemm: Gemm, a: jax.Array, b: jax.Array, corner: Any) -> float:
+def _error(gemm: Gemm, a: np.ndarray, b: np.ndarray, corner: Any) -> float:
     """The relative error of a corner of the result, against float64 on the unrounded operands."""
     rows, columns = corner.shape
     left = np.asarray(a[:, :rows].T if gemm.a_transposed else a[:rows], np.float64)
@@ -68,41 +70,55 @@ def _entries(modes: list[Mode]) -> Iterator[tuple[Row, Mode, Callable[..., jax.A
             yield {"name": f"lax {mode}", "backend": "xla"}, mode, bare, None
 
 
-def _contenders(gemm: Gemm, modes: list[Mode], peers: bool) -> list[Contender]:
-    # Several products a call hide the cost of dispatch, and together overflow the L2 cache.
-    copies = 8 if gemm.flops < 1e12 else 2
-    keys = jax.random.split(jax.random.key(0), (copies, 2))
+def _copies(gemm: Gemm) -> int:
+    """Several products a call hide the cost of dispatch, and together overflow the L2 cache."""
+    return 8 if gemm.flops < 1e12 else 2
+
+
+def _lower(gemm: Gemm, mode: Mode, dot: Callable[..., jax.Array], backend: Any) -> Any:
+    dims = (((0 if gemm.a_transposed else 1,), (1 if gemm.b_transposed else 0,)), ((), ()))
+    pair = [jax.ShapeDtypeStruct(shape[1:], mode.dtype) for shape in (gemm.a_shape, gemm.b_shape)]
+    products = jax.jit(lambda pairs: [dot(a, b, dims) for a, b in pairs])
+    with use_backend(backend) if backend else contextlib.nullcontext():
+        return products.lower([pair] * _copies(gemm))
+
+
+def _contenders(gemm: Gemm, programs: list[tuple[Row, Mode, Any]], torch: bool) -> list[Contender]:
+    keys = jax.random.split(jax.random.key(0), (_copies(gemm), 2))
     pairs = [
-        (jax.random.normal(a, gemm.a_shape[1:]), jax.random.normal(b, gemm.b_shape[1:]))
+        [jax.random.normal(a, gemm.a_shape[1:]), jax.random.normal(b, gemm.b_shape[1:])]
         for a, b in keys
     ]
-    dims = (((0 if gemm.a_transposed else 1,), (1 if gemm.b_transposed else 0,)), ((), ()))
     cast = functools.cache(lambda dtype: jax.tree.map(lambda x: x.astype(dtype), pairs))
+    a, b = jax.device_get(pairs[0])
+    error = functools.partial(_error, gemm, a, b)
 
-    def build(facts: Row, mode: Mode, dot: Callable[..., jax.Array], backend: Any) -> Contender:
-        operands = cast(mode.dtype)
-        products = jax.jit(lambda pairs: [dot(a, b, dims) for a, b in pairs])
-        if backend is None:
-            compiled = products.lower(operands).compile()
-        else:
-            with use_backend(backend):
-                compiled = products.lower(operands).compile()
-        error = _error(gemm, *pairs[0], compiled(operands)[0][:64, :64])
-        return Contender({**facts, "error": error}, lambda: compiled(operands), work=copies)
-
-    entries = [entry for entry in _entries(modes) if peers or entry[0]["name"] == entry[1]]
-    contenders = [build(*entry) for entry in entries]
-    if peers and Mode.TRUE_FP16 in modes and pytorch.available():
+    contenders = []
+    for facts, mode, compiled in programs:
+        run = functools.partial(compiled, cast(mode.dtype))
+        own = {**facts, "error": error(run()[0][:64, :64])}
+        contenders.append(Contender(own, run, work=len(pairs)))
+    if torch:
         peer = pytorch.fp16_gemm(gemm, cast(np.dtype(jnp.float16)))
-        peer.facts["error"] = _error(gemm, *pairs[0], peer.run()[0][:64, :64].cpu().numpy())
+        peer.facts["error"] = error(peer.run()[0][:64, :64].cpu().numpy())
         contenders.append(peer)
     return contenders
 
 
 def run(modes: list[Mode], gemms: dict[str, Gemm], repeats: int, peers: bool) -> list[Row]:
+    entries = [entry for entry in _entries(modes) if peers or entry[0]["name"] == entry[1]]
+    torch = peers and Mode.TRUE_FP16 in modes and pytorch.available()
+    progress(f"compiling {len(gemms) * len(entries)} programs")
+    lowered = ([_lower(gemm, *entry[1:]) for entry in entries] for gemm in gemms.values())
+    # A shape's programs go in order, so that XLA tunes a dot once for us and for its peer.
+    with ThreadPoolExecutor(8) as pool:
+        compiled = list(pool.map(lambda own: [program.compile() for program in own], lowered))
+
     rows = []
-    for name, gemm in gemms.items():
-        for row in race(_contenders(gemm, modes, peers), repeats, seconds=0.04):
+    for (name, gemm), own in zip(gemms.items(), compiled, strict=True):
+        progress(f"timing {name}")
+        programs = [(*entry[:2], program) for entry, program in zip(entries, own, strict=True)]
+        for row in race(_contenders(gemm, programs, torch), repeats, seconds=0.04):
             size = f"{gemm.m}x{gemm.n}x{gemm.k}"
             rows.append({"shape": name, "mnk": size, **row, "tflops": gemm.flops / row["ms"] / 1e9})
     peak = max(row["tflops"] for row in rows)

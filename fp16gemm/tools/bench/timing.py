@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +30,11 @@ class Contender:
             result = self.run()
         self.wait(result)
         return (time.perf_counter() - start) / calls
+
+
+def progress(text: str) -> None:
+    """A run can take minutes. This goes to stderr, so that the results can be piped."""
+    print(f"{text} ...", file=sys.stderr, flush=True)
 
 
 def race(contenders: Sequence[Contender], repeats: int, seconds: float) -> list[Row]:

@@ -14,7 +14,7 @@ from ...backends import describe
 from ...cli import load
 from ...precision import Mode, Policy
 from . import pytorch, stock_flax
-from .timing import Contender, Row, add_speedup, race, stepping
+from .timing import Contender, Row, add_speedup, progress, race, stepping
 
 PEER = "stock Flax bf16"
 
@@ -61,6 +61,7 @@ def run(
 ) -> list[Row]:
     config, rows = model_config(small), []
     for size, length in shapes:
+        progress(f"compiling and timing {size}x{length}")
         batch = random_batch(config, size, length)
         contenders = [build(config, batch) for build in builders(modes, peers)]
         for row in add_speedup(race(contenders, repeats, seconds=0.05 if small else 0.4), PEER):
