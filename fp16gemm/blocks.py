@@ -15,13 +15,9 @@ from . import fusion
 from .backends import dropout, hopper
 from .backends.choice import Request, kernels_allowed
 from .dot import Arithmetic, dot_general
-from .precision import PrecisionLike
+from .precision import PrecisionLike, widen
 
 _MATMUL = (((1,), (0,)), ((), ()))
-
-
-def _widen(x: jax.Array) -> jax.Array:
-    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +74,7 @@ class _FeedForward(_Linear):
 
     def plain(self, inputs: Any, context: Any) -> tuple[jax.Array, Any]:
         x, up, bias, down = inputs
-        before = _widen(self.product(x, up))
+        before = widen(self.product(x, up))
         before += bias[None].astype(before.dtype)
         share = 0.5 + 0.5 * jax.lax.erf(before * 0.5**0.5)
         hidden = (before * share).astype(x.dtype)
@@ -111,7 +107,7 @@ class _AddLayerNorm:
 
     def plain(self, inputs: Any, words: dropout.Words | None) -> tuple[Any, Any]:
         x, residual, input_bias, scale, bias = inputs
-        total = _widen(x)
+        total = widen(x)
         input_bias, scale, bias = (v[None].astype(total.dtype) for v in (input_bias, scale, bias))
         total = dropout.apply(total + input_bias, words, self.dropout_rate)
         if residual is not None:

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from flax import struct
 
-from .precision import Mode, PrecisionLike, resolve
+from .precision import Mode, PrecisionLike, resolve, widen
 
 
 class LossScale(struct.PyTreeNode):
@@ -62,12 +62,12 @@ class LossScale(struct.PyTreeNode):
         return cls(scale=np.float32(1), max_scale=1.0)
 
     def scale_loss(self, loss: jax.Array) -> jax.Array:
-        return _widen(loss) * jnp.asarray(self.scale, _widen(loss).dtype)
+        return widen(loss) * jnp.asarray(self.scale, widen(loss).dtype)
 
     def unscale(self, grads: Any) -> Any:
         """The true gradients, in at least fp32."""
         inverse = 1 / jnp.asarray(self.scale, jnp.float32)
-        return jax.tree.map(lambda g: _widen(g) * inverse.astype(_widen(g).dtype), grads)
+        return jax.tree.map(lambda g: widen(g) * inverse.astype(widen(g).dtype), grads)
 
     def adjust(self, finite: jax.Array) -> LossScale:
         """The loss scale after a step whose gradients were finite, or were not."""
@@ -117,8 +117,3 @@ class LossScale(struct.PyTreeNode):
                 f"lowest loss scale ({float(self.scale):g}), so scaling is not the cause; "
                 "lower the learning rate, check the data, or use a mode with more range, like bf16"
             )
-
-
-def _widen(x: jax.Array) -> jax.Array:
-    x = jnp.asarray(x)
-    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x

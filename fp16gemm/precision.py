@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 
 class Mode(enum.StrEnum):
@@ -58,6 +59,12 @@ ModeLike: TypeAlias = str | lax.Precision | lax.DotAlgorithmPreset
 
 def normalize_name(name: str) -> str:
     return name.strip().lower().replace("-", "_")
+
+
+def widen(x: ArrayLike) -> jax.Array:
+    """`x` in at least fp32."""
+    x = jnp.asarray(x)
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
 
 
 def unknown_name(
