@@ -49,7 +49,10 @@ class Loop:
         )
         self.step = step.lower(self.state, self.batch(experiment.first_step)).compile()
         self._memory_bytes = devices.check_step_fits(self.step)
-        self._eval_step = make_eval_step(model, devices.mesh)
+        # Now, because Ctrl-C also kills a GPU's compiler, and the run would end unsaved.
+        held_out = devices.split(next(experiment.task.eval_batches()))
+        evaluation = make_eval_step(model, devices.mesh).lower(self.state.params, held_out)
+        self._eval_step = evaluation.compile()
 
     def batch(self, step: int) -> Any:
         return self._experiment.devices.split(self._experiment.task.batch(step))

@@ -1,6 +1,7 @@
 import shutil
 import signal
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -39,6 +40,18 @@ def assert_same_run(run, other):
     for name in ("step", "loss", "loss_scale", "skipped"):
         assert run.column(name) == other.column(name)
     np.testing.assert_equal(run.weights, other.weights)
+
+
+def test_nothing_compiles_once_training_has_begun(workshop, tmp_path, monkeypatch, caplog):
+    train = Loop._train
+
+    def watched(*args):
+        with jax.log_compiles():
+            return train(*args)
+
+    monkeypatch.setattr(Loop, "_train", watched)
+    assert workshop.train(tmp_path, "--steps", 3).column("step") == [1, 2, 3]
+    assert "Compiling" not in caplog.text
 
 
 def test_11_steps_a_kill_and_9_more_are_20_steps(stopped, unbroken, tmp_path, monkeypatch):
