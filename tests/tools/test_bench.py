@@ -13,9 +13,9 @@ from fp16gemm.tools.profile import profile
 def test_contenders_take_turns():
     order = []
     contenders = [timing.Contender({"name": n}, lambda n=n: order.append(n)) for n in "ab"]
-    rows = timing.race(contenders, repeats=8, seconds=0)
-    timed = "".join(order[-16:])
-    assert {timed[i : i + 2] for i in range(0, 16, 2)} == {"ab", "ba"}
+    rows = timing.race(contenders, repeats=32, seconds=0)
+    timed = "".join(order[-64:])
+    assert {timed[i : i + 2] for i in range(0, 64, 2)} == {"ab", "ba"}
     assert [row["name"] for row in rows] == ["a", "b"]
 
 

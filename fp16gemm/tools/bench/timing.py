@@ -13,6 +13,8 @@ from typing import Any
 import jax
 
 Row = dict[str, Any]
+# One stream for all races: were they to share their orders, a bias would add up over shapes.
+_ORDER = random.Random(0)
 
 
 @dataclasses.dataclass
@@ -47,9 +49,9 @@ def race(contenders: Sequence[Contender], repeats: int, seconds: float) -> list[
         contender.seconds(1)
         calls.append(max(1, round(seconds / contender.seconds(2))))
     samples: list[list[float]] = [[] for _ in contenders]
-    for repeat in range(repeats):
+    for _ in range(repeats):
         # A new order each time, so that nobody always inherits the same neighbour's heat.
-        for i in random.Random(repeat).sample(range(len(contenders)), len(contenders)):
+        for i in _ORDER.sample(range(len(contenders)), len(contenders)):
             samples[i].append(contenders[i].seconds(calls[i]) / contenders[i].work * 1e3)
     return [
         {
