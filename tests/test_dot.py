@@ -130,7 +130,7 @@ def test_einsum(subscripts, shapes):
     assert_close(ours, np.einsum(subscripts, *operands), 1e-5)
 
 
-@pytest.mark.parametrize("dtype, rows", [(bool, 5), (np.int8, 200), (np.float16, 70000)])
+@pytest.mark.parametrize("dtype, rows", [(bool, 5), (np.int8, 200), (np.float16, 2**17)])
 def test_einsum_sums_within_an_operand_in_the_results_dtype(dtype, rows):
     assert einsum("ij,jk->k", np.ones((rows, 1), dtype), np.ones((1, 1), np.float32)) == rows
 

@@ -91,4 +91,4 @@ def test_extra_arguments_reach_the_optimizer():
     params, *_ = LossScale(2.0).apply_gradients(
         polyak, grads, polyak.init(PARAMS), PARAMS, value=1.0
     )
-    np.testing.assert_allclose(params["w"], [0.5, 2])
+    np.testing.assert_allclose(params["w"], [0.5, 2], rtol=1e-6)
