@@ -1,0 +1,34 @@
+"""What a release stored must open in every later one. Add an archive for each new format."""
+
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from models import trainer
+from models.pretrained import load_pretrained
+from tests.oracle import assert_close
+
+# Eight steps in true_fp16 with dropout, less the last checkpoint, so a resumed run repeats four.
+ARCHIVE = Path(__file__).parents[1] / "data" / "run_format_1.tar.gz"
+
+
+@pytest.fixture
+def released(workshop, tmp_path):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return workshop.run(tmp_path / "run")
+
+
+def test_a_checkpoint_resumes_to_the_result_that_its_release_got(released, tmp_path, capsys):
+    losses, weights = released.column("loss"), released.weights
+    flags = ["--resume", "--out", released.path, "--text", tmp_path / "text.txt", "--devices", 1]
+    assert trainer.main([*map(str, flags), "--cache-dir", str(tmp_path / "cache")]) == 0
+    assert "step_4" in capsys.readouterr().out
+    assert released.column("loss") == pytest.approx(losses, rel=1e-4)
+    assert_close(released.weights, weights, 1e-2)
+
+
+def test_an_export_loads(released):
+    words = load_pretrained(released.path / "model").params["bert"]["embeddings"]["word"]
+    assert (words == released.weights["bert.embeddings.word_embeddings.weight"]).all()
