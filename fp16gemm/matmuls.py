@@ -72,6 +72,12 @@ class Site:
         is_left = self.eqn.invars[0].aval.ndim - 1 in summed  # type: ignore[attr-defined]
         return (left, "forward", right) if is_left else (right, "forward", left)
 
+    @property
+    def is_only_in_twin(self) -> bool:
+        """The plain twin of a backward kernel redoes the forward pass. The kernel has it saved."""
+        stage = self.place.fused and self.place.fused[1]
+        return stage == "backward" and self.roles[0] == "forward"
+
     def calling(self, function: Callable[..., jax.Array]) -> JaxprEqn:
         """An equation that computes this one's result as `function(lhs, rhs)`."""
         with self.eqn.ctx.manager:

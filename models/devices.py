@@ -13,6 +13,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fp16gemm.tools.memory import planned_bytes
+
 from .errors import InputError
 from .settings import Settings
 from .task import Batch
@@ -121,9 +123,7 @@ class Devices:
         usage: Any = step.memory_analysis()
         if usage is None:
             return None
-        needed: int = usage.argument_size_in_bytes + usage.temp_size_in_bytes
-        needed += usage.output_size_in_bytes - usage.alias_size_in_bytes
-        limit = self._memory()
+        needed, limit = planned_bytes(usage), self._memory()
         if limit and needed > limit:
             raise MemoryError(
                 f"out of memory: a step needs {needed / 2**30:,.1f} GiB and a device has "

@@ -110,9 +110,7 @@ def _finding(reading: Reading) -> Finding:
 def _is_worth_a_row(reading: Reading) -> bool:
     if reading.mode is None:
         return reading.health.error > _FP16_ROUNDING
-    # The plain twin of a backward kernel repeats the forward GEMMs.
-    fused = reading.site.place.fused
-    return not (fused and fused[1] == "backward" and reading.site.roles[0] == "forward")
+    return not reading.site.is_only_in_twin
 
 
 def _group(site: Site) -> _Group:

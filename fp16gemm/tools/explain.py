@@ -80,12 +80,6 @@ def _row(site: Site) -> Matmul:
     return Matmul(site.place.path, site.roles[0], shape, site.place.repeats, *_arithmetic(site))
 
 
-def _only_in_twin(site: Site) -> bool:
-    """The plain twin of a backward kernel redoes the forward pass. The kernel has it saved."""
-    stage = site.place.fused and site.place.fused[1]
-    return stage == "backward" and site.roles[0] == "forward"
-
-
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Lists each float GEMM of ``fn(*args, **kwargs)``, as it would run on the default device.
 
@@ -93,4 +87,4 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     arguments may be `jax.ShapeDtypeStruct`s.
     """
     found = sites(jaxpr_of(fn, *args, **kwargs))
-    return Explanation(_row(site) for site in found if not _only_in_twin(site))
+    return Explanation(_row(site) for site in found if not site.is_only_in_twin)

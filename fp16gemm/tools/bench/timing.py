@@ -12,6 +12,8 @@ from typing import Any
 
 import jax
 
+from ..memory import planned_bytes
+
 Row = dict[str, Any]
 # One stream for all races: were they to share their orders, a bias would add up over shapes.
 _ORDER = random.Random(0)
@@ -67,9 +69,7 @@ def compile_and_measure(jitted: Any, *args: Any) -> tuple[Any, Row]:
     """The executable, with the time to trace and compile it and the memory that XLA plans."""
     start = time.perf_counter()
     compiled = jitted.lower(*args).compile()
-    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
-    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
+    seconds, peak = time.perf_counter() - start, planned_bytes(compiled.memory_analysis())
     return compiled, {"peak_gib": peak / 2**30, "compile_s": seconds}
 
 
