@@ -1,17 +1,17 @@
 """JAX transformer layers whose matmul precision is a setting, true fp16 included."""
 
 from . import interleaved, linen, nnx
-from .attention import dot_product_attention, packed_attention
 from .backends import use_backend
-from .blocks import add_layer_norm, dense, feed_forward
-from .contraction import einsum, matmul
-from .dot import dot_general
+from .core.dot import dot_general
+from .core.einsum import einsum, matmul
+from .core.remat import dots_saveable
 from .loss_scale import LossScale
+from .ops.attention import dot_product_attention, packed_attention
+from .ops.blocks import add_layer_norm, dense, feed_forward
 from .precision import Mode, Policy, use_precision
-from .remat import dots_saveable
-from .retarget import with_precision
-from .tools.audit import audit
+from .tools.audit.report import audit
 from .tools.explain import explain
+from .transform.retarget import with_precision
 
 __all__ = [
     "LossScale",

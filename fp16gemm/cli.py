@@ -1,27 +1,24 @@
 """The `fp16gemm` command. Each subcommand is imported only when it runs."""
 
 import importlib
-import importlib.util
 import sys
-from typing import Any
+from types import ModuleType
 
-from .precision import unknown_name
+from .names import unknown_name
 
+# A command's module, which has a `main(argv)`, and its line of help.
 _COMMANDS = {
-    "train": ("models.trainer", "train or fine-tune BERT"),
-    "compare": ("models.compare", "train in several modes and show what each costs"),
-    "fill-mask": ("models.fill_mask", "let a pretrained BERT fill a [MASK]"),
-    "doctor": ("tools.doctor", "check which arithmetic each mode runs on this machine"),
-    "bench": ("tools.bench", "measure the speed of each mode"),
+    "train": ("models.commands.train", "train or fine-tune BERT"),
+    "compare": ("models.commands.compare", "train in several modes and show what each costs"),
+    "fill-mask": ("models.commands.fill_mask", "let a pretrained BERT fill a [MASK]"),
+    "doctor": ("tools.doctor.command", "check which arithmetic each mode runs on this machine"),
+    "bench": ("models.commands.bench.command", "measure the speed of each mode"),
 }
 
 
-def load(module: str) -> Any:
-    """Imports a module of this project by a name such as "tools.bench" or "models.bert"."""
-    # In a checkout that is not installed, models/ lies beside this package, not inside it.
-    if not module.startswith("models.") or importlib.util.find_spec("fp16gemm.models"):
-        module = f"fp16gemm.{module}"
-    return importlib.import_module(module)
+def load(module: str) -> ModuleType:
+    """Imports a module of this project by a name such as "tools.explain" or "models.bert"."""
+    return importlib.import_module(f"fp16gemm.{module}")
 
 
 def main(argv: list[str] | None = None) -> int:

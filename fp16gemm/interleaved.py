@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from .contraction import einsum
-from .dot import Arithmetic
+from .core.dot import Arithmetic
+from .core.einsum import einsum
 from .precision import Mode, PrecisionLike
 
 __all__ = [

@@ -16,10 +16,10 @@ from flax import linen as nn
 from flax.linen.dtypes import promote_dtype
 from jax.typing import DTypeLike
 
-from . import dot, layer_hooks
-from .contraction import einsum, spell_out
-from .custom_attention import held_to_the_mode
-from .precision import AUTO, PrecisionLike
+from .core import dot
+from .core.einsum import einsum, spell_out
+from .layers import hooks
+from .precision import AUTO, PrecisionLike, check_precision
 
 __all__ = [
     "Dense",
@@ -41,7 +41,7 @@ def __getattr__(name: str) -> Any:
 
 class _Checked:
     def __post_init__(self: Any) -> None:
-        layer_hooks.check_precision(self.precision)
+        check_precision(self.precision)
         for hook in "dot_general", "qkv_dot_general", "out_dot_general":
             if getattr(self, hook, True) is None:  # Flax's default would bypass the mode.
                 object.__setattr__(self, hook, dot.dot_general)
@@ -96,7 +96,7 @@ class Embed(_Checked, nn.Embed):
     precision: Any = None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        rows = layer_hooks.look_up(self.embedding, inputs)
+        rows = hooks.look_up(self.embedding, inputs)
         dtype = self.embedding.dtype if self.dtype is None else self.dtype
         return self.promote_dtype(rows, dtype=dtype, inexact=False)[0]  # type: ignore[return-value]
 
@@ -145,7 +145,7 @@ def dot_product_attention(
         attn_weights_value_einsum=attn_weights_value_einsum,
         **options,
     )
-    return layer_hooks.attend(
+    return hooks.attend(
         flax_attention,
         (query, key, value),
         precision,
@@ -164,7 +164,7 @@ class MultiHeadDotProductAttention(_Checked, nn.MultiHeadDotProductAttention):
     out_dot_general: Any = dot.dot_general
 
     def __post_init__(self) -> None:
-        held = held_to_the_mode(self.attention_fn, dot_product_attention, is_linen=True)
+        held = hooks.wrap_attention_fn(self.attention_fn, dot_product_attention, is_linen=True)
         object.__setattr__(self, "attention_fn", held)
         super().__post_init__()
 

@@ -16,11 +16,10 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
-from . import layer_hooks
-from .contraction import einsum
-from .custom_attention import held_to_the_mode
-from .dot import dot_general
-from .precision import PrecisionLike
+from .core.dot import dot_general
+from .core.einsum import einsum
+from .layers import hooks
+from .precision import PrecisionLike, check_precision
 
 __all__ = [
     "Einsum",
@@ -39,7 +38,7 @@ def __getattr__(name: str) -> Any:
 
 
 def _with_hooks(options: dict[str, Any], **hooks: Callable[..., jax.Array]) -> dict[str, Any]:
-    layer_hooks.check_precision(options.get("precision"))
+    check_precision(options.get("precision"))
     return options | {name: hook for name, hook in hooks.items() if options.get(name) is None}
 
 
@@ -72,12 +71,12 @@ class Embed(nnx.Embed):
     def __init__(
         self, num_embeddings: int, features: int, *, precision: PrecisionLike = None, **options: Any
     ) -> None:
-        layer_hooks.check_precision(precision)
+        check_precision(precision)
         super().__init__(num_embeddings, features, **options)
         self.precision = precision
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        rows = layer_hooks.look_up(self.embedding[...], inputs, out_sharding)
+        rows = hooks.look_up(self.embedding[...], inputs, out_sharding)
         return self.promote_dtype((rows,), dtype=self.dtype, inexact=False)[0]
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
@@ -118,7 +117,7 @@ def dot_product_attention(
     sow = None
     if module is not None:
         sow = functools.partial(module.sow, nnx.Intermediate, "attention_weights")
-    return layer_hooks.attend(
+    return hooks.attend(
         functools.partial(nnx.dot_product_attention, query, key, value, module=module, **options),
         (query, key, value),
         precision,
@@ -139,5 +138,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             out_dot_general=dot_general,
         )
         given = options["attention_fn"]
-        options["attention_fn"] = held_to_the_mode(given, dot_product_attention, is_linen=False)
+        options["attention_fn"] = hooks.wrap_attention_fn(
+            given, dot_product_attention, is_linen=False
+        )
         super().__init__(*args, **options)

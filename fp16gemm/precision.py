@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import enum
 import os
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
+
+from .names import normalize_name, unknown_name
 
 
 class Mode(enum.StrEnum):
@@ -57,24 +57,10 @@ ROLES = ("forward", "input_grad", "weight_grad")
 ModeLike: TypeAlias = str | lax.Precision | lax.DotAlgorithmPreset
 
 
-def normalize_name(name: str) -> str:
-    return name.strip().lower().replace("-", "_")
-
-
 def widen(x: ArrayLike) -> jax.Array:
     """`x` in at least fp32."""
     x = jnp.asarray(x)
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
-
-
-def unknown_name(
-    kind: str, name: str, valid: Iterable[str], also: Iterable[str] = ()
-) -> ValueError:
-    """An error that lists the valid names and suggests the nearest."""
-    valid = list(valid)
-    nearest = difflib.get_close_matches(normalize_name(name), [*valid, *also], n=1, cutoff=0.5)
-    hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
-    return ValueError(f"unknown {kind} {name!r}{hint}; choose from {', '.join(valid)}")
 
 
 def parse_mode(mode: ModeLike) -> Mode:
@@ -157,6 +143,12 @@ def is_unset(precision: Any) -> bool:
     return precision is None or (
         precision is lax.Precision.DEFAULT or precision is lax.DotAlgorithmPreset.DEFAULT
     )
+
+
+def check_precision(precision: PrecisionLike) -> None:
+    """Rejects a bad name where the layer is built, rather than where it is first called."""
+    if not is_unset(precision):
+        parse_policy(precision)
 
 
 # Unlike a global or a ContextVar, a user context is part of jit's cache key.

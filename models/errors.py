@@ -1,7 +1,8 @@
 """The error for mistakes that the user can mend."""
 
-import difflib
 from collections.abc import Iterable
+
+from fp16gemm.names import nearest_name
 
 
 class InputError(ValueError):
@@ -11,5 +12,5 @@ class InputError(ValueError):
 def nearest_hint(name: str, valid: Iterable[str]) -> str:
     """Suggest the valid name closest to `name`, or list them all if none is close."""
     names = list(valid)
-    nearest = difflib.get_close_matches(name, names, n=1)
-    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
+    nearest = nearest_name(name, names)
+    return f"did you mean {nearest!r}?" if nearest else f"choose from {', '.join(names)}"

@@ -13,12 +13,12 @@ from flax import traverse_util
 
 from fp16gemm.precision import PrecisionLike, resolve
 
-from .bert import Bert, BertConfig, BertForClassification, BertForMaskedLM
+from .data.tokenizer import Tokenizer
+from .encoders.bert import Bert, BertConfig, BertForClassification, BertForMaskedLM
+from .encoders.tensor_names import Tensors, current_name, match_tensors, to_tensors
 from .errors import InputError
-from .step import Model
 from .storage import new_folder, read_json, write_json
-from .tensor_names import Tensors, current_name, match_tensors, to_tensors
-from .tokenizer import Tokenizer
+from .training.step import Model
 
 __all__ = ["Pretrained", "load_pretrained", "save_pretrained"]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.experimental.custom_partitioning import custom_partitioning
 
-from fp16gemm import fusion
+from fp16gemm.core import fusion
 from tests.oracle import assert_close, normal
 
 

@@ -6,13 +6,14 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
+from fp16gemm.models.commands.bench import train
+from fp16gemm.models.training import step
 from jax import lax
 
-from fp16gemm import Mode, dot_product_attention, matmul, use_backend
+from fp16gemm import Mode, Policy, dot_product_attention, matmul, use_backend
 from fp16gemm.backends import choice, hopper
 from fp16gemm.backends.card import H100, card_for
-from fp16gemm.cli import load
-from fp16gemm.tools.bench import train
+from fp16gemm.models import bert
 
 needs_kernels = pytest.mark.skipif(
     (reason := hopper.refusal(None, card_for("cuda"))) is not None, reason=f"no kernels: {reason}"
@@ -58,9 +59,8 @@ def test_xlas_modes_add_nothing_to_a_bare_dot(precision, bare):
 )
 def test_bert_runs_on_the_kernels(monkeypatch, precision, length, attention_grad):
     monkeypatch.setattr(choice, "default_card", lambda: H100)
-    bert, step = load("models.bert"), load("models.step")
     config = bert.BertConfig(1000, 256, 1, 4, 512)
-    model = bert.BertForMaskedLM(config, bert.Policy(precision))
+    model = bert.BertForMaskedLM(config, Policy(precision))
     state = jax.eval_shape(lambda: step.init_state(model, step.OptimizerConfig(), 0))
     batch = train.random_batch(config, 16, length)
     text = for_cuda(step.make_train_step(model, step.OptimizerConfig()), state, batch)

@@ -11,8 +11,9 @@ from jax.experimental import pallas
 from jax.sharding import PartitionSpec as P
 
 import fp16gemm
-from fp16gemm import attention_ops, explain, use_precision, with_precision
+from fp16gemm import explain, use_precision, with_precision
 from fp16gemm.backends.card import H100
+from fp16gemm.ops import attention_ops
 from tests import stock_models
 from tests.fixtures import on_cpu  # noqa: F401
 from tests.stock_models import IDS, LAYERS, MATMULS, linen_loss, nnx_loss

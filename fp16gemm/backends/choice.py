@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import jax
 
-from ..precision import Mode, Policy, env_flag, normalize_name, unknown_name
-from . import cublas, emulate, exact, hopper, xla
+from ..names import normalize_name, unknown_name
+from ..precision import Mode, Policy, env_flag
+from . import cublas, emulate, hopper, tensor_core, xla
 from .card import Card, default_card
 
 
@@ -29,7 +30,10 @@ BACKENDS = {
     "hopper": Backend(hopper.refusal, hopper.dot),
     "cublas": Backend(cublas.refusal, cublas.dot),
     "emulate": Backend(lambda mode, card: None, emulate.dot),
-    **{f"emulate:{name}": Backend(core.refusal, core.dot) for name, core in exact.CORES.items()},
+    **{
+        f"emulate:{name}": Backend(core.refusal, core.dot)
+        for name, core in tensor_core.CORES.items()
+    },
 }
 # Fastest first. XLA's dots match our plain GEMM kernel wherever XLA has the mode.
 _PREFERENCE = ("xla", "hopper", "cublas", "emulate")

@@ -17,14 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 
 
-class Words(NamedTuple):
+class DropoutSeeds(NamedTuple):
     """For an array of shape (..., n): `rows` is (...) and `columns` is (n,), both int32."""
 
     rows: jax.Array
     columns: jax.Array
 
 
-def draw(key: jax.Array | None, rate: float, shape: Sequence[int]) -> Words | None:
+def draw(key: jax.Array | None, rate: float, shape: Sequence[int]) -> DropoutSeeds | None:
     """The words for an array of this shape, or None if nothing is dropped."""
     if not 0 <= rate <= 1:
         raise ValueError(f"dropout_rate must lie between 0 and 1; got {rate}")
@@ -34,7 +34,7 @@ def draw(key: jax.Array | None, rate: float, shape: Sequence[int]) -> Words | No
         raise ValueError(f"dropout_rate={rate} needs a key: pass dropout_rng")
     rows = math.prod(shape[:-1])
     words = jax.random.bits(key, (rows + shape[-1],), jnp.uint32).view(jnp.int32) | 1
-    return Words(words[:rows].reshape(shape[:-1]), words[rows:])
+    return DropoutSeeds(words[:rows].reshape(shape[:-1]), words[rows:])
 
 
 def threshold(rate: float) -> np.int32:
@@ -47,7 +47,7 @@ def gain(rate: float) -> float:
     return 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def apply(x: jax.Array, words: Words | None, rate: float) -> jax.Array:
+def apply(x: jax.Array, words: DropoutSeeds | None, rate: float) -> jax.Array:
     if words is None:
         return x
     rows = words.rows[..., None]

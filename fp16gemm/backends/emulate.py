@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ..precision import Mode
-from . import split, xla
+from . import fp16x3, xla
 from .gemm import DimensionNumbers, Gemm, as_gemm, pad_to, round_up
 
 # Hopper's tensor cores add this many products to the accumulator between roundings.
@@ -95,7 +95,7 @@ def dot(
         return xla.dot(lhs, rhs, dims, mode, dtype, out_sharding)
     if mode == Mode.FP16X3:
         fp16_dot = functools.partial(dot, mode=Mode.FP16_ACC32, dtype=jnp.float32, product=product)
-        return split.dot(split.in_chunks(fp16_dot), lhs, rhs, dims, dtype)
+        return fp16x3.dot(fp16x3.in_chunks(fp16_dot), lhs, rhs, dims, dtype)
     product = product or functools.partial(_fast_product, out_sharding=out_sharding)
     if mode == Mode.TF32X3:
         lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ..precision import Mode
-from . import split
+from . import fp16x3
 from .card import Card
 from .gemm import DimensionNumbers, Gemm
 
@@ -53,8 +53,8 @@ def dot(
     if mode == Mode.AUTO:
         return lax.dot_general(lhs, rhs, dims, None, None, out_sharding=out_sharding).astype(dtype)
     if mode == Mode.FP16X3:
-        products = split.in_chunks(lambda a, b, dims: dot(a, b, dims, Mode.FP16_ACC32, "float32"))
-        return split.dot(products, lhs, rhs, dims, dtype)
+        products = fp16x3.in_chunks(lambda a, b, dims: dot(a, b, dims, Mode.FP16_ACC32, "float32"))
+        return fp16x3.dot(products, lhs, rhs, dims, dtype)
     gemm = Gemm.of(lhs.shape, rhs.shape, dims)
     small = min(gemm.m, gemm.n, gemm.k) < 16 or gemm.m * gemm.n * gemm.k < 2**22
     # Asking for the operands' own dtype lets a GEMM round its result as it stores it. A small

@@ -10,8 +10,8 @@ from typing import Any
 from ..backends.card import default_card
 from ..backends.choice import route
 from ..backends.gemm import Gemm
-from ..matmuls import Site, sites
-from ..tracing import jaxpr_of
+from ..transform.rewrite import Site, sites
+from ..transform.tracing import jaxpr_of
 from .columns import align
 
 

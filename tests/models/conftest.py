@@ -8,10 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from fp16gemm.models.commands import train
 from jax.experimental.compilation_cache import compilation_cache
 from safetensors.numpy import load_file
-
-from models import trainer
 
 REPOSITORY = Path(__file__).parents[2]
 CONFIG = """
@@ -77,7 +76,7 @@ class Workshop:
         return [str(x) for x in ("--config", self.config, "--devices", 1, "--out", out, *flags)]
 
     def train(self, out, *flags, status=0):
-        assert trainer.main(self.flags(out, *flags)) == status
+        assert train.main(self.flags(out, *flags)) == status
         return Run(out)
 
     def start(self, out, *flags, devices=4):

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from fp16gemm.models.encoders.bert import BertConfig, BertForMaskedLM, Embeddings
 
 from fp16gemm import Policy, explain
-from models.bert import BertConfig, BertForMaskedLM, Embeddings
 from tests import oracle
 from tests.oracle import assert_close, in_fp32, value_and_grads
 

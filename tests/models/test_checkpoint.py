@@ -4,9 +4,8 @@ import os
 
 import numpy as np
 import pytest
-
-from models.checkpoint import Checkpoints
-from models.errors import InputError
+from fp16gemm.models.errors import InputError
+from fp16gemm.models.training.checkpoint import Checkpoints
 
 
 def state(step):

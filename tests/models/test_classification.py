@@ -1,12 +1,11 @@
 import pytest
-
-from models.classification import Classification
-from models.errors import InputError
-from models.labelled import LabelledTexts
-from models.settings import Settings
-from models.token_cache import tokenize
-from models.tokenizer import Tokenizer
-from models.vocabulary import SPECIAL_TOKENS
+from fp16gemm.models.data.labelled import LabelledTexts
+from fp16gemm.models.data.token_cache import tokenize
+from fp16gemm.models.data.tokenizer import Tokenizer
+from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
+from fp16gemm.models.errors import InputError
+from fp16gemm.models.tasks.classification import Classification
+from fp16gemm.models.training.settings import Settings
 
 TOKENIZER = Tokenizer.from_vocabulary([*SPECIAL_TOKENS, "a", "b"])
 PAD, _, CLS, SEP, _, A, B = range(7)

@@ -1,9 +1,8 @@
 import gzip
 
 import pytest
-
-from models.corpus import Corpus
-from models.errors import InputError
+from fp16gemm.models.data.corpus import Corpus
+from fp16gemm.models.errors import InputError
 
 
 def documents(*paths):

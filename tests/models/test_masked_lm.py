@@ -3,14 +3,13 @@ import math
 
 import numpy as np
 import pytest
-
-from models.errors import InputError
-from models.masked_lm import MaskedLM
-from models.settings import Settings
-from models.task import draw
-from models.token_cache import TokenStream
-from models.tokenizer import Tokenizer
-from models.vocabulary import SPECIAL_TOKENS
+from fp16gemm.models.data.token_cache import TokenStream
+from fp16gemm.models.data.tokenizer import Tokenizer
+from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
+from fp16gemm.models.errors import InputError
+from fp16gemm.models.tasks.masked_lm import MaskedLM
+from fp16gemm.models.tasks.task import draw
+from fp16gemm.models.training.settings import Settings
 
 PAD, _, CLS, SEP, MASK = range(5)
 SIZE = 5000

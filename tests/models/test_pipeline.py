@@ -2,8 +2,7 @@ import time
 
 import numpy as np
 import pytest
-
-from models.pipeline import Pipeline
+from fp16gemm.models.training.pipeline import Pipeline
 
 
 class Pending:

@@ -5,14 +5,13 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from fp16gemm.models.commands import fill_mask
+from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
+from fp16gemm.models.encoders.bert import Bert
+from fp16gemm.models.encoders.tensor_names import current_name
+from fp16gemm.models.errors import InputError
+from fp16gemm.models.pretrained import load_pretrained, save_pretrained
 from safetensors.numpy import load_file, save_file
-
-from models import fill_mask
-from models.bert import Bert
-from models.errors import InputError
-from models.pretrained import load_pretrained, save_pretrained
-from models.tensor_names import current_name
-from models.vocabulary import SPECIAL_TOKENS
 
 VOCABULARY = [*SPECIAL_TOKENS, *"abcdefg"]
 CONFIG = {

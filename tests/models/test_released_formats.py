@@ -4,9 +4,9 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from fp16gemm.models.commands import train
+from fp16gemm.models.pretrained import load_pretrained
 
-from models import trainer
-from models.pretrained import load_pretrained
 from tests.oracle import assert_close
 
 # Eight steps in true_fp16 with dropout, less the last checkpoint, so a resumed run repeats four.
@@ -23,10 +23,13 @@ def released(workshop, tmp_path):
 def test_a_checkpoint_resumes_to_the_result_that_its_release_got(released, tmp_path, capsys):
     losses, weights = released.column("loss"), released.weights
     flags = ["--resume", "--out", released.path, "--text", tmp_path / "text.txt", "--devices", 1]
-    assert trainer.main([*map(str, flags), "--cache-dir", str(tmp_path / "cache")]) == 0
+    assert train.main([*map(str, flags), "--cache-dir", str(tmp_path / "cache")]) == 0
     assert "step_4" in capsys.readouterr().out
     assert released.column("loss") == pytest.approx(losses, rel=1e-4)
-    assert_close(released.weights, weights, 1e-2)
+    # A softmax ignores the key's bias, so its gradient is rounding noise, which Adam scales up.
+    names = [name for name in weights if not name.endswith("key.bias")]
+    resumed, expected = ({name: run[name] for name in names} for run in (released.weights, weights))
+    assert_close(resumed, expected, 1e-2)
 
 
 def test_an_export_loads(released):

@@ -4,11 +4,11 @@ import signal
 import jax
 import numpy as np
 import pytest
+from fp16gemm.models.commands import train
+from fp16gemm.models.training.loop import Loop
 from safetensors.numpy import save_file
 
 from fp16gemm import LossScale
-from models import trainer
-from models.loop import Loop
 
 FP16 = ("--precision", "true_fp16")
 
@@ -57,7 +57,7 @@ def test_nothing_compiles_once_training_has_begun(workshop, tmp_path, monkeypatc
 def test_11_steps_a_kill_and_9_more_are_20_steps(stopped, unbroken, tmp_path, monkeypatch):
     assert unbroken.column("loss_scale")[11] not in (2**23, LossScale().scale)
     monkeypatch.chdir(tmp_path)
-    assert trainer.main(["--resume"]) == 0
+    assert train.main(["--resume"]) == 0
     assert_same_run(stopped, unbroken)
     assert not list(stopped.path.rglob(".partial-*"))
 
@@ -96,7 +96,7 @@ def test_what_cannot_go_on_exactly_is_refused(workshop, stopped, tmp_path, capsy
     }.items():
         workshop.train(stopped.path, "--resume", *flags, status=2)
         assert cause in capsys.readouterr().err
-    assert trainer.main(["--resume", "--out", str(tmp_path / "absent")]) == 2
+    assert train.main(["--resume", "--out", str(tmp_path / "absent")]) == 2
     assert "no run to resume" in capsys.readouterr().err
 
 

@@ -1,7 +1,6 @@
 import pytest
-
-from models.errors import InputError
-from models.settings import Settings, apply_values, load_settings, to_values
+from fp16gemm.models.errors import InputError
+from fp16gemm.models.training.settings import Settings, apply_values, load_settings, to_values
 
 
 def load(tmp_path, content, **flags):

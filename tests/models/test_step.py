@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import optax
 import pytest
+from fp16gemm.models.encoders.bert import BertConfig, BertForMaskedLM
+from fp16gemm.models.training.step import OptimizerConfig, init_state, make_train_step, summed_loss
 
 from fp16gemm import Policy
-from models.bert import BertConfig, BertForMaskedLM
-from models.step import OptimizerConfig, init_state, make_train_step, summed_loss
 from tests.oracle import assert_close, normal
 
 MODEL = BertForMaskedLM(BertConfig(50, 16, 1, 2, 32, 8, 2, 0.0, 0.0), Policy("fp16_acc32"))

@@ -1,8 +1,7 @@
 import pytest
-
-from models.errors import InputError
-from models.table import read_rows
-from models.textfile import TextFile
+from fp16gemm.models.data.table import read_rows
+from fp16gemm.models.data.textfile import TextFile
+from fp16gemm.models.errors import InputError
 
 ROWS = [("a cat", "animal"), ("red, sweet", "plant")]
 CSV = 'text,label\na cat,animal\n"red, sweet",plant\n'

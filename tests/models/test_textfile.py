@@ -1,10 +1,9 @@
 import gzip
 
 import pytest
-
-from models import textfile
-from models.errors import InputError
-from models.textfile import TextFile
+from fp16gemm.models.data import textfile
+from fp16gemm.models.data.textfile import TextFile
+from fp16gemm.models.errors import InputError
 
 TEXT = "Café crème, “naïve” façade\nsecond line\n"
 

@@ -2,11 +2,10 @@ import os
 
 import numpy as np
 import pytest
-
-from models.corpus import Corpus
-from models.token_cache import learn_tokenizer, tokenize
-from models.tokenizer import Tokenizer
-from models.vocabulary import SPECIAL_TOKENS, learn_vocabulary
+from fp16gemm.models.data.corpus import Corpus
+from fp16gemm.models.data.token_cache import learn_tokenizer, tokenize
+from fp16gemm.models.data.tokenizer import Tokenizer
+from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS, learn_vocabulary
 
 
 def test_the_most_frequent_pairs_merge_first():

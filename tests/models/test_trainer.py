@@ -4,13 +4,13 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from fp16gemm.models.commands import compare, train
+from fp16gemm.models.pretrained import load_pretrained
+from fp16gemm.models.training.devices import explaining_out_of_memory
+from fp16gemm.models.training.experiment import choose_precision
+from fp16gemm.models.training.run_folder import RunFolder
 
 import fp16gemm
-from models import compare, trainer
-from models.devices import explaining_out_of_memory
-from models.experiment import choose_precision
-from models.pretrained import load_pretrained
-from models.run_folder import RunFolder
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,7 @@ def test_bad_input_gets_one_line_before_anything_compiles(
     workshop, tmp_path, monkeypatch, capsys, flags, environment, cause
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(trainer, "Loop", lambda *_: pytest.fail("got as far as compiling"))
+    monkeypatch.setattr(train, "Loop", lambda *_: pytest.fail("got as far as compiling"))
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     (tmp_path / "empty.txt").touch()
@@ -130,7 +130,7 @@ def test_fine_tuning_a_finished_run(finished, workshop, tmp_path, capsys):
         f"--label-column kind --steps 150 --learning-rate 1e-2 --out {tmp_path}/run "
         f"--cache-dir {tmp_path}/cache"
     )
-    assert trainer.main(flags.split()) == 0
+    assert train.main(flags.split()) == 0
     assert "accuracy 100.00% (majority class 33.33%)" in capsys.readouterr().out
     assert load_pretrained(tmp_path / "run").labels == ("canine", "feline")
 

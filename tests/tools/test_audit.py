@@ -124,7 +124,7 @@ def test_sees_inside_jit_scan_cond_and_remat():
 
 
 def test_sees_inside_fused_operations(monkeypatch):
-    monkeypatch.setattr(fp16gemm.blocks, "kernels_allowed", lambda *_: True)
+    monkeypatch.setattr(fp16gemm.ops.blocks, "kernels_allowed", lambda *_: True)
     x, up, bias = np.float16(normal(128, 64)), normal(64, 64) / 8, np.zeros(64, np.float32)
 
     def loss(x, up, down):

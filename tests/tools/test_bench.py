@@ -4,9 +4,10 @@ import json
 import jax
 import jax.numpy as jnp
 import pytest
+from fp16gemm.models.commands.bench import command as bench
+from fp16gemm.models.commands.bench import train
 
-from fp16gemm.tools import bench
-from fp16gemm.tools.bench import timing, train
+from fp16gemm.tools.bench import timing
 from fp16gemm.tools.profile import profile
 
 

@@ -8,7 +8,8 @@ import fp16gemm
 from fp16gemm import Mode
 from fp16gemm.backends import choice, emulate
 from fp16gemm.backends.card import Card, default_card
-from fp16gemm.tools import checkup, doctor, probes
+from fp16gemm.tools.doctor import checkup, probes
+from fp16gemm.tools.doctor import command as doctor
 
 
 @pytest.fixture(autouse=True)

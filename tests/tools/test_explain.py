@@ -7,8 +7,9 @@ import pytest
 from flax import linen as stock_linen
 
 import fp16gemm
-from fp16gemm import attention_ops, blocks, explain, linen, matmul, nnx, use_backend, use_precision
+from fp16gemm import explain, linen, matmul, nnx, use_backend, use_precision
 from fp16gemm.backends.card import H100, Card
+from fp16gemm.ops import attention_ops, blocks
 from fp16gemm.tools import explain as explain_module
 from tests import stock_models
 

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...precision import Mode
-from ..split import LOW_SCALE
+from ..fp16x3 import LOW_SCALE
 from . import mosaic
 
 

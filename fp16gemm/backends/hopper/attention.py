@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import dropout
 from ..gemm import pad_to
+from ..specs import AttentionSpec, Masks
 from . import attention_short, mosaic
 from .attention_tiles import ROWS, Problem, Stage, Tuning, Walk, stage_barriers, where
-
-if TYPE_CHECKING:
-    from ...attention_ops import Attention, Masks
 
 # A power of two, so that scaling it rounds nothing and it cancels exactly against itself.
 _MASKED = -(2.0**100)
@@ -54,7 +52,7 @@ def _forward_kernel(
     op, (batch, head, block) = problem.op, _locate(problem, blocks)
     query, key, value, out = problem.heads_of([*operands, outputs[0]], batch, head)
     walk = Walk(problem, tuning, shared, shared["full"], batch, head, block, True, *masks)
-    dtype, scale = mosaic.accumulator_dtype(op.arithmetic.policy.forward), problem.log2_scale
+    dtype, scale = mosaic.accumulator_dtype(op.forward), problem.log2_scale
     # An fp16 accumulator could overflow on unnormalised weights, so it holds a running mean.
     normalized, out_shape = dtype == jnp.float16, (ROWS, problem.dim)
 
@@ -94,7 +92,7 @@ def _forward_kernel(
 
 
 def forward(
-    op: Attention, inputs: tuple[jax.Array, ...], masks: Masks
+    op: AttentionSpec, inputs: tuple[jax.Array, ...], masks: Masks
 ) -> tuple[jax.Array, jax.Array]:
     """The output, (batch, T, heads, dim), and log2 of the softmax's denominator."""
     problem, length = Problem.of(op, inputs), inputs[0].shape[1]
@@ -121,7 +119,7 @@ def forward(
 def _gradient_pass(walk: Walk, resident: list[Any], streamed: list[Any], grads: list[Any]) -> None:
     """The gradients of the resident tokens: the queries', or the keys' and the values'."""
     problem, op = walk.problem, walk.problem.op
-    score_dtype, dtype, _ = map(mosaic.accumulator_dtype, op.arithmetic.policy.modes)
+    score_dtype, dtype = map(mosaic.accumulator_dtype, (op.forward, op.backward))
 
     def visit(totals: Any, stage: Stage, _: None) -> None:
         def products(scores: Any, weight_grads: Any) -> tuple[jax.Array, jax.Array]:
@@ -203,7 +201,7 @@ def _long_backward(
 
 
 def backward(
-    op: Attention,
+    op: AttentionSpec,
     inputs: tuple[jax.Array, ...],
     masks: Masks,
     out: jax.Array,

@@ -118,7 +118,7 @@ def _kernel(problem: Problem, blocks: int, inputs: Any, outputs: Any, shared: An
     op, block = problem.op, lax.axis_index("block")
     tuning = Tuning(problem.queries // ROWS, problem.keys, _SLOTS)
     turns = mosaic.divide(problem.batch * op.heads - block + blocks - 1, blocks)[0]
-    score_dtype, dtype, _ = map(mosaic.accumulator_dtype, op.arithmetic.policy.modes)
+    score_dtype, dtype = map(mosaic.accumulator_dtype, (op.forward, op.backward))
 
     def head_at(turn: jax.Array) -> _Head:
         batch, head = mosaic.divide(block + turn * blocks, op.heads)

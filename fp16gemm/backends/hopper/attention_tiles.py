@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import dropout
 from ..gemm import pad_to, round_up
+from ..specs import AttentionSpec, Masks
 from . import mosaic
-
-if TYPE_CHECKING:
-    from ...attention_ops import Attention, Masks
 
 ROWS = 64
 
@@ -36,7 +34,7 @@ class Tuning(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    op: Attention
+    op: AttentionSpec
     batch: int
     queries: int  # Padded, like `keys`.
     keys: int
@@ -46,7 +44,7 @@ class Problem:
     dtype: Any
 
     @classmethod
-    def of(cls, op: Attention, inputs: tuple[jax.Array, ...]) -> Problem:
+    def of(cls, op: AttentionSpec, inputs: tuple[jax.Array, ...]) -> Problem:
         query, key, _ = jax.eval_shape(op.unpack, inputs)
         (batch, queries, _, dim), keys = query.shape, key.shape[1]
         padded = round_up(queries, ROWS), round_up(keys, ROWS)
@@ -158,7 +156,7 @@ class Walk:
         """The first streamed block and how many follow, less those that a causal mask hides."""
         problem, size = self.problem, self.tuning.block
         blocks = (problem.keys if self.rows_are_queries else problem.queries) // size
-        if not problem.op.causal or problem.op.rows_may_be_empty:
+        if problem.op.window != (None, 0) or problem.op.rows_may_be_empty:
             return 0, blocks
         rows = ROWS * self.tuning.warpgroups
         if self.rows_are_queries:
@@ -259,7 +257,7 @@ class Stage:
         walk = self.walk
         if "ids" in self.rows:
             yield self._along(0, "ids") == self._along(1, "ids")
-        if walk.problem.op.causal:
+        if walk.problem.op.window == (None, 0):
             yield self.positions(of_queries=False) <= self.positions(of_queries=True)
         if walk.dense_mask is not None:
             part = walk.of_head(walk.dense_mask).at[walk.tokens, pl.ds(self.column, walk.shape[1])]

@@ -105,7 +105,7 @@ def _blocks(x: jax.Array, per_core: int) -> int:
     return min(len(x) // ROWS, per_core * card_for("cuda").cores)
 
 
-def _arrays(inputs: Any, words: dropout.Words | None) -> dict[str, Any]:
+def _arrays(inputs: Any, words: dropout.DropoutSeeds | None) -> dict[str, Any]:
     x, residual, *vectors = inputs
     input_bias, scale, bias = (vector.astype(jnp.float32) for vector in vectors)
     return dict(x=x, residual=residual, input_bias=input_bias, scale=scale, bias=bias, words=words)
@@ -115,7 +115,9 @@ def _launch(kernel: Any, name: str, blocks: int, arrays: Any, out_type: Any) -> 
     return mosaic.launch(kernel, name, arrays, out_type, {}, grid=(blocks,), grid_names=("block",))
 
 
-def forward(inputs: Any, words: dropout.Words | None, epsilon: float, rate: float) -> jax.Array:
+def forward(
+    inputs: Any, words: dropout.DropoutSeeds | None, epsilon: float, rate: float
+) -> jax.Array:
     """`inputs` are x, the residual or None, the input's bias, the scale and the bias."""
     x = inputs[0]
     blocks = _blocks(x, _FORWARD_BLOCKS_PER_CORE)
@@ -126,7 +128,7 @@ def forward(inputs: Any, words: dropout.Words | None, epsilon: float, rate: floa
 
 def backward(
     inputs: Any,
-    words: dropout.Words | None,
+    words: dropout.DropoutSeeds | None,
     cotangents: tuple[jax.Array, ...],
     epsilon: float,
     rate: float,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ...precision import Mode
-from .. import split
+from .. import fp16x3
 from ..card import card_for
 from ..gemm import DimensionNumbers, Gemm, aligned, as_gemm, pad_to, round_up
 from . import mosaic
@@ -33,7 +33,7 @@ def dot(
     lhs: jax.Array, rhs: jax.Array, dims: DimensionNumbers, mode: Mode, dtype: DTypeLike
 ) -> jax.Array:
     if mode == Mode.FP16X3:
-        run = functools.partial(split.multiply, _three_products)
+        run = functools.partial(fp16x3.multiply, _three_products)
     else:
         stored = mode.dtype if dtype == mode.dtype else mosaic.accumulator_dtype(mode)
         run = functools.partial(_one_product, mode, stored)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from ...attention import dot_product_attention
 from ...backends.card import default_card
+from ...ops.attention import dot_product_attention
 from ...precision import Mode
 from .timing import Contender, Row, add_speedup, compile_and_measure, progress, race
 

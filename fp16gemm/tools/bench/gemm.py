@@ -18,7 +18,7 @@ from ...backends import use_backend
 from ...backends.card import default_card
 from ...backends.choice import Request, route
 from ...backends.gemm import Gemm
-from ...dot import dot_general
+from ...core.dot import dot_general
 from ...precision import Mode
 from . import pytorch
 from .timing import Contender, Row, progress, race

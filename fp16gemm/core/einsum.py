@@ -1,0 +1,140 @@
+"""`einsum` and `matmul`, as calls of `dot_general`.
+
+`jnp.einsum` swaps operands as it likes, which would swap a policy's two gradients. Here the later
+operand of each product stays on the right, as the weight.
+"""
+
+from __future__ import annotations
+
+import functools
+import string
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from ..precision import PrecisionLike
+from .dot import Arithmetic, canonical_sharding, dot_general
+
+
+class _Term(NamedTuple):
+    array: jax.Array
+    labels: str
+
+    def reduced_to(self, labels: str, dtype: DTypeLike) -> _Term:
+        """Takes diagonals, sums out other labels in `dtype` and transposes. None is a product."""
+        if labels == self.labels:
+            return self
+        sums = any(self.size(label) != 1 for label in self.labels if label not in labels)
+        array = self.array.astype(dtype) if sums else self.array
+        return _Term(jnp.einsum(f"{self.labels}->{labels}", array), labels)
+
+    def size(self, label: str) -> int:
+        return self.array.shape[self.labels.index(label)]
+
+
+def spell_out(subscripts: str, shapes: list[tuple[int, ...]]) -> tuple[list[str], str]:
+    """The labels of each operand and of the output, with no ellipsis and nothing implicit."""
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    spare = "".join(letter for letter in string.ascii_letters if letter not in subscripts)
+    given, spelled, widest = inputs.split(","), [], 0
+    for labels, shape in zip(given, shapes, strict=False):
+        hidden = max(len(shape) - len(labels.replace("...", "")), 0)
+        widest = max(widest, hidden)
+        spelled.append(labels.replace("...", spare[:hidden][::-1]))
+    if len(given) != len(shapes) or list(map(len, spelled)) != list(map(len, shapes)):
+        raise ValueError(f"subscripts {subscripts!r} do not fit operands of shapes {shapes}")
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    return spelled, output.replace("...", spare[:widest][::-1])
+
+
+def _multiply(
+    left: _Term, right: _Term, needed: str, output: str, sharding: Any, **options: Any
+) -> _Term:
+    def trimmed(term: _Term, other: _Term) -> _Term:
+        def stays(label: str) -> bool:
+            if label not in other.labels:
+                return label in needed
+            return term.size(label) != 1 or other.size(label) == 1  # Else it broadcasts.
+
+        labels = "".join(filter(stays, dict.fromkeys(term.labels)))
+        return term.reduced_to(labels, options["preferred_element_type"])
+
+    left = trimmed(left, right)
+    right = trimmed(right, left)
+    shared = [label for label in left.labels if label in right.labels]
+    batch = [label for label in shared if label in needed]
+    summed = [label for label in shared if label not in needed]
+    dims: Any = [
+        [[term.labels.index(label) for label in group] for term in (left, right)]
+        for group in (summed, batch)
+    ]
+    labels = "".join(batch + [label for label in left.labels + right.labels if label not in shared])
+    if sharding is not None:
+        mesh_axes = dict(zip(output, sharding.spec.partitions, strict=False))
+        sharding = sharding.update(
+            spec=sharding.spec.update(partitions=tuple(map(mesh_axes.get, labels)))
+        )
+    product = dot_general(left.array, right.array, dims, out_sharding=sharding, **options)
+    return _Term(product, labels)
+
+
+def einsum(
+    subscripts: str,
+    *operands: ArrayLike,
+    precision: PrecisionLike | Arithmetic = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`jnp.einsum` in a mode or a policy. In each product the later operand is the weight."""
+    if not isinstance(subscripts, str):
+        raise TypeError(f"einsum takes its subscripts as a string, such as 'ij,jk': {subscripts!r}")
+    arrays = [jnp.asarray(x) for x in operands]
+    if any(x.weak_type for x in arrays):  # As in jnp, a Python number takes the others' dtype.
+        arrays = [x.astype(jnp.result_type(*arrays)) if x.weak_type else x for x in arrays]
+    arithmetic = Arithmetic.of(precision, *arrays)
+    stock = functools.partial(jnp.einsum, subscripts, preferred_element_type=preferred_element_type)
+    if len(arrays) < 2:
+        return stock(*arrays, out_sharding=out_sharding)
+    shapes = [x.shape for x in arrays]
+    labels, output = spell_out(subscripts, shapes)
+    try:  # JAX checks the sizes, and names the result's dtype.
+        unsharded = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+        dtype = jax.eval_shape(stock, *unsharded).dtype
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"einsum {subscripts!r} of shapes {shapes}: {error}") from None
+    terms, sharding = list(map(_Term, arrays, labels)), canonical_sharding(out_sharding)
+    options = {"precision": arithmetic, "preferred_element_type": dtype}
+    path = [(0, 1)] if len(arrays) == 2 else jnp.einsum_path(subscripts, *arrays)[0]
+    for step in path:
+        group = [terms[i] for i in sorted(step)]
+        terms = [term for i, term in enumerate(terms) if i not in step]
+        product = group.pop(0)
+        while group:
+            right = group.pop(0)
+            needed = output + "".join(term.labels for term in terms + group)
+            product = _multiply(product, right, needed, output, sharding, **options)
+        terms.append(product)
+    return terms[0].reduced_to(output, dtype).array
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    precision: PrecisionLike | Arithmetic = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> jax.Array:
+    """`jnp.matmul` in a mode or a policy, for which `b` is the weight."""
+    a, b = jnp.asarray(a), jnp.asarray(b)
+    batches = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+    clash = any(i != j and 1 not in (i, j) for i, j in batches)
+    if clash or a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
+        raise ValueError(f"matmul cannot multiply shapes {a.shape} and {b.shape}")
+    rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
+    return einsum(
+        subscripts, a, b, precision=precision, preferred_element_type=preferred_element_type
+    )

@@ -1,0 +1,189 @@
+"""The JAX primitive behind every product that has a mode.
+
+A dot ties three arrays together: its result and its two operands. Each has a `Slot` that gives the
+mode of the GEMM which computes that array or its gradient. A transpose only swaps two slots, so
+derivatives of any order keep their modes. The back end is chosen at lowering, when the platform
+is known.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from ..backends.card import card_for
+from ..backends.choice import BACKENDS, Request, route
+from ..backends.gemm import Axes, DimensionNumbers, free_axes
+from ..backends.sharded import lower_per_shard, may_sum_across_devices, unreduced_product
+from ..precision import Mode
+
+
+class Slot(NamedTuple):
+    role: str
+    mode: Mode
+
+
+dot_p = Primitive("fp16gemm_dot")
+dot_p.def_impl(functools.partial(xla.apply_primitive, dot_p))
+
+
+def _vary(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    if not axes:
+        return x
+    # The gradient of this cast is a sum across devices, which must not be done in 16 bits.
+    is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    wide = x.astype(jnp.float32) if is_narrow else x
+    return lax.pcast(wide, axes, to="varying").astype(x.dtype)
+
+
+def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """Under `shard_map`, makes every array vary over each mesh axis that any of them does."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*varying)
+    return [_vary(x, tuple(union - own)) for x, own in zip(arrays, varying, strict=True)]
+
+
+def bind_dot(lhs: jax.Array, rhs: jax.Array, *, out_sharding: Any, **params: Any) -> jax.Array:
+    if out_sharding is None or not out_sharding.spec.unreduced:
+        return dot_p.bind(lhs, rhs, out_sharding=out_sharding, **params)
+
+    def local(*shards: jax.Array) -> jax.Array:
+        return dot_p.bind(*vary_alike(*shards), out_sharding=None, **params)
+
+    out = _abstract_eval(jax.typeof(lhs), jax.typeof(rhs), out_sharding=out_sharding, **params)
+    return unreduced_product(local, params["dims"], out, lhs, rhs)
+
+
+def _abstract_eval(
+    lhs: Any, rhs: Any, *, dims: DimensionNumbers, dtype: np.dtype, out_sharding: Any, **_: Any
+) -> Any:
+    # Naming an algorithm lifts lax's rule against a result narrower than the operands.
+    return lax.dot_general_p.abstract_eval(
+        lhs,
+        rhs,
+        dimension_numbers=dims,
+        precision=lax.DotAlgorithmPreset.F32_F32_F32,
+        preferred_element_type=dtype,
+        out_sharding=out_sharding,
+    )[0]
+
+
+dot_p.def_abstract_eval(_abstract_eval)
+
+
+def _is_made_of_xla_dots(backend: str, mode: Mode) -> bool:
+    """Whether XLA can partition the product by itself. It cannot a kernel, or a loop over K."""
+    return backend in ("xla", "emulate") and mode not in (Mode.TRUE_FP16, Mode.FP16X3)
+
+
+def _lower(
+    platform: str,
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    dims: DimensionNumbers,
+    dtype: np.dtype,
+    out_sharding: Any,
+    slots: tuple[Slot, Slot, Slot],
+    request: Request,
+    source: str,
+) -> Any:
+    backend, mode, _ = route(slots[0].mode, request, card_for(platform))
+    dot = BACKENDS[backend].dot
+    if not _is_made_of_xla_dots(backend, mode):
+        return lower_per_shard(
+            lambda a, b, to: dot(a, b, dims, mode, to, None), dims, ctx, *operands
+        )
+    # XLA sums across devices in the dtype of the dot's result.
+    wide = jnp.promote_types(dtype, jnp.float32) if may_sum_across_devices(dims, ctx) else dtype
+
+    def whole(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        return dot(lhs, rhs, dims, mode, wide, out_sharding).astype(dtype)
+
+    return mlir.lower_fun(whole, multiple_results=False)(ctx, *operands)
+
+
+mlir.register_lowering(dot_p, functools.partial(_lower, "this device"))
+mlir.register_lowering(dot_p, functools.partial(_lower, "cpu"), platform="cpu")
+mlir.register_lowering(dot_p, functools.partial(_lower, "cuda"), platform="cuda")
+
+
+def _transpose(
+    side: int,
+    cotangent: jax.Array,
+    *operands: Any,
+    dims: DimensionNumbers,
+    slots: tuple[Slot, Slot, Slot],
+    **params: Any,
+) -> jax.Array:
+    """The gradient of the operand on `side`: 0 is the left one, 1 the right."""
+    target, other = operands[side].aval, operands[1 - side]
+    target_sum, target_batch = dims[0][side], dims[1][side]
+    other_sum, other_batch = dims[0][1 - side], dims[1][1 - side]
+    target_free = free_axes(target.ndim, target_sum, target_batch)
+    other_free = free_axes(other.ndim, other_sum, other_batch)
+    # The target's summed axes, in the order in which the other operand holds them.
+    target_sum = tuple(axis for _, axis in sorted(zip(other_sum, target_sum, strict=True)))
+
+    start = len(target_batch) + (len(target_free) if side == 0 else 0)
+    shared = tuple(range(start, start + len(other_free)))
+    factors = [
+        (cotangent, shared, tuple(range(len(target_batch))), slots[0], target_free),
+        (other, other_free, other_batch, slots[2 - side], target_sum),
+    ]
+    if target_sum < target_free:  # This order needs no transpose of the result.
+        factors.reverse()
+    arrays, summed, batch, operand_slots, kept = zip(*factors, strict=True)
+    axes = target_batch + kept[0] + kept[1]
+
+    sharding = target.sharding
+    spec = sharding.spec.update(partitions=tuple(sharding.spec.partitions[axis] for axis in axes))
+    params["out_sharding"] = sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
+    params["dtype"] = target.dtype
+    params["slots"] = (slots[1 + side], *operand_slots)
+    gradient = bind_dot(*arrays, dims=(summed, batch), **params)
+    return lax.transpose(gradient, tuple(map(int, np.argsort(axes))))
+
+
+ad.defbilinear(dot_p, functools.partial(_transpose, 0), functools.partial(_transpose, 1))
+
+
+def _batch(
+    axis_data: Any,
+    operands: tuple[jax.Array, jax.Array],
+    mapped: tuple[int | None, int | None],
+    *,
+    dims: DimensionNumbers,
+    out_sharding: Any,
+    **params: Any,
+) -> tuple[jax.Array, int | None]:
+    def shifted(axes: tuple[Axes, Axes]) -> tuple[Axes, Axes]:
+        left, right = (
+            tuple(axis + (new is not None and axis >= new) for axis in own)
+            for own, new in zip(axes, mapped, strict=True)
+        )
+        return left, right
+
+    summed, batch = map(shifted, dims)
+    position = None
+    if mapped[0] is not None and mapped[1] is not None:
+        batch, position = ((mapped[0], *batch[0]), (mapped[1], *batch[1])), 0
+    elif mapped != (None, None):
+        free = [(i, a) for i in (0, 1) for a in free_axes(operands[i].ndim, summed[i], batch[i])]
+        position = len(batch[0]) + [axis == mapped[i] for i, axis in free].index(True)
+    if out_sharding is not None and position is not None:
+        partitions = [*out_sharding.spec.partitions]
+        partitions += [None] * (position - len(partitions))
+        partitions.insert(position, axis_data.explicit_mesh_axis)
+        out_sharding = out_sharding.update(spec=out_sharding.spec.update(partitions=partitions))
+    out = bind_dot(*operands, dims=(summed, batch), out_sharding=out_sharding, **params)
+    return out, position
+
+
+batching.fancy_primitive_batchers[dot_p] = _batch

@@ -1,0 +1,1 @@
+"""`audit`: each GEMM's error and range, measured on a real call."""

@@ -1,0 +1,1 @@
+"""`fp16gemm doctor`: what each mode really computes on this machine."""

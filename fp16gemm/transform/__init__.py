@@ -1,0 +1,1 @@
+"""Finds the matmuls in any JAX function, and rewrites them."""

@@ -1,0 +1,198 @@
+"""Finds every float matmul in a jaxpr, at any depth, and lets a visitor replace its equation.
+
+This is the one place that knows the names of JAX's higher-order primitives and their parameters.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+
+from ..backends.gemm import DimensionNumbers
+from ..core.fusion import fused_p
+from ..core.primitive import dot_p
+from ..core.remat import SeeingOurDots
+from . import tracing
+from .scopes import TOP, Place
+
+# What these compute is their jaxprs, so rewriting those is enough. Any other primitive that holds
+# a matmul, such as a Pallas kernel, is sealed.
+_TRANSPARENT = re.compile(
+    r"jit|scan|while|cond|remat2|checkpoint|shard_map|(closed_|core_)?call|eval_jaxpr"
+    r"|custom_(jvp|vjp)_call|custom_linear_solve|fp16gemm_fused"
+)
+_OTHER_PRODUCTS = re.compile(r"dot|matmul|(^|_|wg)mma$|^conv_general")
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """One matmul: an equation of `dot_p`, of `lax.dot_general_p`, or a sealed one."""
+
+    eqn: JaxprEqn
+    place: Place
+
+    @property
+    def is_ours(self) -> bool:
+        return self.eqn.primitive is dot_p
+
+    @property
+    def is_sealed(self) -> bool:
+        return self.eqn.primitive not in (dot_p, lax.dot_general_p)
+
+    @property
+    def dims(self) -> DimensionNumbers:
+        return self.eqn.params["dims" if self.is_ours else "dimension_numbers"]
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """Which of a layer's GEMMs give this result, its left gradient and its right one."""
+        if self.is_ours:
+            return tuple(slot.role for slot in self.eqn.params["slots"])
+        if self.is_sealed:
+            return ("gradient" if self.place.backward else "forward",)
+        (summed, _), (batch, _) = self.dims
+        # A batched product is taken for one of attention's, which have no weight.
+        left, right = "input_grad", "input_grad" if batch else "weight_grad"
+        if self.place.operands_swapped:
+            left, right = right, left
+        if not self.place.backward:
+            return "forward", left, right
+        # JAX puts the cotangent first. Its last axes are the right operand's, and the gradient of
+        # the left operand sums over them.
+        is_left = self.eqn.invars[0].aval.ndim - 1 in summed  # type: ignore[attr-defined]
+        return (left, "forward", right) if is_left else (right, "forward", left)
+
+    @property
+    def is_only_in_twin(self) -> bool:
+        """The plain twin of a backward kernel redoes the forward pass. The kernel has it saved."""
+        stage = self.place.fused and self.place.fused[1]
+        return stage == "backward" and self.roles[0] == "forward"
+
+    def calling(self, function: Callable[..., jax.Array]) -> JaxprEqn:
+        """An equation that computes this one's result as `function(lhs, rhs)`."""
+        with self.eqn.ctx.manager:
+            traced = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in self.eqn.invars))
+        (call,) = traced.eqns
+        return self.eqn.replace(primitive=call.primitive, params=call.params, effects=call.effects)
+
+
+# Returns the equation to use in the site's stead, or None to keep it.
+Visitor: TypeAlias = Callable[[Site], JaxprEqn | None]
+
+
+def _is_real_product(eqn: JaxprEqn) -> bool:
+    dtypes = [getattr(v.aval, "dtype", bool) for v in eqn.invars]
+    has_complex = any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes)
+    return not has_complex and any(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+
+
+def _holds_matmul(eqn: JaxprEqn) -> bool:
+    if _OTHER_PRODUCTS.search(eqn.primitive.name):
+        return _is_real_product(eqn)
+    inner = list(jaxprs_in_params(eqn.params))
+    if expand := getattr(eqn.params.get("_prim"), "expand", None):  # A hijax primitive.
+        inner.append(jax.make_jaxpr(expand)(*eqn.params["_prim"].in_avals).jaxpr)
+    return any(_holds_matmul(eqn) for jaxpr in inner for eqn in jaxpr.eqns)
+
+
+class Rewriter:
+    """Applies a visitor to a jaxpr, and later to the custom derivatives that JAX asks it for."""
+
+    def __init__(self, visit: Visitor) -> None:
+        self._visit = visit
+        # jit knows a program by its jaxpr's identity, so the same one must give the same result.
+        self._done: Any = weakref.WeakKeyDictionary()
+
+    def __call__(self, jaxpr: Any, place: Place = TOP) -> Any:
+        done = self._done.setdefault(jaxpr, {})
+        if place not in done:
+            new = self._rewrite(jaxpr, place)
+            done[place] = None if new is jaxpr else new  # A value must not keep its key alive.
+        return done[place] or jaxpr
+
+    def evaluate(self, jaxpr: ClosedJaxpr, inputs: list[Any], place: Place = TOP) -> Any:
+        return jaxpr_as_fun(self(jaxpr, place))(*inputs)
+
+    def _rewrite(self, jaxpr: Any, place: Place) -> Any:
+        if not isinstance(jaxpr, Jaxpr):  # Before JAX 0.11, a ClosedJaxpr wraps a Jaxpr.
+            inner = self._rewrite(jaxpr.jaxpr, place)
+            return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
+        eqns, effects = [], set(jaxpr.effects)
+        for old in jaxpr.eqns:
+            eqns.append(self._equation(old, place))
+            effects |= set(eqns[-1].effects) - set(old.effects)
+        if all(new is old for new, old in zip(eqns, jaxpr.eqns, strict=True)):
+            return jaxpr
+        return jaxpr.replace(eqns=eqns, effects=effects)
+
+    def _equation(self, eqn: JaxprEqn, outer: Place) -> JaxprEqn:
+        if not _TRANSPARENT.fullmatch(eqn.primitive.name):
+            return (_holds_matmul(eqn) and self._visit(Site(eqn, outer.enter(eqn)))) or eqn
+        place, effects = outer.enter(eqn), set(eqn.effects)
+
+        def rewritten(value: Any) -> Any:
+            if isinstance(value, Jaxpr | ClosedJaxpr):
+                new = self(value, place)
+                effects.update(set(new.effects) - set(value.effects))
+                return new
+            if isinstance(value, tuple):  # cond's branches, or a linear solve's functions.
+                items = list(map(rewritten, value))
+                if any(new is not old for new, old in zip(items, value, strict=True)):
+                    return getattr(type(value), "_make", tuple)(items)
+            return value
+
+        changes = {k: new for k, old in eqn.params.items() if (new := rewritten(old)) is not old}
+        if changes and eqn.primitive is fused_p:
+            old, new = (sites(params["twin"]) for params in (eqn.params, changes))
+            if all(a.eqn is b.eqn for a, b in zip(old, new, strict=False)) and len(old) == len(new):
+                return eqn
+            changes["stage"] = "plain"  # Its kernels would not follow the twin.
+        if changes and eqn.params.get("policy") is not None:
+            changes["policy"] = SeeingOurDots(eqn.params["policy"])
+        changes |= self._derivative_rules(eqn, place)
+        return eqn.replace(params=eqn.params | changes, effects=effects) if changes else eqn
+
+    def _derivative_rules(self, eqn: JaxprEqn, place: Place) -> dict[str, Any]:
+        """Custom derivatives are traced only when needed, so their rewriting waits too."""
+
+        def traced_later(rule: Any, *args: Any) -> Any:
+            jaxpr, *rest = rule.call_wrapped(*args)
+            return self(jaxpr, place), *rest
+
+        def backward(rule: Any, *args: Any) -> Any:
+            inside = dataclasses.replace(place, backward=True)
+            evaluate = functools.partial(self.evaluate, place=inside)
+            return tracing.run_pure(rule.call_wrapped, args, evaluate)
+
+        wrappers: dict[str, Any] = {
+            "custom_jvp_call": {"jvp_jaxpr_fun": traced_later},
+            "custom_vjp_call": {"fwd_jaxpr_thunk": traced_later, "bwd": backward},
+        }
+        return {
+            name: linear_util.wrap_init(
+                functools.partial(wrapper, eqn.params[name]), debug_info=eqn.params[name].debug_info
+            )
+            for name, wrapper in wrappers.get(eqn.primitive.name, {}).items()
+        }
+
+
+def sites(jaxpr: Any, place: Place = TOP) -> list[Site]:
+    """Every float matmul of a jaxpr, in order."""
+    found = []
+    for eqn in jaxpr.eqns:
+        if _TRANSPARENT.fullmatch(eqn.primitive.name):
+            for inner in jaxprs_in_params(eqn.params):
+                found += sites(inner, place.enter(eqn))
+        elif _holds_matmul(eqn):
+            found.append(Site(eqn, place.enter(eqn)))
+    return found

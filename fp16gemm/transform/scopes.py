@@ -1,0 +1,91 @@
+"""Where an equation is in a program, read from JAX's name stacks."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from ..core.dot import AUTO_SCOPE
+from ..core.fusion import fused_p
+from .tracing import PATH_SCOPE
+
+_RECOMPUTED = "rematted_computation"
+
+
+def _is_transform(entry: Any) -> bool:
+    return type(entry).__name__ == "Transform"
+
+
+def _is_subscripts(scope: str) -> bool:
+    """`jnp.einsum` opens a scope named for its subscripts."""
+    return "," in scope or "->" in scope
+
+
+def _without_echo(stack: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Some transposes record their scopes twice, as in ``transpose(jvp(a))/jvp(a)``."""
+    for start, entry in enumerate(stack, start=1):
+        if _is_transform(entry) and entry.name == "transpose":
+            rest = stack[start:]
+            for size in range(len(rest) // 2, 1, -1):
+                if rest[:size] == rest[size : 2 * size]:
+                    return stack[:start] + rest[size:]
+    return stack
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    scopes: tuple[str, ...] = ()
+    backward: bool = False
+    repeats: int = 1  # The product of the lengths of the scans around it.
+    fused: tuple[str, str] | None = None  # The back end and stage of the kernels around it.
+
+    def enter(self, eqn: JaxprEqn) -> Place:
+        """The place of an equation of a jaxpr that is here, and of what that equation holds."""
+        scopes, backward = list(self.scopes), self.backward
+        for entry in _without_echo(eqn.source_info.name_stack.stack):
+            if _is_transform(entry):
+                backward |= entry.name == "transpose"
+            elif entry.name == _RECOMPUTED:
+                backward = False
+            else:
+                scopes.append(entry.name)
+        repeats = self.repeats * (eqn.params["length"] if eqn.primitive.name == "scan" else 1)
+        fused = self.fused
+        if eqn.primitive is fused_p and eqn.params["stage"] in ("forward", "backward"):
+            fused = eqn.params["op"].backend, eqn.params["stage"]
+        return Place(tuple(scopes), backward, repeats, fused)
+
+    @property
+    def path(self) -> str:
+        """The modules and named scopes around it, such as ``Model/layer_0/attention/query``."""
+        scopes = list(self.scopes)
+        if labels := [i for i, scope in enumerate(scopes) if scope.startswith(PATH_SCOPE)]:
+            # An NNX label is a whole path, so the innermost says it all.
+            scopes[labels[0] : labels[-1] + 1] = [scopes[labels[-1]].removeprefix(PATH_SCOPE)]
+        parts: list[str] = []
+        for scope in scopes:
+            # Linen opens `name.method` when a module calls a method of its own.
+            is_own_method = parts and scope.startswith(parts[-1].partition(".")[0] + ".")
+            is_jaxs = scope == "checkpoint" or _is_subscripts(scope)
+            if not (is_own_method or is_jaxs or scope.startswith(AUTO_SCOPE)):
+                parts.append(scope)
+        return "/".join(parts)
+
+    @property
+    def auto_source(self) -> str | None:
+        """If fp16gemm left this place to JAX, where the mode `auto` came from."""
+        marks = (s.removeprefix(AUTO_SCOPE) for s in self.scopes if s.startswith(AUTO_SCOPE))
+        return next(marks, None)
+
+    @property
+    def operands_swapped(self) -> bool:
+        """Whether `jnp.einsum` put its second operand on the left, as it does for most orders."""
+        inputs, arrow, output = "".join(self.scopes[-1:]).replace(" ", "").partition("->")
+        if not arrow or inputs.count(",") != 1:
+            return False
+        return output != "".join(label for label in inputs if label in output)
+
+
+TOP = Place()

@@ -1,0 +1,1 @@
+"""`fp16gemm bench train`: whole training steps, beside their peers."""

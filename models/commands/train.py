@@ -1,0 +1,182 @@
+"""Train BERT in a chosen matmul precision: as a masked language model, or as a classifier."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import logging
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ..data.token_cache import cache_root
+from ..errors import InputError
+from ..training.checkpoint import Checkpoint
+from ..training.devices import (
+    add_cluster_flags,
+    cache_compilations,
+    explaining_out_of_memory,
+    from_all_processes,
+    join_cluster,
+)
+from ..training.diagnostics import audit_step, profile_step
+from ..training.experiment import Experiment, choose_precision, describe_backend, dtypes_for
+from ..training.loop import Loop, Stopped, number
+from ..training.run_folder import RunFolder, fresh_folder_name, latest_run, tensorboard_writer_type
+from ..training.settings import (
+    Settings,
+    add_flags,
+    apply_values,
+    given_flags,
+    load_settings,
+    to_values,
+)
+from .console import Parser, run_command
+
+log = logging.getLogger(__name__)
+
+# With any of these changed, a checkpoint's step would no longer say where the run is.
+_FIXED_ON_RESUME = ("task", "seed", "batch_size", "seq_len", "held_out", "model", "init_from")
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("train", __doc__)
+    add_flags(parser)
+    add_folder_flags(parser)
+    parser.add_argument("--profile", action="store_true", help="show where a step's time goes")
+    parser.add_argument("--audit", action="store_true", help="show each GEMM's error and range")
+    add_cluster_flags(parser)
+    return run_command(parser, argv, _command)
+
+
+def add_folder_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", help="the folder to write (default: under runs/)")
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--resume", action="store_true", help="go on from the newest checkpoint")
+    group.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+
+
+def _command(arguments: argparse.Namespace) -> int:
+    join_cluster(arguments)
+    out = Path(arguments.out) if arguments.out else latest_run() if arguments.resume else None
+    try:
+        summary = train(
+            given_flags(arguments),
+            out,
+            resume=arguments.resume,
+            overwrite=arguments.overwrite,
+            profile=arguments.profile,
+            audit=arguments.audit,
+        )
+    except Stopped as stop:
+        return stop.exit_status
+    if arguments.json and jax.process_index() == 0:
+        print(json.dumps(summary))
+    return 0
+
+
+def train(
+    flags: Mapping[str, Any],
+    out: Path | None,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    profile: bool = False,
+    audit: bool = False,
+) -> dict[str, Any]:
+    """Run to the end and return the summary. Bad input leaves `out` as it was."""
+    folder = RunFolder(out) if out else None
+    checkpoint = None
+    if folder and resume:
+        settings, checkpoint = _resumed(flags, folder)
+    else:
+        settings = load_settings(flags)
+    if settings.tensorboard:
+        tensorboard_writer_type()
+
+    policy, source = choose_precision(
+        settings.precision, checkpoint.record["precision"] if checkpoint else None
+    )
+    if source == "the argument":
+        config = "the run being resumed" if resume else "the config"
+        source = "--precision" if "precision" in flags else config
+    if folder and not checkpoint:
+        folder.check_free(replace_run=resume or overwrite)
+
+    cache_compilations(cache_root(settings.cache_dir))
+    with dtypes_for(policy), explaining_out_of_memory(), contextlib.ExitStack() as stack:
+        log.info("precision: %s (from %s), back end: %s", policy, source, describe_backend(policy))
+        experiment = Experiment(settings, policy, checkpoint)
+        loop = Loop(experiment)
+        folder = folder or _default_folder(flags, settings, str(policy))
+        from_all_processes(0)  # all have looked at the folder before process 0 changes it
+        if jax.process_index() == 0:
+            stack.enter_context(folder.claimed())
+            if overwrite:
+                folder.clear()
+            elif not resume:
+                folder.check_free()  # again: another run may have come and gone meanwhile
+            folder.rewind(experiment.first_step, to_values(settings))
+        if audit:
+            log.info("%s", audit_step(experiment, loop))
+        if profile:
+            log.info("%s", profile_step(loop, folder.path / "profile"))
+        try:
+            summary = loop.run(folder)
+        except Stopped:
+            where = shlex.quote(str(folder.path))
+            log.info("saved step %d; go on with --resume --out %s", int(loop.state.step), where)
+            raise
+    _report(summary)
+    return summary
+
+
+def _resumed(flags: Mapping[str, Any], folder: RunFolder) -> tuple[Settings, Checkpoint | None]:
+    checkpoint = folder.checkpoints.newest()
+    values = checkpoint.record["settings"] if checkpoint else folder.saved_settings()
+    if values is None and not flags:
+        raise InputError(f"{folder.path} holds no run to resume")
+    saved = None if values is None else apply_values(Settings(), values, str(folder.path))
+    settings = load_settings(flags, saved)
+    if not (checkpoint and values):
+        log.warning("%s has no checkpoint yet, so the run starts at its first step", folder.path)
+        return settings, None
+
+    log.info("resuming from %s", checkpoint.path)
+    now = to_values(settings)
+    for key in (field.name for field in dataclasses.fields(Settings)):
+        if (new := now.get(key)) == (old := values.get(key)):
+            continue
+        if key in _FIXED_ON_RESUME:
+            raise InputError(f"--resume cannot change {key} from {old} to {new}; start a new run")
+        log.info("%s changes from %s to %s", key, old, new)
+    return settings, checkpoint
+
+
+def _default_folder(flags: Mapping[str, Any], settings: Settings, precision: str) -> RunFolder:
+    model = Path(settings.init_from).name if settings.init_from else None
+    name = f"{model or Path(flags.get('config', 'tiny')).stem}-{precision}"
+    return RunFolder(fresh_folder_name(folder_name(name)))
+
+
+def folder_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text)
+
+
+def _report(summary: dict[str, Any]) -> None:
+    loss = f"held-out loss {number(summary['eval_loss'])}"
+    if "accuracy" in summary:
+        accuracy, majority = 100 * summary["accuracy"], 100 * summary["majority_accuracy"]
+        log.info("accuracy %.2f%% (majority class %.2f%%), %s", accuracy, majority, loss)
+    else:
+        log.info("%s (unigram baseline %.3f)", loss, summary["unigram_loss"])
+    if summary["step_ms"]:
+        speed = f"{summary['step_ms']:.1f} ms a step, {summary['tokens_per_s']:,.0f} tokens/s"
+        log.info("%s, %d of %d steps skipped", speed, summary["skipped"], summary["steps"])
+    if summary["skipped"] == summary["steps"]:
+        log.warning("the gradients overflowed in every step, so the weights have not changed")
+    log.info("wrote %s", summary["out"])

@@ -1,0 +1,167 @@
+"""Tokenizes a corpus once, in bounded memory, into files that later runs memory-map."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+import filelock
+import numpy as np
+
+from ..errors import InputError
+from ..progress import progress_bar
+from ..storage import new_folder, read_json, remove_leftovers, write_json
+from .corpus import Piece
+from .tokenizer import Tokenizer
+from .vocabulary import learn_vocabulary
+
+log = logging.getLogger(__name__)
+
+# Part of every entry's key: raise it when the files, the readers or the vocabulary change.
+_FORMAT_VERSION = 1
+_BATCH_CHARACTERS = 2**19
+
+
+class Documents(Protocol):
+    def identity(self) -> object: ...
+    def pieces(self) -> Iterator[Piece]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenStream:
+    """Every document's tokens end to end, each followed by `[SEP] [CLS]`."""
+
+    tokens: np.ndarray
+    ends: np.ndarray  # where each document's [SEP] is
+    counts: np.ndarray  # of each token id, separators left out
+    digest: str
+
+
+def cache_root(chosen: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fp16gemm"
+    return Path(chosen) if chosen else default
+
+
+def learn_tokenizer(documents: Documents, size: int, root: Path) -> Tokenizer:
+    def build(folder: Path) -> dict[str, object]:
+        texts = (piece.text for piece in _with_progress(documents.pieces(), "vocabulary"))
+        return {"vocabulary": learn_vocabulary(texts, size)}
+
+    folder = _entry(root / "vocabularies", [documents.identity(), size], build)
+    return Tokenizer.from_vocabulary(read_json(folder / "entry.json")["vocabulary"])
+
+
+def tokenize(documents: Documents, tokenizer: Tokenizer, root: Path) -> TokenStream:
+    dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
+    key = [documents.identity(), tokenizer.definition]
+    folder = _entry(root / "tokens", key, lambda new: _write(new, documents, tokenizer, dtype))
+    entry = read_json(folder / "entry.json")
+    counts = np.array(entry["counts"])
+    if unknown := counts[tokenizer.unknown_id]:
+        message = "%d of %d tokens are outside the vocabulary and become [UNK]"
+        log.warning(message, unknown, counts.sum())
+    return TokenStream(
+        tokens=np.memmap(folder / "tokens.bin", dtype, "r"),
+        ends=np.memmap(folder / "ends.bin", "<i8", "r"),
+        counts=counts,
+        digest=entry["digest"],
+    )
+
+
+def _write(
+    folder: Path, documents: Documents, tokenizer: Tokenizer, dtype: np.dtype
+) -> dict[str, object]:
+    separator = [tokenizer.sep_id, tokenizer.cls_id]
+    counts = np.zeros(tokenizer.size, np.int64)
+    digest = hashlib.sha256()
+    length = 0
+    with (folder / "tokens.bin").open("wb") as tokens, (folder / "ends.bin").open("wb") as ends:
+        for pieces in _batched(_with_progress(documents.pieces(), "tokenizing")):
+            encoded = tokenizer.encode([piece.text for piece in pieces])
+            offsets = []
+            for piece, ids in zip(pieces, encoded, strict=True):
+                if piece.ends_document:
+                    offsets.append(length + len(ids))
+                    ids += separator
+                length += len(ids)
+            block = np.fromiter(itertools.chain.from_iterable(encoded), dtype)
+            counts += np.bincount(block, minlength=tokenizer.size)
+            digest.update(block.tobytes())
+            tokens.write(block.tobytes())
+            ends.write(np.array(offsets, "<i8").tobytes())
+    counts[separator] = 0
+    if not counts.any():
+        raise InputError(f"{documents}: no text to train on")
+    return {"counts": counts.tolist(), "digest": digest.hexdigest()}
+
+
+def _batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text) + 64  # an encoding costs memory even when its text is short
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _with_progress(pieces: Iterable[Piece], title: str) -> Iterator[Piece]:
+    with progress_bar(desc=title, unit="char", unit_scale=True, delay=0.5) as bar:
+        for piece in pieces:
+            bar.update(len(piece.text))
+            yield piece
+
+
+def _entry(root: Path, key: object, build: Callable[[Path], dict[str, object]]) -> Path:
+    """The folder for `key`, built unless it is there and whole. Concurrent runs build it once."""
+    name = hashlib.sha256(json.dumps([_FORMAT_VERSION, key], sort_keys=True).encode()).hexdigest()
+    home = root / name[:24]
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {root} ({error.strerror}); set --cache-dir") from None
+    folder = home / "data"
+    with filelock.FileLock(home / "lock"):
+        if _is_whole(folder):
+            for warning in read_json(folder / "entry.json")["warnings"]:
+                log.warning("%s", warning)
+        else:
+            remove_leftovers(home)
+            with new_folder(folder) as partial, _recorded_warnings() as warnings:
+                entry = build(partial)
+                sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
+                write_json(partial / "entry.json", entry | {"sizes": sizes, "warnings": warnings})
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = read_json(folder / "entry.json")["sizes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, InputError):
+        return False
+
+
+@contextlib.contextmanager
+def _recorded_warnings() -> Iterator[list[str]]:
+    """Collect the readers' warnings, so that a run that finds the cache still hears them."""
+    messages: list[str] = []
+
+    class Recorder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append(record.getMessage())
+
+    recorder, logger = Recorder(logging.WARNING), logging.getLogger(__package__)
+    logger.addHandler(recorder)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(recorder)

@@ -1,0 +1,109 @@
+"""Batches for masked-LM training: packed documents with BERT's 80/10/10 masking."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..data.token_cache import TokenStream
+from ..data.tokenizer import Tokenizer
+from ..errors import InputError
+from ..training.settings import Settings
+from .task import EVAL_MASK_STREAM, MASK_STREAM, Batch, draw, in_batches, split
+
+_PREDICTED_SHARE = 0.15
+_MAX_HELD_OUT_TOKENS = 2**19  # more would slow evaluation and barely sharpen it
+
+
+class MaskedLM:
+    """Each row is a window on the token stream, so short documents share a row."""
+
+    labels: tuple[str, ...] = ()
+
+    def __init__(self, stream: TokenStream, tokenizer: Tokenizer, settings: Settings) -> None:
+        self._tokens = stream.tokens[:-2]  # every row brings its own last [SEP]
+        self._tokenizer = tokenizer
+        self._settings = settings
+        self._replacements = np.flatnonzero(stream.counts)
+        self._total_tokens = int(stream.counts.sum())
+        self.digest = stream.digest
+
+        windows = math.ceil(len(self._tokens) / (settings.seq_len - 2))
+        if windows < 2:
+            raise InputError(
+                f"the text has only {self._total_tokens} tokens, too few for a training and a "
+                f"held-out sequence of {settings.seq_len}; add text or lower --seq-len"
+            )
+        wanted = min(round(windows * settings.held_out), _MAX_HELD_OUT_TOKENS // settings.seq_len)
+        self._train, held_out = split(windows, max(wanted, 1))
+        self.size = len(self._train)
+
+        rows = self._rows(held_out)
+        self._held_out = self._masked(rows, np.random.default_rng([EVAL_MASK_STREAM]))
+        self.facts = {"unigram_loss": self._unigram_loss(stream.counts, rows)}
+
+    def __str__(self) -> str:
+        held_out = len(self._held_out["labels"])
+        return f"{self._total_tokens:,} tokens in {self.size:,} sequences and {held_out:,} held out"
+
+    def batch(self, step: int) -> Batch:
+        seed = self._settings.seed
+        windows = self._train[draw(self.size, self._settings.batch_size, seed, step)]
+        return self._masked(self._rows(windows), np.random.default_rng([MASK_STREAM, seed, step]))
+
+    def eval_batches(self) -> Iterator[Batch]:
+        return in_batches(self._held_out, self._settings.batch_size)
+
+    def _is_text(self, rows: np.ndarray) -> np.ndarray:
+        special = self._tokenizer
+        return (rows != special.cls_id) & (rows != special.sep_id) & (rows != special.pad_id)
+
+    def _rows(self, windows: np.ndarray) -> np.ndarray:
+        """`[CLS] text [SEP]`, once for each document that a window touches."""
+        special, width = self._tokenizer, self._settings.seq_len - 2
+        places = windows[:, None] * width + np.arange(-1, width + 1)
+        rows = self._tokens[np.clip(places, 0, len(self._tokens) - 1)].astype(np.int32)
+        rows[places >= len(self._tokens)] = special.sep_id
+        rows[:, 0], rows[:, -1] = special.cls_id, special.sep_id
+        # A window's edge, or the end of the stream, can leave a marker with no text to mark.
+        text = self._is_text(rows)
+        rows[(rows == special.cls_id) & ~np.roll(text, -1, axis=1)] = special.pad_id
+        rows[(rows == special.sep_id) & ~np.roll(text, 1, axis=1)] = special.pad_id
+        return rows
+
+    def _masked(self, rows: np.ndarray, random: np.random.Generator) -> Batch:
+        special, length = self._tokenizer, rows.shape[1]
+        starts, real, text = rows == special.cls_id, rows != special.pad_id, self._is_text(rows)
+        columns = np.arange(length, dtype=np.int32)
+        positions = columns - np.maximum.accumulate(starts * columns, axis=1)
+
+        slots = math.ceil(_PREDICTED_SHARE * length)
+        available = text.sum(axis=1, keepdims=True)
+        wanted = np.minimum(np.maximum(np.rint(_PREDICTED_SHARE * available), 1), available)
+        used = np.arange(slots) < wanted
+        # Random high bits over the column: sorting these shuffles each row, text first, no ties.
+        keys = random.integers(2**40, size=rows.shape) + np.where(text, 0, 2**40)
+        chosen = np.sort(keys * length + columns, axis=1)[:, :slots] % length
+        originals = np.take_along_axis(rows, chosen, axis=1)
+
+        dice = random.random(chosen.shape)
+        shown = np.where(dice < 0.8, special.mask_id, random.choice(self._replacements, dice.shape))
+        token_ids = rows.copy()
+        np.put_along_axis(token_ids, chosen, np.where(used & (dice < 0.9), shown, originals), 1)
+        batch = {
+            "token_ids": token_ids,
+            "segment_ids": np.cumsum(starts, axis=1) * real,
+            "positions": positions * real,
+            "masked_positions": chosen,
+            "labels": np.where(used, originals, -1),
+        }
+        return {key: value.astype(np.int32) for key, value in batch.items()}
+
+    def _unigram_loss(self, counts: np.ndarray, held_out_rows: np.ndarray) -> float:
+        """The loss, on the same predictions, of the training text's add-one token frequencies."""
+        held_out_text = held_out_rows[self._is_text(held_out_rows)]
+        smoothed = counts - np.bincount(held_out_text, minlength=len(counts)) + 1
+        labels = self._held_out["labels"]
+        if (labels < 0).all():
+            raise InputError("the held-out part of the text has no words; add text")
+        return float(-np.log(smoothed[labels[labels >= 0]] / smoothed.sum()).mean())

@@ -1,0 +1,1 @@
+"""A training run: its settings, step, loop, devices and files."""

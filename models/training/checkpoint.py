@@ -1,0 +1,160 @@
+"""Checkpoints: one folder a step, written atomically and verified before it is read.
+
+step_1000/
+    checkpoint.json   format version, step, settings, model shape, and each file's CRC-32
+    tokenizer.json, tokenizer_config.json
+    state/            Orbax: weights, optimizer, loss scale and random key, by tree path
+"""
+
+import dataclasses
+import json
+import logging
+import re
+import shutil
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..errors import InputError
+from ..storage import new_folder, read_json, remove_folder, write_json
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_MANIFEST = "checkpoint.json"
+_DISK_FULL = "No space left on device"
+
+
+class _Damaged(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    record: dict[str, Any]
+
+    def restore(self, template: Any) -> Any:
+        """The saved state, in the tree structure and dtypes of `template`."""
+        with _orbax() as orbax:
+            saved = orbax.restore((self.path / "state").resolve())
+
+        def leaf(path: Any, wanted: Any) -> np.ndarray:
+            name = _leaf_name(path)
+            if name not in saved or np.shape(saved[name]) != wanted.shape:
+                raise InputError(f"{self.path} has no array {name} of shape {wanted.shape}")
+            return np.asarray(saved[name], wanted.dtype)
+
+        return jax.tree.map_with_path(leaf, template)
+
+
+class Checkpoints:
+    """The checkpoints of one run. The newest two sound ones are kept."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._newest_sound: Path | None = None
+
+    def newest(self) -> Checkpoint | None:
+        """The newest sound checkpoint, or None if none was ever saved."""
+        paths = self._paths()
+        for path in reversed(paths):
+            try:
+                manifest = _verified_manifest(path)
+            except _Damaged as damage:
+                log.warning("checkpoint %s is damaged (%s) and is passed over", path, damage)
+                continue
+            self._newest_sound = path
+            return Checkpoint(path, manifest["step"], manifest["run"])
+        if paths:
+            raise InputError(
+                f"every checkpoint in {self._folder} is damaged; --overwrite starts again"
+            )
+        return None
+
+    def save(
+        self, step: int, state: Any, record: dict[str, Any], add_files: Callable[[Path], None]
+    ) -> Path:
+        """Save `state`, which is on the host. Nothing is removed until that has succeeded."""
+        path = self._folder / f"step_{step}"
+        arrays = {_leaf_name(key): leaf for key, leaf in jax.tree.leaves_with_path(state)}
+        try:
+            with new_folder(path) as partial:
+                # Orbax would find out too, under pages of tracebacks from its threads.
+                if shutil.disk_usage(partial).free < sum(x.nbytes for x in arrays.values()):
+                    raise OSError(_DISK_FULL)
+                with _orbax() as orbax:
+                    orbax.save((partial / "state").resolve(), arrays)
+                add_files(partial)
+                files = sorted(file for file in partial.rglob("*") if file.is_file())
+                manifest = {
+                    "format_version": FORMAT_VERSION,
+                    "step": step,
+                    "run": record,
+                    "files": {file.relative_to(partial).as_posix(): _crc(file) for file in files},
+                }
+                write_json(partial / _MANIFEST, manifest | {"crc": _manifest_crc(manifest)})
+        except (OSError, ValueError, RuntimeError) as error:  # TensorStore raises all three
+            cause = _DISK_FULL if _DISK_FULL in str(error) else str(error).partition(" [")[0]
+            kept = f"; {self._newest_sound} is intact" if self._newest_sound else ""
+            raise OSError(f"could not save {path}: {cause}{kept}") from error
+        for old in set(self._paths()) - {path, self._newest_sound}:
+            remove_folder(old)
+        self._newest_sound = path
+        return path
+
+    def _paths(self) -> list[Path]:
+        paths = [p for p in self._folder.glob("step_*") if re.fullmatch(r"step_\d+", p.name)]
+        return sorted(paths, key=lambda path: int(path.name.removeprefix("step_")))
+
+
+def _verified_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = read_json(path / _MANIFEST)
+    except (OSError, InputError):
+        raise _Damaged(f"{_MANIFEST} cannot be read") from None
+    version = manifest.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this fp16gemm reads up to "
+            f"{FORMAT_VERSION}; upgrade it"
+        )
+    if manifest.pop("crc", None) != _manifest_crc(manifest):
+        raise _Damaged(f"{_MANIFEST} has changed")
+    for name, crc in manifest["files"].items():
+        if not (path / name).is_file():
+            raise _Damaged(f"{name} is missing")
+        if _crc(path / name) != crc:
+            raise _Damaged(f"{name} has changed")
+    return manifest
+
+
+def _manifest_crc(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
+def _crc(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as stream:
+        while block := stream.read(2**22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _leaf_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _orbax() -> Any:
+    import orbax.checkpoint as ocp  # slow to import, and not needed until the first save
+
+    # The state is replicated, so each process reads or writes it alone, with no barriers.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

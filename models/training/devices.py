@@ -1,0 +1,150 @@
+"""The devices and processes of a run: the mesh, putting arrays on it, and its memory."""
+
+import argparse
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fp16gemm.tools.memory import planned_bytes
+
+from ..errors import InputError
+from ..tasks.task import Batch
+from .settings import Settings
+
+_LESS_MEMORY = (
+    "raise --accumulation (the batch stays the same), add --remat, "
+    "or lower --batch-size or --seq-len"
+)
+_BYTES_PER_PARAMETER = 16  # fp32 weight, gradient and Adam's two moments
+
+
+def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts")
+    group.add_argument(
+        "--distributed", action="store_true", help="join the other tasks of a Slurm or MPI job"
+    )
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="or name process 0's address,")
+    group.add_argument("--num-processes", type=int, metavar="N", help="the number of processes")
+    group.add_argument("--process-id", type=int, metavar="N", help="and this one's number")
+
+
+def join_cluster(arguments: argparse.Namespace) -> None:
+    """Connect to the other processes if asked to. Only process 0 goes on reporting progress."""
+    manual = (arguments.coordinator, arguments.num_processes, arguments.process_id)
+    if not arguments.distributed:
+        if manual == (None, None, None):
+            return
+        if None in manual:
+            raise InputError("--coordinator, --num-processes and --process-id go together")
+    if not arguments.out:
+        raise InputError("several processes need --out, a folder that all of them can read")
+    try:
+        jax.distributed.initialize(*manual)
+    except ValueError as error:
+        raise InputError(
+            f"cannot join the other processes ({error}); outside Slurm or MPI, "
+            "give --coordinator, --num-processes and --process-id"
+        ) from None
+    if jax.process_index():
+        logging.getLogger(__package__).setLevel(logging.ERROR)
+
+
+def from_all_processes(value: int) -> list[int]:
+    """Every process's `value`. All of them wait here for each other."""
+    if jax.process_count() == 1:
+        return [value]
+    return [int(x) for x in multihost_utils.process_allgather(np.array(value, np.uint32))]
+
+
+def cache_compilations(root: Path) -> None:
+    """Compiling a large step for a GPU takes longer than a short run."""
+    if jax.default_backend() == "gpu" and jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(root / "compiled"))
+
+
+class Devices:
+    """Data parallelism: every device holds the whole state and a slice of each batch."""
+
+    def __init__(self, settings: Settings) -> None:
+        default = jax.config.jax_default_device  # None, a platform's name or a device
+        devices = jax.devices(getattr(default, "platform", default))
+        count = settings.devices or len(devices)
+        if count > len(devices):
+            raise InputError(f"--devices {count} is more than the {len(devices)} that JAX sees")
+        if count < len(devices) and jax.process_count() > 1:
+            raise InputError("--devices is for one process; hide GPUs with CUDA_VISIBLE_DEVICES")
+        if settings.batch_size % (count * settings.accumulation):
+            raise InputError(
+                f"--batch-size {settings.batch_size} is not a multiple of {count} device(s) "
+                f"times --accumulation {settings.accumulation}; change one, or use --devices"
+            )
+        self._mesh = Mesh(np.array(devices[:count]), ("data",))
+        self._local = self._mesh.local_devices[0]
+        self.count = count
+        self.mesh = self._mesh if count > 1 else None
+
+    def __str__(self) -> str:
+        processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+        return f"{self.count} x {self._local.device_kind}{processes}"
+
+    def split(self, batch: Batch) -> Any:
+        return self._put(batch, PartitionSpec("data"))
+
+    def replicate(self, tree: Any) -> Any:
+        return self._put(tree, PartitionSpec())
+
+    def _put(self, tree: Any, spec: PartitionSpec) -> Any:
+        if self.mesh is None:
+            return jax.device_put(tree, self._local)
+        sharding = NamedSharding(self.mesh, spec)
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__),
+            jax.device_get(tree),
+        )
+
+    def check_model_fits(self, parameters: int) -> None:
+        needed, limit = parameters * _BYTES_PER_PARAMETER, self._memory()
+        if limit and needed > limit:
+            raise InputError(
+                f"a model of {parameters:,} parameters needs {needed / 2**30:,.1f} GiB for weights "
+                f"and optimizer, and a device has {limit / 2**30:,.1f}; choose a smaller --config"
+            )
+
+    def check_step_fits(self, step: jax.stages.Compiled) -> int | None:
+        """Return the bytes that `step` needs on a device, if the compiler tells."""
+        usage: Any = step.memory_analysis()
+        if usage is None:
+            return None
+        needed, limit = planned_bytes(usage), self._memory()
+        if limit and needed > limit:
+            raise MemoryError(
+                f"out of memory: a step needs {needed / 2**30:,.1f} GiB and a device has "
+                f"{limit / 2**30:,.1f}; {_LESS_MEMORY}"
+            )
+        return needed
+
+    def _memory(self) -> int | None:
+        if self._local.platform != "cpu":
+            return (self._local.memory_stats() or {}).get("bytes_limit")
+        # The kernel would kill the process without a word, so look before leaping.
+        if hasattr(os, "sysconf"):
+            return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return None
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "out of memory" not in str(error).lower():
+            raise
+        raise MemoryError(f"out of device memory: {_LESS_MEMORY}") from error

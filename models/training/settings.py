@@ -1,0 +1,224 @@
+"""What a run can be told, by a TOML file or by flags, and the checks on it."""
+
+import argparse
+import codecs
+import dataclasses
+import math
+import tomllib
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..data.textfile import TextFile
+from ..errors import InputError, nearest_hint
+
+_SHIPPED_CONFIGS = Path(__file__).parents[2] / "configs"
+_TASKS = ("mlm", "classify")
+_KINDS = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false"}
+
+
+def _setting(default: Any, about: str = "", low: float = 0, high: float = math.inf) -> Any:
+    return dataclasses.field(default=default, metadata={"about": about, "low": low, "high": high})
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSettings:
+    """The `[model]` table. A model named by `init_from` brings its own shape."""
+
+    vocab_size: int = _setting(2048, low=16, high=2**21)
+    hidden_size: int = _setting(128, low=1, high=2**15)
+    num_layers: int = _setting(2, low=1, high=1000)
+    num_heads: int = _setting(2, low=1, high=1024)
+    intermediate_size: int = _setting(512, low=1, high=2**17)
+    max_positions: int = _setting(512, low=8, high=2**17)
+    hidden_dropout: float = _setting(0.1, high=0.99)
+    attention_dropout: float = _setting(0.1, high=0.99)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Each field but `model` is both a key of a config file and a flag."""
+
+    precision: str | None = _setting(None, "a mode such as true_fp16, or a policy")
+    task: str = _setting("mlm", "mlm or classify")
+    init_from: str | None = _setting(None, "a Hugging Face name or a folder to start from")
+
+    text: tuple[str, ...] = _setting((), "files or folders for mlm (default: Python's own docs)")
+    data: str | None = _setting(None, "a CSV, TSV or JSON Lines file for classify")
+    eval_data: str | None = _setting(None, "a file to evaluate on, in place of a part of --data")
+    text_column: str = _setting("text", "the column that holds the text")
+    pair_column: str | None = _setting(None, "the column that holds a pair's second text")
+    label_column: str = _setting("label", "the column that holds the label")
+    encoding: str | None = _setting(None, "the encoding of files that are not Unicode")
+    held_out: float = _setting(0.05, "the share of the data kept for evaluation", 1e-6, 0.5)
+    cache_dir: str | None = _setting(None, "where tokens are kept (default: ~/.cache/fp16gemm)")
+
+    steps: int | None = _setting(None, "the number of optimizer steps", 1, 2**31 - 1)
+    epochs: float | None = _setting(None, "passes over the data, in place of --steps", 1e-6, 1e6)
+    batch_size: int = _setting(32, "sequences a step, over all devices together", 1, 2**20)
+    seq_len: int = _setting(128, "tokens a sequence", 8, 2**17)
+    learning_rate: float = _setting(1e-4, "the peak rate", 0, 10)
+    warmup: float = _setting(0.1, "the share of the steps over which the rate rises", 0, 1)
+    weight_decay: float = _setting(0.01, "AdamW's decay")
+    clip_norm: float = _setting(1.0, "the largest global gradient norm", 1e-9)
+    seed: int = _setting(0, "decides weights, batches and dropout", 0, 2**31 - 1)
+
+    accumulation: int = _setting(1, "compute each batch in this many parts, to save memory", 1)
+    remat: bool = _setting(False, "recompute activations in the backward pass, to save memory")
+    devices: int | None = _setting(None, "use only this many devices (default: all)", 1)
+    eval_every: int = _setting(500, "steps between evaluations; 0 for only the last")
+    save_every: int = _setting(1000, "steps between checkpoints; 0 for only the last")
+    tensorboard: bool = _setting(False, "also write TensorBoard logs")
+
+    model: ModelSettings = dataclasses.field(default_factory=ModelSettings)
+
+
+def add_flags(parser: argparse.ArgumentParser, leave_out: tuple[str, ...] = ()) -> None:
+    parser.add_argument("--config", help=f"{', '.join(_shipped_names())}, or a TOML file")
+    for field in dataclasses.fields(Settings):
+        if field.name in ("model", *leave_out):
+            continue
+        kind = _kind(field)
+        options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif field.name == "text":
+            options = {"nargs": "+", "action": "extend", "metavar": "FILE"}
+        parser.add_argument(flag_name(field.name), help=field.metadata["about"], **options)
+
+
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The settings that the command line names, `config` among them."""
+    keys = ["config", *(field.name for field in dataclasses.fields(Settings))]
+    return {key: value for key in keys if (value := getattr(arguments, key, None)) is not None}
+
+
+def load_settings(flags: Mapping[str, Any], saved: Settings | None = None) -> Settings:
+    """Lay `flags` over their config file, and that over a resumed run's settings or a default."""
+    flags = dict(flags)
+    layers = _config_layers(flags.pop("config")) if "config" in flags else []
+    pretrained = "init_from" in flags or any("init_from" in values for _, values in layers)
+    if saved is None and not (layers and layers[0][0] in _shipped_names()):
+        layers = _config_layers("finetune" if pretrained else "tiny") + layers
+    settings = saved or Settings()
+    for source, values in [*layers, (None, flags)]:
+        settings = apply_values(settings, values, source)
+    _check_together(settings)
+    return settings
+
+
+def apply_values(settings: Settings, values: Mapping[str, Any], source: str | None) -> Settings:
+    """Check `values`, from the file `source` or else from flags, and lay them over `settings`."""
+    values = dict(values)
+    model = values.pop("model", {})
+    if not isinstance(model, dict):
+        raise InputError(f"{source}: model must be a [model] table; init_from names a saved model")
+    changes = _checked(Settings, values, source)
+    if changes.keys() >= {"steps", "epochs"}:
+        raise InputError(f"{source or 'the command'} gives both steps and epochs; give one")
+    if changes.keys() & {"steps", "epochs"}:
+        changes = {"steps": None, "epochs": None} | changes
+    shape = dataclasses.replace(settings.model, **_checked(ModelSettings, model, source))
+    return dataclasses.replace(settings, model=shape, **changes)
+
+
+def to_values(settings: Settings) -> dict[str, Any]:
+    """The inverse of `apply_values`, with paths that hold in any working directory."""
+    values = {k: v for k, v in dataclasses.asdict(settings).items() if v is not None}
+    values["text"] = [str(Path(path).resolve()) for path in settings.text]
+    for key in values.keys() & {"data", "eval_data", "cache_dir", "init_from"}:
+        if key != "init_from" or Path(values[key]).is_dir():
+            values[key] = str(Path(values[key]).resolve())
+    return values
+
+
+def _shipped_names() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED_CONFIGS.glob("*.toml"))
+
+
+def _config_layers(name: str) -> list[tuple[str, dict[str, Any]]]:
+    """The values of a config, after those of the shipped one that it extends."""
+    shipped = _shipped_names()
+    path = _SHIPPED_CONFIGS / f"{name}.toml" if name in shipped else Path(name)
+    if not path.exists():
+        hint = nearest_hint(name, shipped)
+        raise InputError(f"--config {name} is neither a file nor a shipped config; {hint}")
+    try:
+        values = tomllib.loads("".join(TextFile(path).lines()).replace("\xa0", " "))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    if not values:
+        raise InputError(f"{path} is empty: it holds no settings")
+    parent = values.pop("extends", None)
+    if parent is not None and parent not in shipped:
+        raise InputError(f"{path}: cannot extend {parent!r}; {nearest_hint(str(parent), shipped)}")
+    return [*(_config_layers(parent) if parent else []), (name, values)]
+
+
+def _kind(field: dataclasses.Field[Any]) -> Any:
+    """int, float, str or bool: the field's type without `| None` or `tuple`."""
+    return next(iter(typing.get_args(field.type)), field.type)
+
+
+def _checked(owner: type, values: Mapping[str, Any], source: str | None) -> dict[str, Any]:
+    fields = {field.name: field for field in dataclasses.fields(owner)}
+    result = {}
+    for spelling, value in values.items():
+        key = spelling.lower().replace("-", "_")
+        if key not in fields:
+            other = ModelSettings if owner is Settings else Settings
+            hint = nearest_hint(key, fields)
+            if key in {field.name for field in dataclasses.fields(other)}:
+                hint = f"it belongs {'in' if owner is Settings else 'above'} the [model] table"
+            raise InputError(f"{source}: unknown key {spelling!r}; {hint}")
+        name = f"{source}: {key}" if source else flag_name(key)
+        if key == "text":
+            paths = value if isinstance(value, list | tuple) else [value]
+            result[key] = tuple(_checked_value(fields[key], path, name) for path in paths)
+        else:
+            result[key] = _checked_value(fields[key], value, name)
+    return result
+
+
+def _checked_value(field: dataclasses.Field[Any], value: Any, name: str) -> Any:
+    kind = _kind(field)
+    if (kind, type(value)) == (float, int) or (
+        (kind, type(value)) == (int, float) and value.is_integer()
+    ):
+        value = kind(value)
+    if type(value) is not kind:
+        raise InputError(f"{name} must be {_KINDS[kind]}, not {value!r}")
+    low, high = field.metadata["low"], field.metadata["high"]
+    if kind in (int, float) and not low <= value <= high:
+        bounds = f"at least {low:,}" if high == math.inf else f"between {low:,} and {high:,}"
+        raise InputError(f"{name} must be {bounds}, not {value}")
+    if kind is str and not value.strip():
+        raise InputError(f"{name} is empty")
+    if field.name == "task" and (value := value.strip().lower()) not in _TASKS:
+        raise InputError(f"{name} must be mlm or classify, not {value!r}")
+    if field.name == "encoding":
+        try:
+            codecs.lookup(value)
+        except LookupError:
+            raise InputError(f"{name}: unknown encoding {value!r}") from None
+    return value
+
+
+def _check_together(settings: Settings) -> None:
+    model = settings.model
+    if model.hidden_size % model.num_heads:
+        raise InputError(
+            f"hidden_size {model.hidden_size} is not a multiple of num_heads {model.num_heads}"
+        )
+    if settings.task == "classify":
+        if settings.text or not settings.data:
+            raise InputError("--task classify reads --data FILE, and no --text")
+        return
+    for key in ("data", "eval_data", "pair_column"):
+        if getattr(settings, key):
+            raise InputError(f"{flag_name(key)} needs --task classify; mlm reads --text")
