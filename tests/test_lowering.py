@@ -65,7 +65,14 @@ def test_bert_runs_on_the_kernels(monkeypatch, precision, length, attention_grad
     batch = train.random_batch(config, 16, length)
     text = for_cuda(step.make_train_step(model, step.OptimizerConfig()), state, batch)
     kernels = set(re.findall(r"fp16gemm_([a-z_]+)", text))
-    fused = {"attention", attention_grad, "norm", "norm_grad", "gemm_bias_gelu", "gemm_gelu_grad"}
+    fused = {
+        "attention",
+        attention_grad,
+        "norm",
+        "norm_grad",
+        "gemm_bias_gelu",
+        "gemm_activation_grad",
+    }
     assert kernels >= fused
     assert ("dot_general" in text) == (precision != Mode.TRUE_FP16)
     assert "callback" not in text
@@ -84,9 +91,9 @@ def test_attention_with_one_tile_on_one_side(monkeypatch, queries, keys):
 
 @needs_kernels
 def test_kernels_gelu_is_exact():
-    from fp16gemm.backends.hopper.epilogues import gelu_and_slope
+    from fp16gemm.backends.hopper.activations import VALUE_AND_SLOPE
 
     x = jnp.concatenate([jnp.linspace(-8, 8, 4001), jnp.array([-6e4, 6e4])])
     expected = jax.jvp(lambda x: jax.nn.gelu(x, approximate=False), (x,), (jnp.ones_like(x),))
-    for ours, exact in zip(gelu_and_slope(x), expected, strict=True):
+    for ours, exact in zip(VALUE_AND_SLOPE["gelu"](x), expected, strict=True):
         assert jnp.abs(ours - exact).max() < 2e-6

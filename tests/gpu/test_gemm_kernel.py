@@ -12,10 +12,10 @@ pytestmark = pytest.mark.hopper
 @pytest.mark.parametrize(
     "tile, transposed",
     [
-        ((128, 256, 1, "m"), (False, False)),
-        ((128, 256, 2, "m"), (False, True)),
-        ((64, 192, 2, "n"), (True, False)),
-        ((64, 192, 3, ""), (True, True)),
+        ((128, 256, 1, False), (False, False)),
+        ((128, 256, 2, True), (False, True)),
+        ((64, 192, 2, True), (True, False)),
+        ((64, 192, 3, False), (True, True)),
     ],
 )
 def test_tilings_on_ragged_edges(tile, transposed):
@@ -28,8 +28,8 @@ def test_tilings_on_ragged_edges(tile, transposed):
 
     @jax.jit
     def run(a, b):
-        job = kernel.Job([a], [b], gemm, Mode.TRUE_FP16)
-        return kernel.multiply([job], kernel.Epilogue(np.float16), Tiling(*tile))[0][0]
+        job = kernel.Job([a], [b], gemm, Mode.TRUE_FP16, kernel.Epilogue(np.float16))
+        return kernel.multiply([job], Tiling(*tile))[0][0]
 
     expected = (a.mT if gemm.a_transposed else a) @ (b.mT if gemm.b_transposed else b)
     assert np.array_equal(run(np.float16(a), np.float16(b)), expected)
@@ -44,7 +44,7 @@ def test_kernel_and_cublas_agree_to_the_bit():
 
 
 def test_weight_gradients_that_share_a_launch():
-    from fp16gemm.backends.hopper import matmul as products
+    from fp16gemm.backends.hopper import dense as products
 
     x, y = np.round(normal(0, 1000, 768)), np.round(normal(1, 1000, 3072))
 

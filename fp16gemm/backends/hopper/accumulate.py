@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +15,23 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ...precision import Mode
 from ..fp16x3 import LOW_SCALE
 from . import mosaic
+from .mosaic import Index, Ref
 
 
 class Feed(NamedTuple):
-    """`acquire(step)` waits for a step's left and right blocks; `release(step)` gives them back."""
+    """The consumer's end of the ring of stages."""
 
     steps: int
-    acquire: Callable[[Any], tuple[list[Any], list[Any]]]
-    release: Callable[[Any], None]
+    acquire: Callable[[Index], tuple[list[Ref], list[Ref]]]  # Waits for a step's operands.
+    release: Callable[[Index], None]  # Lets the producer overwrite them.
 
 
-def _one_product(feed: Feed, accumulator: Any) -> jax.Array:
+def _one_product(feed: Feed, accumulator: Ref) -> jax.Array:
     @pl.loop(0, feed.steps)
     def _(step: jax.Array) -> None:
         (left,), (right,) = feed.acquire(step)
         plgpu.wgmma(accumulator, left, right)
+        # This product stays in flight. The one before it is done, so its stage is free.
         plgpu.wgmma_wait(1)
         pl.when(step > 0)(lambda: feed.release(step - 1))
 
@@ -38,13 +40,13 @@ def _one_product(feed: Feed, accumulator: Any) -> jax.Array:
     return tile
 
 
-def _three_products(feed: Feed, small: Any) -> jax.Array:
+def _three_products(feed: Feed, small: Ref) -> jax.Array:
     """The tensor core's sum truncates, so high·high leaves it after every step."""
 
     def add_step(step: jax.Array, total: jax.Array) -> jax.Array:
         (left_high, left_low), (right_high, right_low) = feed.acquire(step)
 
-        def products(large: Any) -> jax.Array:
+        def products(large: Ref) -> jax.Array:
             plgpu.wgmma(large, left_high, right_high)
             plgpu.wgmma(small, left_high, right_low)
             plgpu.wgmma(small, left_low, right_high)
@@ -59,6 +61,7 @@ def _three_products(feed: Feed, small: Any) -> jax.Array:
 
 
 def accumulate(mode: Mode, shape: tuple[int, int], feed: Feed) -> jax.Array:
+    """A tile of the product, in registers and in the accumulator's dtype."""
     loop = _three_products if mode == Mode.FP16X3 else _one_product
     accumulator = plgpu.ACC(shape, mosaic.accumulator_dtype(mode))
     return pl.run_scoped(functools.partial(loop, feed), accumulator)

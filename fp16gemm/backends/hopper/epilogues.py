@@ -1,82 +1,143 @@
-"""GEMMs that add a bias, apply GELU, or apply its gradient, before the tile leaves registers."""
+"""What the GEMM kernel does with a finished tile, before it leaves the registers."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
+import importlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
-from ...precision import Mode
-from ..gemm import Gemm, pad_to, round_up
+from ..gemm import Gemm, round_up
+from ..specs import Activation
 from . import mosaic
-from .gemm_kernel import Epilogue, Job, Place, Store, chunk_of, multiply
+from .activations import VALUE_AND_SLOPE
+from .mosaic import Allocation, Ref
 from .tiling import CHUNK, Tiling
 
-# A minimax fit of log2 P(Z > a) for a standard normal Z, highest power first. The exact GELU
-# and its slope follow from it within 1e-6, in a third of the instructions of `erf`.
-_LOG2_TAIL = (-5.05114788e-4, 7.31051276e-3, -5.23976625e-2, -0.459371627, -1.15106601, -1.0)
+
+class OutputTile(NamedTuple):
+    """Where a warpgroup's tile lies in the output, and the memory that its epilogue may use."""
+
+    batch: jax.Array
+    row: jax.Array
+    column: jax.Array
+    warpgroup: jax.Array
+    tiling: Tiling
+    operand: Ref | None  # `Epilogue.operand`, in global memory.
+    outputs: Sequence[Ref]
+    scratch: Sequence[Ref]
+    # Sends a chunk to its place in an output, and returns the shared memory that it went through.
+    store: Callable[[jax.Array, Ref], Ref]
+
+    def chunk(self, ref: Ref, row: int, column: int) -> Ref:
+        """A square of this tile, in an array that is shaped like the product."""
+        return ref.at[self.batch, pl.ds(self.row + row, CHUNK), pl.ds(self.column + column, CHUNK)]
 
 
-def gelu_and_slope(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    distance, exponent = jnp.abs(x), _LOG2_TAIL[0]
-    for coefficient in _LOG2_TAIL[1:]:
-        exponent = distance * exponent + coefficient  # type: ignore[assignment]
-    tail = jnp.exp2(exponent)
-    share = jnp.where(x > 0, 1 - tail, tail)
-    density = jnp.exp2(x * x * (-0.5 / math.log(2)) - 0.5 * math.log2(2 * math.pi))
-    return x * share, x * density + share
+def _chunk_of(product: jax.Array, row: int, column: int) -> jax.Array:
+    return product[row : row + CHUNK, column : column + CHUNK]
 
 
-class _Bias(Epilogue):
-    name = "gemm_bias"
-    shared_bytes = 1024
+class Epilogue:
+    """Stores the tile as `dtype`. Subclasses fuse more work."""
 
-    def __init__(self, dtype: Any, bias: jax.Array) -> None:
+    name = "gemm"
+    shared_bytes = 0  # Of `scratch`, for each warpgroup.
+    widest = 256  # Of a tile.
+    operand: jax.Array | None = None  # A further input.
+
+    def __init__(self, dtype: DTypeLike) -> None:
+        self.dtype = jnp.dtype(dtype)
+
+    def out_types(self, gemm: Gemm, tiling: Tiling) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((gemm.batch, gemm.m, gemm.n), self.dtype)]
+
+    def scratch(self, tiling: Tiling) -> Sequence[Allocation]:
+        return ()
+
+    def prefetch(self, tile: OutputTile) -> None:
+        """Starts loads that can arrive while the tile is being multiplied."""
+
+    def finish(self, product: jax.Array, tile: OutputTile) -> None:
+        for row, column in tile.tiling.chunks:
+            tile.store(_chunk_of(product, row, column), tile.chunk(tile.outputs[0], row, column))
+
+
+class KeepFp32(Epilogue):
+    """Writes an fp32 tile, in a launch whose other GEMMs store `dtype` through shared memory.
+
+    It writes straight from registers, which is slower and checks no bounds. So it suits a small
+    output, and that is padded to whole tiles.
+    """
+
+    def out_types(self, gemm: Gemm, tiling: Tiling) -> list[jax.ShapeDtypeStruct]:
+        padded = map(round_up, (gemm.m, gemm.n), tiling.span)
+        return [jax.ShapeDtypeStruct((gemm.batch, *padded), jnp.float32)]
+
+    def finish(self, product: jax.Array, tile: OutputTile) -> None:
+        for row, column in tile.tiling.chunks:
+            tile.chunk(tile.outputs[0], row, column)[...] = _chunk_of(product, row, column)
+
+
+class BiasActivation(Epilogue):
+    """Adds a bias and applies an activation, in fp32. A second output can hold the slope."""
+
+    def __init__(
+        self,
+        dtype: DTypeLike,
+        bias: jax.Array | None,
+        activation: Activation | None = None,
+        with_slope: bool = False,
+    ) -> None:
         super().__init__(dtype)
-        self.operand = bias.astype(jnp.float32)
+        self.activation, self.results = activation, 2 if with_slope else 1
+        if bias is not None:
+            self.name += "_bias"
+            self.operand, self.shared_bytes = bias.astype(jnp.float32), 4 * self.widest
+        if activation is not None:
+            self.name += f"_{activation}"
 
-    def scratch(self, tiling: Tiling) -> Any:
+    def out_types(self, gemm: Gemm, tiling: Tiling) -> list[jax.ShapeDtypeStruct]:
+        return self.results * super().out_types(gemm, tiling)
+
+    def scratch(self, tiling: Tiling) -> Sequence[Allocation]:
+        if self.operand is None:
+            return ()
         groups = tiling.warpgroups
         return plgpu.SMEM((groups, tiling.n), jnp.float32), plgpu.Barrier(num_barriers=groups)
 
-    def prefetch(self, place: Place, operand: Any, scratch: Any) -> None:
-        buffer, barrier = (ref.at[place.warpgroup] for ref in scratch)
-        plgpu.copy_gmem_to_smem(operand.at[pl.ds(place.column, place.tiling.n)], buffer, barrier)
+    def prefetch(self, tile: OutputTile) -> None:
+        if tile.operand is not None:
+            bias, loaded = (ref.at[tile.warpgroup] for ref in tile.scratch)
+            source = tile.operand.at[pl.ds(tile.column, tile.tiling.n)]
+            plgpu.copy_gmem_to_smem(source, bias, loaded)
 
-    def results(self, chunk: jax.Array) -> tuple[jax.Array, ...]:
-        return (chunk,)
-
-    def finish(
-        self, tile: jax.Array, place: Place, operand: Any, outputs: Any, scratch: Any, store: Store
-    ) -> None:
-        buffer, barrier = (ref.at[place.warpgroup] for ref in scratch)
-        plgpu.barrier_wait(barrier)
-        for row, column in place.tiling.chunks:
-            bias = mosaic.load(buffer.at[pl.ds(column, CHUNK)], mosaic.PER_COLUMN)
-            chunk = chunk_of(tile, row, column).astype(jnp.float32)
-            results = self.results(chunk + mosaic.spread(bias, 1, chunk.shape))
-            for result, output in zip(results, outputs, strict=True):
-                store(result, place.chunk(output, row, column))
-
-
-class _BiasGelu(_Bias):
-    name = "gemm_bias_gelu"
-
-    def out_types(self, gemm: Gemm, tiling: Tiling) -> list[jax.ShapeDtypeStruct]:
-        return 2 * super().out_types(gemm, tiling)
-
-    def results(self, chunk: jax.Array) -> tuple[jax.Array, ...]:
-        return gelu_and_slope(chunk)
+    def finish(self, product: jax.Array, tile: OutputTile) -> None:
+        if tile.operand is not None:
+            bias, loaded = (ref.at[tile.warpgroup] for ref in tile.scratch)
+            plgpu.barrier_wait(loaded)
+        for row, column in tile.tiling.chunks:
+            chunk = _chunk_of(product, row, column).astype(jnp.float32)
+            if tile.operand is not None:
+                own = mosaic.load(bias.at[pl.ds(column, CHUNK)], mosaic.PER_COLUMN)
+                chunk += mosaic.spread(own, 1, chunk.shape)
+            results = VALUE_AND_SLOPE[self.activation](chunk) if self.activation else (chunk,)
+            for result, output in zip(results[: self.results], tile.outputs, strict=True):
+                tile.store(result, tile.chunk(output, row, column))
 
 
-class _GeluGrad(Epilogue):
-    """Multiplies by GELU's slope, and sums each tile's columns for the bias's gradient."""
+class TimesSlope(Epilogue):
+    """Multiplies by an activation's slope, and sums each tile's columns for the bias's gradient.
 
-    name = "gemm_gelu_grad"
+    The slope streams through two chunks of shared memory for each warpgroup.
+    """
+
+    name = "gemm_activation_grad"
     shared_bytes = 2 * CHUNK**2 * 2
     widest = 192  # Beside its buffers, a wider tile leaves too few stages.
 
@@ -89,70 +150,57 @@ class _GeluGrad(Epilogue):
         sums = jax.ShapeDtypeStruct((rows // tiling.m, columns), jnp.float32)
         return [*super().out_types(gemm, tiling), sums]
 
-    def scratch(self, tiling: Tiling) -> Any:
+    def scratch(self, tiling: Tiling) -> Sequence[Allocation]:
         slots = 2 * tiling.warpgroups
-        return mosaic.shared_tiles((slots, CHUNK, CHUNK), self.dtype), plgpu.Barrier(
-            num_barriers=slots
-        )
+        slopes = mosaic.shared_tiles((slots, CHUNK, CHUNK), self.dtype)
+        return slopes, plgpu.Barrier(num_barriers=slots)
 
-    def _slot(self, place: Place, scratch: Any, index: int) -> tuple[Any, Any]:
-        slot = 2 * place.warpgroup + index % 2
-        return scratch[0].at[slot], scratch[1].at[slot]
+    def _slot(self, tile: OutputTile, index: int) -> list[Ref]:
+        """The buffer of the tile's `index`-th chunk, and its barrier."""
+        slot = 2 * tile.warpgroup + index % 2
+        return [ref.at[slot] for ref in tile.scratch]
 
-    def _fetch(self, place: Place, slope: Any, scratch: Any, index: int) -> None:
-        if index < len(place.tiling.chunks):
-            source = place.chunk(slope, *place.tiling.chunks[index])
-            plgpu.copy_gmem_to_smem(source, *self._slot(place, scratch, index))
+    def _fetch(self, tile: OutputTile, index: int) -> None:
+        if index < len(tile.tiling.chunks):
+            source = tile.chunk(tile.operand, *tile.tiling.chunks[index])
+            plgpu.copy_gmem_to_smem(source, *self._slot(tile, index))
 
-    def prefetch(self, place: Place, operand: Any, scratch: Any) -> None:
-        self._fetch(place, operand, scratch, 0)
-        self._fetch(place, operand, scratch, 1)
+    def prefetch(self, tile: OutputTile) -> None:
+        self._fetch(tile, 0)
+        self._fetch(tile, 1)
 
-    def finish(
-        self, tile: jax.Array, place: Place, operand: Any, outputs: Any, scratch: Any, store: Store
-    ) -> None:
-        sums: dict[int, Any] = {}
-        for index, (row, column) in enumerate(place.tiling.chunks):
-            buffer, barrier = self._slot(place, scratch, index)
-            plgpu.barrier_wait(barrier)
+    def finish(self, product: jax.Array, tile: OutputTile) -> None:
+        gradient, partial_sums = tile.outputs
+        sums: dict[int, jax.Array] = {}
+        for index, (row, column) in enumerate(tile.tiling.chunks):
+            buffer, loaded = self._slot(tile, index)
+            plgpu.barrier_wait(loaded)
             slope = plgpu.load(buffer, layout=mosaic.TILE).astype(jnp.float32)
-            chunk = chunk_of(tile, row, column).astype(jnp.float32) * slope
-            stored = store(chunk, place.chunk(outputs[0], row, column))
+            chunk = _chunk_of(product, row, column).astype(jnp.float32) * slope
+            stored = tile.store(chunk, tile.chunk(gradient, row, column))
             # `store` is a barrier, so every thread has read the buffer.
-            self._fetch(place, operand, scratch, index + 2)
+            self._fetch(tile, index + 2)
             own = mosaic.column_sums(stored)
             sums[column] = sums[column] + own if row else own
         # These go last, because the fence in `store` would wait for them.
-        tile_row = mosaic.divide(place.row, place.tiling.m)[0]
+        tile_row = mosaic.divide(tile.row, tile.tiling.m)[0]
         for column, total in sums.items():
-            outputs[1][tile_row, pl.ds(place.column + column, CHUNK)] = total
+            partial_sums[tile_row, pl.ds(tile.column + column, CHUNK)] = total
 
 
-def _run(
-    x: jax.Array, kernel: jax.Array, transposed: bool, mode: Mode, epilogue: Epilogue
-) -> list[jax.Array]:
-    rows, columns = round_up(x.shape[0], CHUNK), kernel.shape[0 if transposed else 1]
-    gemm = Gemm(1, rows, columns, x.shape[1], b_transposed=transposed)
-    return multiply([Job([pad_to(x[None], gemm.a_shape)], [kernel[None]], gemm, mode)], epilogue)[0]
+def matmul_bias(*args: Ref) -> Ref:
+    dense = importlib.import_module(".dense", __package__)
+
+    return dense.linear(*args)
 
 
-def matmul_bias(x: jax.Array, kernel: jax.Array, bias: jax.Array, mode: Mode) -> jax.Array:
-    return _run(x, kernel, False, mode, _Bias(x.dtype, bias))[0][0, : len(x)]
+def matmul_bias_gelu(x: Ref, kernel: Ref, bias: Ref, mode: Ref) -> Ref:
+    dense = importlib.import_module(".dense", __package__)
+
+    return dense.linear_activation(x, kernel, bias, "gelu", mode, with_slope=True)
 
 
-def matmul_bias_gelu(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array, mode: Mode
-) -> tuple[jax.Array, jax.Array]:
-    """GELU of `x @ kernel + bias`, and its slope there."""
-    value, slope = _run(x, kernel, False, mode, _BiasGelu(x.dtype, bias))
-    return value[0, : len(x)], slope[0, : len(x)]
+def matmul_gelu_grad(*args: Ref) -> Ref:
+    dense = importlib.import_module(".dense", __package__)
 
-
-def matmul_gelu_grad(
-    cotangent: jax.Array, kernel: jax.Array, slope: jax.Array, mode: Mode
-) -> tuple[jax.Array, jax.Array]:
-    """`(cotangent @ kernel.T) * slope`, and the sum of its rows."""
-    rows, columns = slope.shape
-    epilogue = _GeluGrad(pad_to(slope[None], (1, round_up(rows, CHUNK), columns)))
-    gradient, sums = _run(cotangent, kernel, True, mode, epilogue)
-    return gradient[0, :rows], sums[:, :columns].sum(axis=0)
+    return dense.activation_input_grad(*args)

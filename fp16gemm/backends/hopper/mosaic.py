@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from ...precision import Mode
+
+# Pallas has no public types for these.
+Ref: TypeAlias = Any  # A view of global or shared memory, of a barrier, or of an accumulator.
+Allocation: TypeAlias = Any  # What `plgpu.SMEM` or `plgpu.Barrier` returns. A kernel gets a Ref.
+Layout: TypeAlias = Any  # How a warpgroup's threads hold an array in their registers.
+Index: TypeAlias = jax.Array | int
 
 # How a warpgroup holds a wgmma result, and vectors with one value for each of its rows or columns.
 TILE = plgpu.Layout.WGMMA
@@ -28,11 +33,11 @@ _WARPS_ACROSS = plgpu.Layout.TILED(
 SHARED_BYTES = 227 * 1024
 
 
-def accumulator_dtype(mode: Mode) -> Any:
+def accumulator_dtype(mode: Mode) -> DTypeLike:
     return jnp.float16 if mode == Mode.TRUE_FP16 else jnp.float32
 
 
-def shared_tiles(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
+def shared_tiles(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Allocation:
     """Shared memory in the swizzled layout that wgmma reads and that has no bank conflicts."""
     transforms = (
         plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize)),  # type: ignore[abstract]
@@ -41,25 +46,28 @@ def shared_tiles(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def transposed(ref: Any) -> Any:
+def transposed(ref: Ref) -> Ref:
     return ref.transpose((1, 0))
 
 
-def load(ref: Any, layout: Any) -> jax.Array:
+def load(ref: Ref, layout: Layout) -> jax.Array:
     """Reads global or unswizzled shared memory straight into a register layout."""
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
-def spread(vector: jax.Array, axis: int, shape: tuple[int, ...], layout: Any = TILE) -> jax.Array:
+def spread(
+    vector: jax.Array, axis: int, shape: tuple[int, ...], layout: Layout = TILE
+) -> jax.Array:
     """Broadcasts a vector that runs along `axis`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
 
 
-def column_sums(shared_tile: Any) -> jax.Array:
+def column_sums(shared_tile: Ref) -> jax.Array:
+    """Pallas gives all warpgroups one scratch buffer for a sum across warps, so this needs none."""
     return plgpu.load(shared_tile, layout=_WARPS_ACROSS).astype(jnp.float32).sum(axis=0)
 
 
-def divide(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+def divide(index: Index, size: int) -> tuple[jax.Array, jax.Array]:
     """`divmod` of an index, without the fix-ups for negative numbers."""
     return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
 
@@ -67,28 +75,36 @@ def divide(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
 def launch(
     body: Callable[..., None], name: str, inputs: Any, out_type: Any, scratch: Any, **mesh: Any
 ) -> Any:
-    """Runs `body(inputs, outputs, scratch)`. Each is a pytree of refs, and may hold None."""
+    """Runs the kernel `body(inputs, outputs, scratch)`, which gets a Ref for each leaf.
+
+    Args:
+        name: shows in profiles, after `fp16gemm_`.
+        inputs: a pytree of arrays. Like the next two, it may hold None.
+        out_type: a pytree of `jax.ShapeDtypeStruct`, which the result follows.
+        scratch: a pytree of shared memory and barriers.
+        mesh: the grid, cluster and threads, as `plgpu.kernel` takes them.
+    """
     arrays, in_tree = jax.tree.flatten(inputs)
     out_types, out_tree = jax.tree.flatten(out_type)
 
-    def flat_body(*refs: Any, **scratch_refs: Any) -> None:
+    def flat_body(*refs: Ref, shared: Any) -> None:
         ins, outs = refs[: len(arrays)], refs[len(arrays) :]
-        body(jax.tree.unflatten(in_tree, ins), jax.tree.unflatten(out_tree, outs), scratch_refs)
+        body(jax.tree.unflatten(in_tree, ins), jax.tree.unflatten(out_tree, outs), shared)
 
-    kernel = functools.partial(
-        plgpu.kernel,
-        out_type=out_types,
-        scratch_types=scratch,
-        kernel_name=f"fp16gemm_{name}",
-        # The kernels place their own barriers.
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            approx_math=True,
-            unsafe_no_auto_barriers=True,
-        ),
-    )
     with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
+        kernel = plgpu.kernel(
+            flat_body,
+            out_type=out_types,
+            scratch_types={"shared": scratch},
+            kernel_name=f"fp16gemm_{name}",
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane,
+                approx_math=True,
+                unsafe_no_auto_barriers=True,  # The kernels place their own.
+            ),
+            **mesh,
+        )
         # Without the barriers XLA passes slices in place, and they may not be aligned as Mosaic
         # requires.
-        outputs = kernel(flat_body, **mesh)(*map(lax.optimization_barrier, arrays))
+        outputs = kernel(*map(lax.optimization_barrier, arrays))
     return jax.tree.unflatten(out_tree, map(lax.optimization_barrier, outputs))

@@ -18,14 +18,14 @@ class Tiling:
 
     A block stacks the tiles of `stack` warpgroups, which then read the right operand once. With a
     stack of one it has two warpgroups that take turns, so that one's epilogue hides behind the
-    other's products. With a `pair`, two blocks next to each other along that axis, "m" or "n",
-    load their common operand once.
+    other's products. If `paired`, two blocks one above the other form a cluster, and one
+    multicast load gives the right operand to both.
     """
 
     m: int
     n: int
     stack: int = 1
-    pair: str = ""
+    paired: bool = False
 
     @property
     def take_turns(self) -> bool:
@@ -41,18 +41,20 @@ class Tiling:
 
     @property
     def pair_size(self) -> int:
-        return 2 if self.pair else 1
+        return 2 if self.paired else 1
 
     @property
     def span(self) -> tuple[int, int]:
         """The rows and columns that a block, or a pair, covers at once."""
-        return self.block_m * (1 + (self.pair == "m")), self.n * (1 + (self.pair == "n"))
+        return self.block_m * self.pair_size, self.n
 
     @property
     def chunks(self) -> list[tuple[int, int]]:
+        """The first row and column of each square of a tile, column by column."""
         return [(i, j) for j in range(0, self.n, CHUNK) for i in range(0, self.m, CHUNK)]
 
     def grid(self, gemm: Gemm) -> tuple[int, int]:
+        """How many spans cover one matrix of the output, down and across."""
         return -(-gemm.m // self.span[0]), -(-gemm.n // self.span[1])
 
     def spans(self, gemm: Gemm) -> int:
@@ -60,10 +62,17 @@ class Tiling:
         return gemm.batch * rows * columns
 
 
-_SMALL = (Tiling(64, 128, 2), Tiling(64, 64, 2), Tiling(64, 64))
-_FP32_TILINGS = (Tiling(128, 192), Tiling(64, 192, 3), Tiling(64, 192, 2, "m"), *_SMALL)
-# An fp16 accumulator takes half the registers, so its tiles can be larger.
-_TILINGS = {Mode.TRUE_FP16: (Tiling(128, 256), *_FP32_TILINGS), Mode.FP16X3: _SMALL}
+_SMALL = (Tiling(64, 128, stack=2), Tiling(64, 64, stack=2), Tiling(64, 64))
+_LARGE = (Tiling(128, 192), Tiling(64, 192, stack=3), Tiling(64, 192, stack=2, paired=True))
+
+
+def tilings(mode: Mode) -> tuple[Tiling, ...]:
+    """The tilings whose accumulators fit in a thread's registers."""
+    if mode == Mode.FP16X3:  # It holds three fp32 tiles at once.
+        return _SMALL
+    if mode == Mode.TRUE_FP16:  # An fp16 accumulator takes half the registers.
+        return (Tiling(128, 256), *_LARGE, *_SMALL)
+    return (*_LARGE, *_SMALL)
 
 
 def _microseconds(tiling: Tiling, gemms: Sequence[Gemm], cores: int) -> float:
@@ -78,8 +87,7 @@ def _microseconds(tiling: Tiling, gemms: Sequence[Gemm], cores: int) -> float:
 def choose_tiling(gemms: Sequence[Gemm], mode: Mode, cores: int, widest: int = 256) -> Tiling:
     """The fastest tiling for these GEMMs to share in one launch."""
     rows, columns = min(gemm.m for gemm in gemms), min(widest, *(gemm.n for gemm in gemms))
-    tilings = _TILINGS.get(mode, _FP32_TILINGS)
-    fitting = [t for t in tilings if t.span[0] <= rows and t.span[1] <= columns]
+    fitting = [t for t in tilings(mode) if t.span[0] <= rows and t.span[1] <= columns]
     return min(fitting, key=lambda tiling: _microseconds(tiling, gemms, cores))
 
 
