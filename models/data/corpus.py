@@ -1,19 +1,21 @@
 """Documents for masked-LM training: a user's files and folders, or Python's own English."""
 
 import ast
+import collections
+import dataclasses
 import functools
 import logging
-import os
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
-from .table import TABLE_TYPES, read_rows
-from .textfile import TextFile, file_type
+from .row import NoSuchColumn
+from .table import TABLE_TYPES, ReadOptions, Table
+from .textfile import NotText, TextFile, file_identity, file_type
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +31,23 @@ class Piece(NamedTuple):
 
 
 class Corpus:
-    """The documents in `paths`, or in Python's documentation if there are none."""
+    """The documents in `paths`, or in Python's documentation if there are none.
 
-    def __init__(self, paths: Sequence[str], text_column: str, encoding: str | None) -> None:
-        self._paths = [file for path in paths for file in _expand(Path(path))]
+    Args:
+        paths: Files and folders. A file that they reach in several ways is read once.
+        text_column: The column that holds a table's documents.
+        options: How to read the files.
+    """
+
+    def __init__(
+        self, paths: Sequence[str], text_column: str, options: ReadOptions | str | None = None
+    ) -> None:
         self._text_column = text_column
-        self._encoding = encoding
+        self._options = options if isinstance(options, ReadOptions) else ReadOptions(options)
+        # A file that the user named must be read. One that lay in a folder may be something else.
+        self._named = {path for path in map(Path, paths) if not path.is_dir()}
+        found = [file for path in paths for file in _expand(Path(path))]
+        self._paths = _each_once(found, self._named)
 
     def __str__(self) -> str:
         if not self._paths:
@@ -43,38 +56,50 @@ class Corpus:
 
     def identity(self) -> object:
         """A value that changes when the documents may have."""
-        options = [self._text_column, self._encoding]
+        options = [self._text_column, dataclasses.astuple(self._options)]
         return [list(map(file_identity, self._paths)) or sys.version, options]
 
     def pieces(self) -> Iterator[Piece]:
         if not self._paths:
             for document in _python_documentation():
                 yield from split_document(document)
-        for file in self._files:
+        others: list[InputError] = []
+        for path in self._paths:
             empty = True
-            for piece in self._read(file):
-                empty = False
-                yield piece
+            try:
+                for piece in self._read(path):
+                    empty = False
+                    yield piece
+            except InputError as error:
+                if not (empty and self._holds_no_documents(path, error)):
+                    raise
+                others.append(error)
+                continue
             if empty and len(self._paths) == 1:
-                raise InputError(f"{file.path} is empty")
+                raise InputError(f"{path} is empty")
             if empty:
-                log.warning("%s is empty", file.path)
+                log.warning("%s is empty", path)
+        if others and len(others) == len(self._paths):
+            raise others[0]
+        if others:
+            message = "left out %d file(s) that hold no documents (the first: %s)"
+            log.warning(message, len(others), others[0])
 
-    @functools.cached_property
-    def _files(self) -> list[TextFile]:
-        return [TextFile(path, self._encoding) for path in self._paths]
+    def _holds_no_documents(self, path: Path, error: InputError) -> bool:
+        """Whether `path` is a folder's metadata or a program, and not a broken part of its text."""
+        if path in self._named:
+            return False
+        kind = file_type(path)
+        return kind == ".json" or isinstance(error, NotText if not kind else NoSuchColumn)
 
-    def _read(self, file: TextFile) -> Iterator[Piece]:
-        if file_type(file.path) not in TABLE_TYPES:
-            yield from _paragraphs(file.lines())
-        elif any(line.strip() for line in file.lines()):
-            for row in read_rows(file, [self._text_column]):
-                yield from split_document(row.values[0])
-
-
-def file_identity(path: Path) -> tuple[str, int, int]:
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns
+    def _read(self, path: Path) -> Iterator[Piece]:
+        if file_type(path) not in TABLE_TYPES:
+            yield from _paragraphs(TextFile(path, self._options.encoding).lines())
+            return
+        table = Table(path, self._options)
+        if not table.is_blank():
+            for row in table.complete_rows([self._text_column]):
+                yield from split_document(str(row.values[0]))
 
 
 def split_document(text: str, ends_document: bool = True) -> Iterator[Piece]:
@@ -110,21 +135,49 @@ def _expand(path: Path) -> list[Path]:
         raise InputError(f"{path}: no such file or folder")
     if not path.is_dir():
         return [path]
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    found = []
-    for folder, folders, names in os.walk(path, onerror=fail, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(folder, name) for name in names if not name.startswith(".")]
-    files = sorted(file for file in found if file_type(file) in _FOLDER_TYPES)
+    found = _walk(path)
+    files = sorted(file for file in found if file_type(file) in _FOLDER_TYPES and file.is_file())
     if not files:
         raise InputError(f"{path} holds no text files ({' '.join(_FOLDER_TYPES).strip()})")
     if others := sorted(set(found) - set(files)):
         message = "%s: left out %d file(s) of other types, such as %s; name them to include them"
         log.warning(message, path, len(others), others[0].name)
     return files
+
+
+def _walk(root: Path) -> list[Path]:
+    """What lies under `root` and is not hidden. Links are followed, but to each folder once."""
+    found: list[Path] = []
+    # A link to a folder above would bring in all that lies beside the corpus.
+    seen = set(root.resolve().parents)
+    waiting = collections.deque([root])
+    while waiting:
+        folder = waiting.popleft()
+        if (real := folder.resolve()) in seen:
+            continue
+        seen.add(real)
+        for entry in sorted(folder.iterdir()):
+            if entry.name.startswith("."):
+                continue
+            if not entry.is_dir():
+                found.append(entry)
+            elif entry.is_symlink():  # last, so that a folder keeps its own name and place
+                waiting.append(entry)
+            else:
+                waiting.appendleft(entry)
+    return found
+
+
+def _each_once(paths: Sequence[Path], named: Container[Path]) -> list[Path]:
+    """Drop second ways to a file, unless the user typed them to give that file more weight."""
+    seen: set[Path] = set()
+    kept = []
+    for path in paths:
+        real = path.resolve()
+        if real not in seen or path in named:
+            kept.append(path)
+        seen.add(real)
+    return kept
 
 
 @functools.cache

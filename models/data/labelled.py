@@ -1,105 +1,72 @@
 """Labelled texts, or pairs of texts, from a training file and an optional evaluation file."""
 
-import logging
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..training.settings import Settings
-from .corpus import Piece, file_identity, split_document
-from .table import read_rows
-from .textfile import TextFile
-
-log = logging.getLogger(__name__)
-
-_MAX_CLASSES = 100_000
-_WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(?:[.,]0{1,2})?")
-_NO_VALUE = {"n/a", "#n/a", "na", "nan", "null", "?"}
+from .corpus import Piece, split_document
+from .labels import MAX_CLASSES, Classes, without_labels
+from .table import Row, Table
 
 
 class LabelledTexts:
-    """The training file's examples followed by the evaluation file's."""
+    """The training file's examples followed by the evaluation file's.
 
-    def __init__(self, settings: Settings) -> None:
-        names = [name for name in (settings.data, settings.eval_data) if name]
-        self._files = [TextFile(Path(name), settings.encoding) for name in names]
-        texts = [name for name in (settings.text_column, settings.pair_column) if name]
-        self._columns = [*texts, settings.label_column]
-        self.texts_per_example = len(texts)
+    Args:
+        tables: The training file, and the evaluation file if there is one.
+        text_columns: One column, or two for pairs.
+        label_column: The column of the labels.
+        ignore_labels: Rows with these labels are left out.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table] | Any,
+        text_columns: Sequence[str] = ("text",),
+        label_column: str = "label",
+        ignore_labels: Collection[str] = (),
+    ) -> None:
+        if not isinstance(tables, Sequence):  # a run's Settings
+            given = tables
+            tables = [Table(x, given.read_options) for x in (given.data, given.eval_data) if x]
+            text_columns = [name for name in (given.text_column, given.pair_column) if name]
+            label_column, ignore_labels = given.label_column, given.ignore_label
+        self._tables = tables
+        self._columns = [*text_columns, label_column]
+        self._ignore = sorted(ignore_labels)
+        self.texts_per_example = len(text_columns)
 
         first_seen: dict[str, str] = {}
         labels_by_file: list[list[str]] = []
-        for file in self._files:
+        for table in tables:
             labels_by_file.append([])
-            for row in read_rows(file, self._columns):
-                label = _plain_label(row.values[-1])
+            for row in self._rows(table):
+                label = str(row.values[-1])
                 labels_by_file[-1].append(label)
                 if label not in first_seen:
-                    first_seen[label] = f"{file.path}, {row.place}"
-        _check_spelling(first_seen)
+                    first_seen[label] = f"{table}, {row.place}"
+                    if len(first_seen) > MAX_CLASSES:  # which is refused below
+                        break
 
-        self.names = _class_names(labels_by_file[0], self._files[0].path)
-        numbers = {name: number for number, name in enumerate(self.names)}
-        for label, where in first_seen.items():
-            if label not in numbers:
-                raise InputError(f"{where}: the label {label!r} is not in the training file")
-        self.labels = np.array([numbers[x] for file in labels_by_file for x in file], np.int32)
+        stored_names = [x for x in tables[0].class_names(label_column) if x not in self._ignore]
+        classes = Classes(Counter(labels_by_file[0]), first_seen, tables[0], stored_names)
+        self.names = classes.names
+        self.labels = np.array([classes.number(x) for xs in labels_by_file for x in xs], np.int32)
         self.in_training_file = len(labels_by_file[0])
 
     def __str__(self) -> str:
-        return str(self._files[0].path)
+        return str(self._tables[0])
 
     def identity(self) -> object:
-        return [[(file_identity(file.path), file.encoding) for file in self._files], self._columns]
+        return [[table.identity() for table in self._tables], self._columns, self._ignore]
 
     def pieces(self) -> Iterator[Piece]:
-        for file in self._files:
-            for row in read_rows(file, self._columns):
+        for table in self._tables:
+            for row in self._rows(table):
                 for text in row.values[:-1]:
-                    yield from split_document(text)
+                    yield from split_document(str(text))
 
-
-def _plain_label(label: str) -> str:
-    """One spelling for what differs only in how it was saved: 1 and 1.0, or odd spaces."""
-    label = " ".join(unicodedata.normalize("NFKC", label).split())
-    number = _WHOLE_NUMBER.fullmatch(label)
-    return number[1] if number else label
-
-
-def _check_spelling(first_seen: dict[str, str]) -> None:
-    """Refuse labels that are probably slips, since each would quietly become a class."""
-    spellings: dict[str, str] = {}
-    for label, where in first_seen.items():
-        other = spellings.setdefault(label.casefold().rstrip(".") or label, label)
-        if other != label:
-            raise InputError(
-                f"{where}: the label {label!r} is nearly {other!r} ({first_seen[other]}); "
-                "spell them alike, or clearly apart"
-            )
-    words = [label for label in first_seen if not _WHOLE_NUMBER.fullmatch(label)]
-    if words and len(words) < len(first_seen) and {w.casefold() for w in words} <= _NO_VALUE:
-        raise InputError(
-            f"{first_seen[words[0]]}: the label {words[0]!r} among numbers looks like a missing "
-            "value; label the row or leave its label empty"
-        )
-
-
-def _class_names(labels: list[str], path: Path) -> tuple[str, ...]:
-    counts = Counter(labels)
-    if len(counts) == 1:
-        raise InputError(f"{path}: every row has the label {labels[0]!r}; two classes are needed")
-    if len(counts) > _MAX_CLASSES:
-        raise InputError(
-            f"{path} has {len(counts):,} different labels, past the limit of {_MAX_CLASSES:,}; "
-            "check --label-column"
-        )
-    if singles := [label for label, count in counts.items() if count == 1]:
-        message = "%s: %d label(s) have only one example, such as %r"
-        log.warning(message, path, len(singles), singles[0][:60])
-    numeric = all(_WHOLE_NUMBER.fullmatch(label) for label in counts)
-    return tuple(sorted(counts, key=int) if numeric else sorted(counts))
+    def _rows(self, table: Table) -> Iterator[Row]:
+        return without_labels(table.complete_rows(self._columns), self._ignore, table)

@@ -1,179 +1,109 @@
-"""Named columns out of CSV, TSV and JSON Lines files, as spreadsheets and scripts save them."""
+"""Named columns out of a table, whatever its format, with every row accounted for."""
 
-import csv
-import itertools
-import json
+import dataclasses
 import logging
-import math
-import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 from ..errors import InputError
-from .textfile import MAX_LINE_CHARACTERS, TextFile, file_type
+from .delimited import DelimitedFile
+from .json_rows import JSON_TYPES, json_records
+from .row import Record, Row, Value, cell_text
+from .textfile import TextFile, file_identity, file_type
+
+__all__ = ["TABLE_TYPES", "ReadOptions", "Row", "Table", "Value"]
 
 log = logging.getLogger(__name__)
 
-JSON_TYPES = (".jsonl", ".ndjson", ".json")
 TABLE_TYPES = (".csv", ".tsv", *JSON_TYPES)
 
-_SEPARATORS = ",\t;|"
-_HEADER_SEARCH_LINES = 50
-_COLUMN_HINT = "name columns with --text-column, --pair-column and --label-column"
-_CODE_FENCE = re.compile(r"```\w*\s*")
-_QUOTED_FIELD = re.compile(r'"((?:[^"]|"")*)"')
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """What a user can say about a file that does not say it itself."""
+
+    encoding: str | None = None
+    header: tuple[str, ...] = ()  # the columns' names, for a file that has no header
+    quoting: str | None = None  # "csv" if quotes enclose fields, "none" if they are text
 
 
-class Row(NamedTuple):
-    place: str  # "line 7", for messages
-    values: tuple[str, ...]
+class Table:
+    """A CSV, TSV or JSON Lines file, which is streamed and can be read many times."""
 
+    def __init__(self, path: str | os.PathLike[str], options: ReadOptions | None = None) -> None:
+        self.path = Path(path)
+        self._options = options or ReadOptions()
+        self._file = TextFile(self.path, self._options.encoding)
+        self._delimited: dict[tuple[str, ...], DelimitedFile] = {}
 
-def read_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Row]:
-    """Yield the named columns of each row. Rows that lack a value are left out, with a warning."""
-    first = next((line.strip() for line in file.lines() if line.strip()), None)
-    if first is None:
-        raise InputError(f"{file.path} is empty")
-    is_json = file_type(file.path) in JSON_TYPES or first.startswith('{"')
-    kept, left_out, first_left_out = 0, 0, ""
-    for row in (_json_rows if is_json else _delimited_rows)(file, columns):
-        if all(row.values):
-            kept += 1
-            yield row
-        else:
-            left_out += 1
-            first_left_out = first_left_out or f"{row.place}, {columns[row.values.index('')]!r}"
-    if not kept:
-        cause = f"every row has an empty value ({first_left_out})" if left_out else "it has no rows"
-        raise InputError(f"{file.path} holds no data: {cause}")
-    if left_out:
-        message = "%s: left out %d row(s) with an empty value (the first: %s)"
-        log.warning(message, file.path, left_out, first_left_out)
+    def __str__(self) -> str:
+        return str(self.path)
 
+    def identity(self) -> object:
+        """A value for JSON that changes when the rows may have."""
+        return [file_identity(self.path), dataclasses.astuple(self._options)]
 
-def _plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+    def is_blank(self) -> bool:
+        return not self._start()
 
+    def class_names(self, column: str) -> tuple[str, ...]:
+        """The classes that the file itself lists for `column`, in its order, if it does."""
+        return ()
 
-def _locate(names: Sequence[str], columns: Sequence[str], where: str) -> list[int]:
-    """The index in `names` of each column. An exact match wins over one in another case."""
-    indices = []
-    for column in columns:
-        found = [i for i, name in enumerate(names) if name == column] or [
-            i for i, name in enumerate(names) if _plain_name(name) == _plain_name(column)
-        ]
-        if len(found) > 1:
-            raise InputError(f"{where}: {len(found)} columns are named {column!r}; rename one")
-        if not found:
-            shown = ", ".join(repr(name[:30]) for name in names[:12])
-            raise InputError(f"{where}: no column {column!r} among {shown}; {_COLUMN_HINT}")
-        indices.append(found[0])
-    return indices
+    def rows(
+        self, columns: Sequence[str], lists: Collection[str] = (), verbatim: bool = False
+    ) -> Iterator[Row]:
+        """Yield every row, in order. A missing value is "".
 
+        Args:
+            columns: The columns whose values are wanted, with texts first and any label last.
+            lists: Those of them that may hold a list, whose value is then a tuple.
+            verbatim: Keep the spaces around each value, and its separate accents.
+        """
+        empty = True
+        for place, names, cells, indices in self._records(columns):
+            values: list[Value] = []
+            for column, index in zip(columns, indices, strict=True):
+                cell = cells[index]
+                try:
+                    if column in lists and isinstance(cell, list):
+                        values.append(tuple(cell_text(item, verbatim) for item in cell))
+                    else:
+                        values.append(cell_text(cell, verbatim))
+                except ValueError as error:
+                    raise InputError(f"{self}, {place}: {names[index]!r} {error}") from None
+            empty = False
+            yield Row(place, tuple(values), names, cells)
+        if empty:
+            raise InputError(f"{self} holds no data: it has no rows")
 
-def _json_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Row]:
-    for place, record in _json_records(file):
-        where = f"{file.path}, {place}"
-        if not isinstance(record, dict):
-            raise InputError(f"{where}: expected a JSON object with the key {columns[0]!r}")
-        keys = list(record)
-        found = [keys[index] for index in _locate(keys, columns, where)]
-        yield Row(place, tuple(_json_text(record[key], key, where) for key in found))
-
-
-def _json_records(file: TextFile) -> Iterator[tuple[str, object]]:
-    lines = enumerate(file.lines(), 1)
-    for number, line in lines:
-        if not line.strip() or _CODE_FENCE.fullmatch(line):
-            continue
-        try:
-            if re.match(r"\s*\[\s*(\{|$)", line):  # the whole file is one array
-                records = json.loads(line + "".join(rest for _, rest in lines))
-                yield from ((f"record {i}", record) for i, record in enumerate(records, 1))
+    def complete_rows(self, columns: Sequence[str], lists: Collection[str] = ()) -> Iterator[Row]:
+        """As `rows`, but those that lack a value are left out, with a warning that counts them."""
+        kept, left_out, first = 0, 0, ""
+        for row in self.rows(columns, lists):
+            if "" in row.values:
+                left_out += 1
+                first = first or f"{row.place}, {columns[row.values.index('')]!r}"
             else:
-                yield f"line {number}", json.loads(line.strip())
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{file.path}, line {number + error.lineno - 1}: not valid JSON Lines, "
-                f"which is one object a line ({error.msg}, column {error.colno})"
-            ) from None
+                kept += 1
+                yield row
+        if not kept:
+            raise InputError(f"{self} holds no data: every row has an empty value ({first})")
+        if left_out:
+            message = "%s: left out %d row(s) with an empty value (the first: %s)"
+            log.warning(message, self, left_out, first)
 
+    def _start(self) -> str:
+        """The file's first two characters that are not spaces."""
+        return next(filter(None, (line.lstrip()[:2] for line in self._file.lines(True))), "")
 
-def _json_text(value: object, key: str, where: str) -> str:
-    if value is None or (isinstance(value, float) and not math.isfinite(value)):
-        return ""
-    if isinstance(value, list | dict):
-        raise InputError(f"{where}: {key!r} is a {type(value).__name__}, not one text or number")
-    if not isinstance(value, str):
-        return json.dumps(value)
-    if re.search("[\ud800-\udfff]", value):
-        raise InputError(f"{where}: {key!r} holds half of a \\u surrogate pair")
-    return unicodedata.normalize("NFC", value).strip()
-
-
-def _delimited_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Row]:
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
-    header_line, separator, header = _find_header(file, columns)
-    indices = _locate(header, columns, f"{file.path}, line {header_line}")
-    width = max(i for i, name in enumerate(header) if name) + 1
-    for number, fields in _split_body(file, header_line, separator, len(header)):
-        if not any(fields) or fields == header:  # joined files repeat their header
-            continue
-        if len(fields) == 1 and _CODE_FENCE.fullmatch(fields[0]):
-            continue
-        if len(fields) < width or any(fields[width:]):
-            raise InputError(
-                f"{file.path}, line {number}: {len(fields)} field(s) where the header has {width}; "
-                f"a text that holds {separator!r} or a line break needs double quotes around it"
-            )
-        yield Row(f"line {number}", tuple(fields[index] for index in indices))
-
-
-def _find_header(file: TextFile, columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The line number, separator and names of the line that best fits the wanted columns."""
-    wanted = set(map(_plain_name, columns))
-    candidates = []
-    for number, line in enumerate(itertools.islice(file.lines(), _HEADER_SEARCH_LINES), 1):
-        for separator in "\t" + _SEPARATORS if file_type(file.path) == ".tsv" else _SEPARATORS:
-            fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            names = [field.strip() for field in fields]
-            if any(names):
-                candidates.append((number, separator, names))
-    if not candidates:
-        raise InputError(f"{file.path}: no header in the first {_HEADER_SEARCH_LINES} lines")
-
-    def fit(candidate: tuple[int, str, list[str]]) -> tuple[int, bool]:
-        names = candidate[2]
-        return len(wanted & set(map(_plain_name, names))), len(names) > 1
-
-    return max(candidates, key=fit)  # the first of equals
-
-
-def _split_body(
-    file: TextFile, header_line: int, separator: str, width: int
-) -> Iterator[tuple[int, list[str]]]:
-    def body() -> Iterable[str]:
-        return itertools.islice(file.lines(), header_line, None)
-
-    if separator == "\t" and all(x.count("\t") == width - 1 for x in body() if x.strip()):
-        # One row a line, as in GLUE, where a text may open a quotation and never close it.
-        for number, line in enumerate(body(), header_line + 1):
-            yield number, [_unquote(field.strip()) for field in line.split("\t")]
-        return
-    reader = csv.reader(body(), delimiter=separator, skipinitialspace=True, strict=True)
-    number = header_line + 1
-    try:
-        for fields in reader:
-            yield number, [field.strip() for field in fields]
-            number = header_line + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{file.path}, line {number}: unbalanced quotes ({error}); "
-            'a " inside a quoted text is written as ""'
-        ) from None
-
-
-def _unquote(field: str) -> str:
-    quoted = _QUOTED_FIELD.fullmatch(field)
-    return quoted[1].replace('""', '"').strip() if quoted else field
+    def _records(self, columns: Sequence[str]) -> Iterator[Record]:
+        file, options, key = self._file, self._options, tuple(columns)
+        if self.is_blank():
+            raise InputError(f"{self} is empty")
+        if file_type(self.path) in JSON_TYPES or (self._start() == '{"' and not options.header):
+            return json_records(file, columns)
+        if key not in self._delimited:
+            self._delimited[key] = DelimitedFile(file, columns, options.header, options.quoting)
+        return self._delimited[key].records()

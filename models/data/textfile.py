@@ -5,12 +5,13 @@ import contextlib
 import gzip
 import io
 import logging
-import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
+
+import charset_normalizer
 
 from ..errors import InputError
 
@@ -19,14 +20,14 @@ log = logging.getLogger(__name__)
 # Above text8, a corpus that is one line of 100 million characters.
 MAX_LINE_CHARACTERS = 2**27
 
-_BLOCK_BYTES = 2**20
-_BYTE_ORDER_MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_SAMPLE_BYTES = 2**20
+# Other code pages cannot be told apart with any certainty, so they need --encoding.
+_DETECTED = [
+    "utf_8",
+    *(f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")),
+    "cp1252",
+]
+_ENCODING_HINT = "save it as UTF-8, or name its encoding, as in --encoding cp1252, cp1251 or gbk"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Office document",
     b"\xd0\xcf\x11\xe0": "an Office document",
@@ -36,11 +37,15 @@ _OTHER_FORMATS = {
     b"BZh91AY": "a bzip2 archive",
     b"\x28\xb5\x2f\xfd": "a Zstandard archive",
 }
-# What other code pages look like when read as Windows-1252: rare signs, or runs of accents.
-_NOT_WESTERN = re.compile(
-    "[^\x00-\x7fÀ-ÿŒœ\xa0¡£§©ª«®°µº»¿€™…•\u2013\u2014\u2018\u2019“”„]|[À-ÿ]{3}"
-)
-_UTF8_CHARACTER = re.compile(rb"[\xc2\xc3][\xa0-\xbf]|\xe2\x80[\x80-\xbf]")
+
+# A decoder's own error gives a place in its buffer. Marking the bad bytes gives their line.
+_UNDECODED = "\udcff"
+_MARK_ERRORS = "fp16gemm.mark"
+codecs.register_error(_MARK_ERRORS, lambda error: (_UNDECODED, cast(UnicodeDecodeError, error).end))
+
+
+class NotText(InputError):
+    """A file that holds something other than text in an encoding that is known."""
 
 
 def file_type(path: Path) -> str:
@@ -48,8 +53,20 @@ def file_type(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def file_identity(path: Path) -> tuple[str, int, int]:
+    """A value that changes when the file's content may have."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns
+
+
 class TextFile:
-    """A plain or gzipped file whose encoding is settled, and which can be read many times."""
+    """A plain or gzipped file whose encoding is settled, and which can be read many times.
+
+    Args:
+        path: The file.
+        encoding: Its encoding, unless it starts with a byte-order mark. By default, that is
+            detected from its first MiB.
+    """
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
@@ -58,27 +75,49 @@ class TextFile:
         if not path.is_file():
             kind = "a folder" if path.is_dir() else "a pipe or a device"
             raise InputError(f"{path} is {kind}; a regular file is needed")
-        self.encoding = self._settle_encoding(encoding)
 
-    def lines(self) -> Iterator[str]:
-        """Yield each line in Unicode's composed form, with any line end turned into "\\n"."""
-        with self._open() as stream, io.TextIOWrapper(stream, self.encoding) as text:
+        sample = self._sample()
+        for magic, kind in _OTHER_FORMATS.items():
+            if sample.startswith(magic):
+                raise NotText(f"{path} is {kind}; save it as text, CSV or JSON Lines")
+        detected, has_mark = _detect(sample)
+        if encoding and not has_mark:
+            self.encoding = encoding
+            return
+        self.encoding = detected
+        if sample.decode(detected, "replace").count("\0") > len(sample) / 64 + 1:
+            raise NotText(f"{path} is binary data, not text; if it is text, {_ENCODING_HINT}")
+        if not has_mark and detected != "utf-8":
+            name = "Windows-1252" if detected == "cp1252" else detected.upper()
+            log.warning("%s is not UTF-8; reading it as %s (see --encoding)", path, name)
+
+    def lines(self, verbatim: bool = False) -> Iterator[str]:
+        """Yield each line, with any line end turned into "\\n".
+
+        Args:
+            verbatim: Leave separate accents as they are, in place of composing them (NFC).
+        """
+        with self._open() as stream, io.TextIOWrapper(stream, self.encoding, _MARK_ERRORS) as text:
             number = 0
-            try:
-                while line := text.readline(MAX_LINE_CHARACTERS + 1):
-                    number += 1
-                    if len(line.rstrip("\n")) > MAX_LINE_CHARACTERS:
-                        raise InputError(
-                            f"{self.path}, line {number}: longer than the limit of "
-                            f"{MAX_LINE_CHARACTERS:,} characters; break it into lines"
-                        )
-                    # Joined files have byte-order marks on later lines too.
-                    yield unicodedata.normalize("NFC", line.removeprefix("\ufeff"))
-            except UnicodeError as error:
-                raise InputError(
-                    f"{self.path} is not valid {self.encoding} ({error}); "
-                    "name its encoding with --encoding"
-                ) from None
+            while line := self._next_line(text, number := number + 1):
+                line = line.removeprefix("\ufeff")  # joined files have marks on later lines too
+                yield line if verbatim else unicodedata.normalize("NFC", line)
+
+    def _next_line(self, text: IO[str], number: int) -> str:
+        try:
+            line = text.readline(MAX_LINE_CHARACTERS + 1)
+        except UnicodeError:  # some codecs take no error handler
+            line = _UNDECODED
+        if _UNDECODED in line:
+            raise NotText(
+                f"{self.path}, line {number}: not {self.encoding.upper()}; {_ENCODING_HINT}"
+            )
+        if len(line) - line.endswith("\n") > MAX_LINE_CHARACTERS:
+            raise InputError(
+                f"{self.path}, line {number}: longer than the limit of "
+                f"{MAX_LINE_CHARACTERS:,} characters; break it into lines"
+            )
+        return line
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
@@ -92,51 +131,29 @@ class TextFile:
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise InputError(f"{self.path} is a damaged gzip file: {error}") from None
 
-    def _blocks(self) -> Iterator[bytes]:
+    def _sample(self) -> bytes:
+        """The file's start, cut between characters whichever Unicode encoding it is in."""
         with self._open() as stream:
-            while block := stream.read(_BLOCK_BYTES):
-                yield block
-
-    def _settle_encoding(self, named: str | None) -> str:
-        with self._open() as stream:
-            head = stream.read(4096)
-        for mark, encoding in _BYTE_ORDER_MARKS:
-            if head.startswith(mark):
-                return encoding
-        for magic, kind in _OTHER_FORMATS.items():
-            if head.startswith(magic):
-                raise InputError(f"{self.path} is {kind}; save it as text, CSV or JSON Lines")
-        if named:
-            return named
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if max(even, odd) > len(head) / 16 + 1:
-            # Spaces and Latin letters in UTF-16 have their zero byte on one side only.
-            if min(even, odd) > max(even, odd) / 8:
-                raise InputError(f"{self.path} is binary data, not text")
-            return "utf-16-be" if even > odd else "utf-16-le"
-        bad_line = self._first_line_outside_utf8()
-        if bad_line is None:
-            return "utf-8"
-        if all(map(_is_western, self._blocks())):
-            log.warning("%s is not UTF-8; reading it as Windows-1252 (see --encoding)", self.path)
-            return "cp1252"
-        raise InputError(
-            f"{self.path}, line {bad_line}: not UTF-8, and the encoding is ambiguous; save the "
-            "file as UTF-8 or name it, as in --encoding cp1252, cp1251, gbk or shift_jis"
-        )
-
-    def _first_line_outside_utf8(self) -> int | None:
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        line = 1
-        try:
-            for block in self._blocks():
-                line += decoder.decode(block).count("\n")
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError as error:
-            return line + error.object[: error.start].count(b"\n")
-        return None
+            sample = stream.read(_SAMPLE_BYTES + 2)
+        if len(sample) < _SAMPLE_BYTES + 2:
+            return sample
+        for end in range(_SAMPLE_BYTES, 0, -4):
+            inside_utf8 = 0x80 <= sample[end] < 0xC0
+            inside_utf16 = any(0xDC <= byte < 0xE0 for byte in sample[end : end + 2])
+            if not (inside_utf8 or inside_utf16):
+                return sample[:end]
+        return sample
 
 
-def _is_western(block: bytes) -> bool:
-    text = block.decode("cp1252", errors="replace")
-    return not _NOT_WESTERN.search(text) and not _UTF8_CHARACTER.search(block)
+def _detect(sample: bytes) -> tuple[str, bool]:
+    """The encoding, and whether a byte-order mark names it. Where none fits, it is UTF-8."""
+    # The library ranks readings by how much like prose they are, and so takes some short or odd
+    # UTF-8 tables for something else. It is asked only if UTF-8 does not give text.
+    with contextlib.suppress(UnicodeDecodeError):
+        if "\0" not in sample.decode():
+            return "utf-8", sample.startswith(codecs.BOM_UTF8)
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=_DETECTED, preemptive_behaviour=False
+    )
+    best = matches.best()
+    return (codecs.lookup(best.encoding).name, best.bom) if best else ("utf-8", False)

@@ -24,7 +24,7 @@ from .vocabulary import learn_vocabulary
 log = logging.getLogger(__name__)
 
 # Part of every entry's key: raise it when the files, the readers or the vocabulary change.
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _BATCH_CHARACTERS = 2**19
 
 

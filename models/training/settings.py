@@ -1,20 +1,27 @@
 """What a run can be told, by a TOML file or by flags, and the checks on it."""
 
 import argparse
-import codecs
 import dataclasses
+import io
 import math
+import os
 import tomllib
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..data.quoting import QUOTINGS
+from ..data.table import ReadOptions
 from ..data.textfile import TextFile
 from ..errors import InputError, nearest_hint
 
 _SHIPPED_CONFIGS = Path(__file__).parents[2] / "configs"
 _TASKS = ("mlm", "classify")
+_CHOICES = {"task": _TASKS, "quoting": QUOTINGS}
+_PATHS = ("text", "data", "eval_data", "cache_dir", "init_from")
+_LISTS = {"text": "FILE", "columns": "NAME,NAME", "ignore_label": "LABEL"}  # and their metavars
+_LARGEST = 1e38  # what fp32 holds
 _KINDS = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false"}
 
 
@@ -50,6 +57,9 @@ class Settings:
     text_column: str = _setting("text", "the column that holds the text")
     pair_column: str | None = _setting(None, "the column that holds a pair's second text")
     label_column: str = _setting("label", "the column that holds the label")
+    columns: tuple[str, ...] = _setting((), "the names of all columns, for a file with no header")
+    ignore_label: tuple[str, ...] = _setting((), "leave out the rows with these labels")
+    quoting: str | None = _setting(None, "csv if quotes enclose fields, none if they are text")
     encoding: str | None = _setting(None, "the encoding of files that are not Unicode")
     held_out: float = _setting(0.05, "the share of the data kept for evaluation", 1e-6, 0.5)
     cache_dir: str | None = _setting(None, "where tokens are kept (default: ~/.cache/fp16gemm)")
@@ -73,18 +83,26 @@ class Settings:
 
     model: ModelSettings = dataclasses.field(default_factory=ModelSettings)
 
+    @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(self.encoding, self.columns, self.quoting)
 
-def add_flags(parser: argparse.ArgumentParser, leave_out: tuple[str, ...] = ()) -> None:
-    parser.add_argument("--config", help=f"{', '.join(_shipped_names())}, or a TOML file")
+
+def add_flags(
+    parser: argparse.ArgumentParser, leave_out: Collection[str] = (), only: Collection[str] = ()
+) -> None:
+    """Add `--config` and a flag for each setting but `leave_out`, or else flags for `only`."""
+    if not only:
+        parser.add_argument("--config", help=f"{', '.join(_shipped_names())}, or a TOML file")
     for field in dataclasses.fields(Settings):
-        if field.name in ("model", *leave_out):
+        if field.name in ("model", *leave_out) or (only and field.name not in only):
             continue
         kind = _kind(field)
         options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
-        elif field.name == "text":
-            options = {"nargs": "+", "action": "extend", "metavar": "FILE"}
+        elif field.name in _LISTS:
+            options = {"nargs": "+", "action": "extend", "metavar": _LISTS[field.name]}
         parser.add_argument(flag_name(field.name), help=field.metadata["about"], **options)
 
 
@@ -130,6 +148,8 @@ def apply_values(settings: Settings, values: Mapping[str, Any], source: str | No
 def to_values(settings: Settings) -> dict[str, Any]:
     """The inverse of `apply_values`, with paths that hold in any working directory."""
     values = {k: v for k, v in dataclasses.asdict(settings).items() if v is not None}
+    values["model"] = {k: v for k, v in values["model"].items() if v is not None}
+    values |= {key: list(values[key]) for key in _LISTS}
     values["text"] = [str(Path(path).resolve()) for path in settings.text]
     for key in values.keys() & {"data", "eval_data", "cache_dir", "init_from"}:
         if key != "init_from" or Path(values[key]).is_dir():
@@ -144,14 +164,16 @@ def _shipped_names() -> list[str]:
 def _config_layers(name: str) -> list[tuple[str, dict[str, Any]]]:
     """The values of a config, after those of the shipped one that it extends."""
     shipped = _shipped_names()
-    path = _SHIPPED_CONFIGS / f"{name}.toml" if name in shipped else Path(name)
+    path = _SHIPPED_CONFIGS / f"{name}.toml" if name in shipped else Path(name).expanduser()
     if not path.exists():
         hint = nearest_hint(name, shipped)
         raise InputError(f"--config {name} is neither a file nor a shipped config; {hint}")
+    text = "".join(TextFile(path).lines(verbatim=True))
     try:
-        values = tomllib.loads("".join(TextFile(path).lines()).replace("\xa0", " "))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+        values = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = "; it has no-break spaces, which TOML takes only in quotes" if "\xa0" in text else ""
+        raise InputError(f"{path} is not valid TOML: {error}{hint}") from None
     if not values:
         raise InputError(f"{path} is empty: it holds no settings")
     parent = values.pop("extends", None)
@@ -177,9 +199,13 @@ def _checked(owner: type, values: Mapping[str, Any], source: str | None) -> dict
                 hint = f"it belongs {'in' if owner is Settings else 'above'} the [model] table"
             raise InputError(f"{source}: unknown key {spelling!r}; {hint}")
         name = f"{source}: {key}" if source else flag_name(key)
-        if key == "text":
-            paths = value if isinstance(value, list | tuple) else [value]
-            result[key] = tuple(_checked_value(fields[key], path, name) for path in paths)
+        if key in _LISTS:
+            items = value if isinstance(value, list | tuple) else [value]
+            if key == "ignore_label":  # a config may give -1 without quotes
+                items = [str(x) if type(x) in (int, float) else x for x in items]
+            result[key] = tuple(_checked_value(fields[key], item, name) for item in items)
+            if key == "columns":
+                result[key] = tuple(x.strip() for item in result[key] for x in item.split(","))
         else:
             result[key] = _checked_value(fields[key], value, name)
     return result
@@ -187,26 +213,34 @@ def _checked(owner: type, values: Mapping[str, Any], source: str | None) -> dict
 
 def _checked_value(field: dataclasses.Field[Any], value: Any, name: str) -> Any:
     kind = _kind(field)
-    if (kind, type(value)) == (float, int) or (
-        (kind, type(value)) == (int, float) and value.is_integer()
-    ):
-        value = kind(value)
-    if type(value) is not kind:
+    if kind is str and type(value) is str:
+        return _checked_text(field.name, value, name)
+    is_whole = type(value) is int or (type(value) is float and value.is_integer())
+    if type(value) is not kind and not (is_whole and kind in (int, float)):
         raise InputError(f"{name} must be {_KINDS[kind]}, not {value!r}")
     low, high = field.metadata["low"], field.metadata["high"]
-    if kind in (int, float) and not low <= value <= high:
-        bounds = f"at least {low:,}" if high == math.inf else f"between {low:,} and {high:,}"
+    if not low <= value <= min(high, _LARGEST):
+        bounds = f"between {low:,} and {high:,}"
+        if high == math.inf:
+            bounds = f"at least {low:,}" if value < low else f"finite and at most {_LARGEST:.0e}"
         raise InputError(f"{name} must be {bounds}, not {value}")
-    if kind is str and not value.strip():
+    return kind(value)
+
+
+def _checked_text(key: str, value: str, name: str) -> str:
+    if not value.strip() and key != "columns":  # a column may go without a name
         raise InputError(f"{name} is empty")
-    if field.name == "task" and (value := value.strip().lower()) not in _TASKS:
-        raise InputError(f"{name} must be mlm or classify, not {value!r}")
-    if field.name == "encoding":
+    if "\0" in value:
+        raise InputError(f"{name} holds a NUL character")
+    if key in _CHOICES and (value := value.strip().lower()) not in _CHOICES[key]:
+        *others, last = _CHOICES[key]
+        raise InputError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
+    if key == "encoding":
         try:
-            codecs.lookup(value)
+            io.TextIOWrapper(io.BytesIO(), value)  # unlike `codecs`, this refuses hex and rot13
         except LookupError:
-            raise InputError(f"{name}: unknown encoding {value!r}") from None
-    return value
+            raise InputError(f"{name}: unknown encoding {value!r}; try utf-8 or cp1252") from None
+    return os.path.expanduser(value) if key in _PATHS else value
 
 
 def _check_together(settings: Settings) -> None:
@@ -216,9 +250,11 @@ def _check_together(settings: Settings) -> None:
             f"hidden_size {model.hidden_size} is not a multiple of num_heads {model.num_heads}"
         )
     if settings.task == "classify":
-        if settings.text or not settings.data:
+        if settings.text:
             raise InputError("--task classify reads --data FILE, and no --text")
+        if not settings.data:
+            raise InputError("--task classify needs --data FILE, a table of texts and labels")
         return
-    for key in ("data", "eval_data", "pair_column"):
+    for key in ("data", "eval_data", "pair_column", "ignore_label"):
         if getattr(settings, key):
             raise InputError(f"{flag_name(key)} needs --task classify; mlm reads --text")

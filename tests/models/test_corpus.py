@@ -1,4 +1,5 @@
 import gzip
+import random
 
 import pytest
 from fp16gemm.models.data.corpus import Corpus
@@ -51,3 +52,50 @@ def test_the_built_in_text_is_a_megabyte_of_english():
     text = " ".join(documents())
     assert len(text) > 900_000
     assert text.count(" the ") > 5000
+
+
+@pytest.mark.parametrize("target", ["v2", ".", "..", "v2/a.txt"])
+def test_links_bring_in_no_file_twice(tmp_path, target):
+    corpus = tmp_path / "corpus"
+    (corpus / "v2").mkdir(parents=True)
+    (corpus / "v2" / "a.txt").write_text("one")
+    (tmp_path / "beside.txt").write_text("not of the corpus")
+    (corpus / "latest").symlink_to(target)
+    (corpus / "other").symlink_to(target)
+    assert documents(corpus) == ["one"]
+
+
+def test_a_link_to_text_elsewhere_is_followed(tmp_path):
+    for folder in ("corpus", "elsewhere"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "elsewhere" / "a.txt").write_text("one")
+    (tmp_path / "corpus" / "more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "corpus" / "gone.txt").symlink_to("absent")
+    assert documents(tmp_path / "corpus") == ["one"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("dataset_info.json", b'{\n  "citation": "",\n  "features": {}\n}\n'),
+        ("state.json", b'{"_split": null}'),
+        ("checksums.csv", b"file,md5\na.txt,0\n"),
+        ("tool", b"\x7fELF" + bytes(100)),
+        ("weights", random.Random(0).randbytes(2000)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_no_text_is_left_out_of_a_folder_but_not_if_named(tmp_path, caplog, name, content):
+    (tmp_path / "a.txt").write_text("one")
+    (tmp_path / name).write_bytes(content)
+    assert documents(tmp_path) == ["one"]
+    assert "left out 1 file(s)" in caplog.text and name in caplog.text
+    with pytest.raises(InputError, match=name):
+        documents(tmp_path / "a.txt", tmp_path / name)
+
+
+def test_a_broken_part_of_the_text_is_not_left_out(tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    (tmp_path / "b.json").write_text('{"text": "two"}\n{"text": \n')
+    with pytest.raises(InputError, match=r"b\.json, line 2"):
+        documents(tmp_path)

@@ -1,6 +1,7 @@
+import tracemalloc
+
 import pytest
-from fp16gemm.models.data.table import read_rows
-from fp16gemm.models.data.textfile import TextFile
+from fp16gemm.models.data.table import ReadOptions, Table
 from fp16gemm.models.errors import InputError
 
 ROWS = [("a cat", "animal"), ("red, sweet", "plant")]
@@ -8,9 +9,10 @@ CSV = 'text,label\na cat,animal\n"red, sweet",plant\n'
 JSONL = '{"text": "a cat", "label": "animal"}\n{"text": "red, sweet", "label": "plant"}\n'
 
 
-def read(tmp_path, name, content):
+def read(tmp_path, name, content, columns=("text", "label"), **options):
     (tmp_path / name).write_text(content, "utf-8")
-    return [row.values for row in read_rows(TextFile(tmp_path / name), ["text", "label"])]
+    table = Table(tmp_path / name, ReadOptions(**options))
+    return [row.values for row in table.complete_rows(columns)]
 
 
 @pytest.mark.parametrize(
@@ -39,9 +41,99 @@ def test_variants_give_the_clean_rows(tmp_path, name, content):
     assert read(tmp_path, name, content) == ROWS
 
 
-def test_a_quote_in_a_tsv_does_not_swallow_the_next_rows(tmp_path):
-    rows = read(tmp_path, "a.tsv", 'text\tlabel\n"Well\t0\nthen"\t1\n')
-    assert rows == [('"Well', "0"), ('then"', "1")]
+def glue_rows(count, opens, closes):
+    rows = [(f"sentence {i}", str(i % 2)) for i in range(count)]
+    rows[opens], rows[closes] = ('"Well, he said', "0"), ('a screen of 15"', "1")
+    return rows
+
+
+def joined(rows, separator="\t"):
+    return "\n".join(map(separator.join, [("text", "label"), *rows]))
+
+
+@pytest.mark.parametrize("end", ["", "\n", "\t", "\t\n\n"])
+def test_stray_quotes_in_a_tsv_swallow_no_rows(tmp_path, caplog, end):
+    rows = glue_rows(1000, 9, 899)
+    assert read(tmp_path, "a.tsv", joined(rows) + end) == rows
+    assert "line 11, are read as part of the text" in caplog.text
+
+
+@pytest.mark.parametrize(("count", "separator"), [(2, "\t"), (100, ","), (100, ";")])
+def test_where_two_readings_are_likely_the_user_chooses(tmp_path, count, separator):
+    rows = [(text.replace(",", ""), label) for text, label in glue_rows(count, 0, -1)]
+    content = joined(rows, separator)
+    with pytest.raises(InputError, match=f"lines 2 to {count + 1}: .* --quoting none"):
+        read(tmp_path, "a.csv", content)
+    assert read(tmp_path, "a.csv", content, quoting="none") == rows
+    assert len(read(tmp_path, "a.csv", content, quoting="csv")) == 1
+
+
+@pytest.mark.parametrize("short", [3, 50, 95])
+@pytest.mark.parametrize("closes", ['15"', 'a "b" c', "nothing"])
+def test_the_short_row_of_a_glue_file_is_the_one_named(tmp_path, short, closes):
+    rows = glue_rows(100, 9, 89)
+    rows[89], rows[short] = (closes, "1"), ("no label",)
+    with pytest.raises(InputError, match=rf"line {short + 2}: 1 field\(s\)"):
+        read(tmp_path, "a.tsv", joined(rows))
+
+
+def test_a_one_column_tsv_from_pandas_keeps_its_line_breaks(tmp_path):
+    rows = read(tmp_path, "a.tsv", 'text\n"one\ntwo"\nthree\n', ["text"])
+    assert rows == [("one\ntwo",), ("three",)]
+
+
+@pytest.mark.parametrize("header", ["", "source\tlabel\tnote\ttext\n"])
+def test_columns_names_those_of_a_file_without_a_header(tmp_path, header):
+    content = header + "gj04\tanimal\t\ta cat\ngj04\tplant\t*\tred, sweet\n"
+    assert read(tmp_path, "cola.tsv", content, header=("", "label", "", "text")) == ROWS
+
+
+def test_a_text_that_spills_into_unnamed_columns_is_joined_up(tmp_path, caplog):
+    content = "v1,v2,,,\nanimal,a cat,,,\nplant,red,sweet,,\n"
+    rows = read(tmp_path, "spam.csv", content, ["v2", "v1"])
+    assert rows == [("a cat", "animal"), ("red,sweet", "plant")]
+    assert "1 text(s) run on into unnamed columns" in caplog.text
+
+
+def test_lines_that_are_no_rows_are_counted(tmp_path, caplog):
+    assert read(tmp_path, "a.csv", f"A title\n\n{CSV}{CSV}") == ROWS * 2
+    assert "passed over 2 line(s)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'text\ne\u0301 \n\n""\ntext\n\n\n'),
+        ("a.csv", "id,text\n1,e\u0301 \n2,\n\n,\n4,text\n"),
+        ("a.json", '[{"text": "e\u0301 "}, {"text": null}, {"text": ""}, {"text": "text"}]'),
+    ],
+)
+def test_rows_leaves_none_out_and_can_leave_text_as_it_is(tmp_path, name, content):
+    (tmp_path / name).write_text(content, "utf-8")
+    table = Table(tmp_path / name)
+    assert [row.values[0] for row in table.rows(["text"])] == ["\xe9", "", "", "text"]
+    first = next(table.rows(["text"], verbatim=True))
+    assert first.values == ("e\u0301 ",) == (first.cells[first.names.index("text")],)
+
+
+def test_a_list_is_a_value_where_one_is_expected(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a", "tags": [1, "b"]}\n{"text": "b", "tags": []}')
+    rows = Table(tmp_path / "a.jsonl").complete_rows(["text", "tags"], lists=["tags"])
+    assert [row.values for row in rows] == [("a", ("1", "b")), ("b", ())]
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+@pytest.mark.parametrize("piece", ["word ", 'a ""b""\n'])
+def test_a_huge_quoted_field_takes_a_few_times_its_size(tmp_path, separator, piece):
+    content = f'text{separator}label\n"{piece * 2**16}"{separator}0\n'
+    tracemalloc.start()
+    try:
+        ((text, _),) = read(tmp_path, "a.csv", content)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert text == (piece * 2**16).replace('""', '"').strip()
+    assert peak < 20 * len(content)
 
 
 @pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
@@ -67,8 +159,13 @@ def test_rows_with_an_empty_value_are_counted(tmp_path, caplog):
         ("a.jsonl", JSONL + '{"text": "a",}\n', "line 3: not valid JSON"),
         ("a.jsonl", JSONL + '{"text": "a"}\n', "line 3: no column 'label'"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "'label' is a list"),
+        ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1: .* nests too deeply"),
+        ("a.jsonl", '{"text": "a", "label": ' + "1" * 5000 + "}", "a number is too long"),
+        ("a.csv", "text,label,,\nred, sweet,plant,\n", r"line 2: 4 field\(s\)"),
+        ("a.tsv", "a cat\t0\na dog\t1\n", "no column 'text'.*--columns"),
         ("a.jsonl", '{"text": "\\ud83d", "label": 1}\n', "surrogate"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_bad_tables_are_refused_by_cause(tmp_path, name, content, cause):
     with pytest.raises(InputError, match=cause):

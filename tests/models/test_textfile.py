@@ -33,35 +33,60 @@ def test_reading_as_windows_1252_is_announced(tmp_path, caplog):
     assert "Windows-1252" in caplog.text
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("words", ["привет\nмир\nкошка\nсобака\nдом\n", "สวัสดี\nแมว\nบ้าน\n"])
+def test_a_word_list_in_utf_16_without_a_mark(tmp_path, words, encoding):
+    assert read(tmp_path, words.encode(encoding)) == words
+
+
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Привет, мир", "cp1251"),
-        ("你好世界", "gbk"),
-        ("こんにちは", "shift_jis"),
-        ("łąka", "cp1250"),
+        ("Привет, мир. Сегодня хорошая погода.\n", "cp1251"),
+        ("你好，世界。今天天气很好。\n", "gbk"),
+        ("こんにちは、今日はいい天気ですね。\n", "shift_jis"),
     ],
 )
 def test_other_code_pages_need_their_name(tmp_path, text, encoding):
-    content = f"first\n{text}".encode(encoding)
+    text = "first\n" + text * 21
     with pytest.raises(InputError, match=r"line 2: not UTF-8.*--encoding"):
-        read(tmp_path, content)
-    assert read(tmp_path, content, encoding) == f"first\n{text}"
+        read(tmp_path, text.encode(encoding))
+    assert read(tmp_path, text.encode(encoding), encoding) == text
+
+
+def test_a_code_page_that_passes_for_western_is_never_read_in_silence(tmp_path, caplog):
+    text = "Dnes je krásné počasí a jdeme na procházku do lesa.\n"
+    read(tmp_path, text.encode("cp1250"))
+    assert "--encoding" in caplog.text
+    assert read(tmp_path, text.encode("cp1250"), "cp1250") == text
+
+
+def test_a_byte_order_mark_beats_the_named_encoding(tmp_path):
+    assert read(tmp_path, TEXT.encode("utf-16"), "cp1251") == TEXT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+def test_the_sample_may_end_inside_a_character(tmp_path, monkeypatch, encoding):
+    text = "Привет 😀 wide world, 你好 🌍\n" * 40
+    for size in range(400, 440, 4):
+        monkeypatch.setattr(textfile, "_SAMPLE_BYTES", size)
+        assert read(tmp_path, text.encode(encoding)) == text
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"),
+    ("content", "encoding", "cause"),
     [
-        ("café\n".encode() + "café\n".encode("cp1252"), "line 2: not UTF-8"),
-        (b"PK\x03\x04rest", "zip archive"),
-        (b"\x7fELF" + bytes(100), "binary"),
-        (gzip.compress(b"word " * 5000)[:-20], "damaged gzip"),
-        ("cut short".encode("utf-16")[:-1], "not valid utf-16"),
+        (b"plain words\n" * 10**5 + b"caf\xe9\n", None, "line 100001: not UTF-8.*--encoding"),
+        (b"PK\x03\x04rest", None, "zip archive"),
+        (b"\x7fELF" + bytes(100), None, "binary"),
+        (gzip.compress(b"word " * 5000)[:-20], None, "damaged gzip"),
+        ("one\ncut short".encode("utf-16")[:-1], "utf-16", "line 2: not UTF-16"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_unreadable_files_are_refused_by_cause(tmp_path, content, cause):
+def test_unreadable_files_are_refused_by_cause(tmp_path, content, encoding, cause):
     with pytest.raises(InputError, match=cause):
-        read(tmp_path, content)
+        read(tmp_path, content, encoding)
 
 
 def test_line_length_limit(tmp_path, monkeypatch):

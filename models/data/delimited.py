@@ -1,0 +1,183 @@
+"""The rows of a CSV or TSV file. Each line ends up in a row, a warning's count or an error."""
+
+import csv
+import itertools
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..errors import InputError
+from .quoting import Shape, check_span, choose_quoting, quoted_rows
+from .row import Record, locate, plain_name
+from .textfile import MAX_LINE_CHARACTERS, TextFile, file_type
+
+log = logging.getLogger(__name__)
+
+_SEPARATORS = ",\t;|"
+_HEADER_SEARCH_LINES = 50
+_MAX_HEADER_CHARACTERS = 2**18
+_CODE_FENCE = re.compile(r"```\w*\s*")
+_NO_HEADER_HINT = ", or, if the file has no header, name all its columns with --columns"
+
+
+class _Header(NamedTuple):
+    line: int  # 0 where the names are the user's
+    separator: str
+    names: list[str]
+    quoted: bool = False
+
+
+class DelimitedFile:
+    """A file's header, separator and quoting, settled once for the columns that are wanted.
+
+    Args:
+        file: The text.
+        columns: The columns wanted, with texts first and any label last.
+        header: The names of all columns, used if the file has no header with `columns`.
+        quoting: One of `QUOTINGS`, or None to tell from the file.
+    """
+
+    def __init__(
+        self, file: TextFile, columns: Sequence[str], header: Sequence[str], quoting: str | None
+    ) -> None:
+        csv.field_size_limit(MAX_LINE_CHARACTERS)
+        self._file = file
+        self._header = found = _find_header(file, columns, header)
+        if found.line:
+            where = f"{file.path}, line {found.line}"
+            self._indices = locate(found.names, columns, where, _NO_HEADER_HINT)
+            named = max(i for i, name in enumerate(found.names) if name) + 1
+        else:
+            self._indices = locate(found.names, columns, "--columns")
+            named = len(found.names)
+        self._shape = Shape(found.separator, named, len(found.names))
+        # Fields after a text's own can only be the rest of it. Before a label, they displace it.
+        self._may_spill = named - 1 in (self._indices[:-1] or self._indices)
+
+        self._doubts_quotes = quoting is None
+        if quoting is None and found.separator == "\t":
+            body = self._body()
+            quoting = choose_quoting(body, found.line + 1, self._shape, file.path, found.quoted)
+        self._quoting = quoting or "csv"
+
+    def records(self) -> Iterator[Record]:
+        names, shape = self._header.names, self._shape
+        passed_over, spilled = _Tally(), _Tally()
+        above = itertools.islice(self._file.lines(), max(self._header.line - 1, 0))
+        for number, line in enumerate(above, 1):
+            if line.strip():
+                passed_over.add(number)
+
+        blanks = range(0)
+        for number, fields in self._split_body():
+            if len(fields) <= 1 and not (fields and fields[0].strip()):
+                # With one column, that is an empty value, unless it only ends the file.
+                blanks = range(blanks.start if blanks else number, number + 1)
+                if not (shape.width == 1 and fields == [""] and self._quoting == "csv"):
+                    continue
+                fields, blanks = [""], blanks[:-1]
+            if shape.width == 1:
+                yield from (Record(f"line {n}", names, [""], self._indices) for n in blanks)
+            blanks = range(0)
+
+            if self._is_no_row(fields):
+                passed_over.add(number)
+                continue
+            if not "".join(fields).strip():
+                fields = [""] * shape.width
+            overflow = "".join(fields[shape.named :]).strip()
+            if not shape.fits(fields) or (overflow and not self._may_spill):
+                raise self._misfit(number, fields)
+            if overflow:
+                spilled.add(number)
+                text = shape.separator.join(fields[shape.named - 1 :]).rstrip(shape.separator)
+                fields = [*fields[: shape.named - 1], text]
+            yield Record(
+                f"line {number}", names[: shape.named], fields[: shape.named], self._indices
+            )
+
+        passed_over.warn(self._file, "passed over %d line(s) of titles or repeated headers")
+        spilled.warn(self._file, "%d text(s) run on into unnamed columns, and were joined up")
+
+    def _body(self) -> Iterator[str]:
+        return itertools.islice(self._file.lines(verbatim=True), self._header.line, None)
+
+    def _split_body(self) -> Iterator[tuple[int, list[str]]]:
+        first, path = self._header.line + 1, self._file.path
+        if self._quoting == "none":
+            yield from enumerate(map(self._shape.split, self._body()), first)
+            return
+        for row in quoted_rows(self._body(), first, self._shape, path):
+            if self._doubts_quotes:
+                check_span(row, self._shape, path)
+            yield row.first_line, row.fields
+
+    def _is_no_row(self, fields: list[str]) -> bool:
+        """Joined files repeat their header, and pasted ones end in a Markdown fence."""
+        names = self._header.names
+        if len(fields) == 1:
+            return len(names) > 1 and bool(_CODE_FENCE.fullmatch(fields[0]))
+        return fields[0].strip() == names[0] and [field.strip() for field in fields] == names
+
+    def _misfit(self, number: int, fields: list[str]) -> InputError:
+        shape = self._shape
+        source = "the header has" if self._header.line else "--columns names"
+        fix = f"a text that holds {shape.separator!r} or a line break needs double quotes around it"
+        if self._quoting == "none":
+            fix = "mend that row, or add --quoting csv if quotes enclose this file's fields"
+        return InputError(
+            f"{self._file.path}, line {number}: {len(fields)} field(s) where {source} "
+            f"{shape.named}; {fix}"
+        )
+
+
+class _Tally:
+    """Counts lines of one kind for a warning."""
+
+    def __init__(self) -> None:
+        self._count = self._first = 0
+
+    def add(self, line: int) -> None:
+        self._count += 1
+        self._first = self._first or line
+
+    def warn(self, file: TextFile, message: str) -> None:
+        if self._count:
+            log.warning(f"%s: {message} (the first: line %d)", file.path, self._count, self._first)
+
+
+def _find_header(file: TextFile, columns: Sequence[str], given: Sequence[str]) -> _Header:
+    """The line that best fits the wanted columns, or the `given` names if it lacks some."""
+    separators = "\t,;|" if file_type(file.path) == ".tsv" else _SEPARATORS
+    candidates = []
+    for number, line in enumerate(itertools.islice(file.lines(), _HEADER_SEARCH_LINES), 1):
+        start = line[:_MAX_HEADER_CHARACTERS]
+        for separator in separators:
+            fields = next(csv.reader([start], delimiter=separator, skipinitialspace=True), [])
+            if any(names := [field.strip() for field in fields]):
+                quoted = start.rstrip().endswith('"')
+                candidates.append(_Header(number, separator, names, quoted))
+    if not candidates:
+        raise InputError(f"{file.path}: no header in the first {_HEADER_SEARCH_LINES} lines")
+    wanted = set(map(plain_name, columns))
+
+    def matches(header: _Header) -> int:
+        return len(wanted & {plain_name(name) for name in header.names if len(name) < 256})
+
+    first_line = [header for header in candidates if header.line == candidates[0].line]
+    if given and max(map(matches, first_line)) < len(wanted):
+
+        def rows_of_that_width(separator: str) -> int:
+            return sum(x.separator == separator and len(x.names) == len(given) for x in candidates)
+
+        # A tab is never there by chance, as a comma in a text is.
+        has_tabs = any(x.separator == "\t" and len(x.names) > 1 for x in first_line)
+        return _Header(0, "\t" if has_tabs else max(separators, key=rows_of_that_width), [*given])
+
+    def rank(header: _Header) -> tuple[int, bool]:
+        # Under a header of one column, a text such as "text, and more" is no better header.
+        alone = header.line == candidates[0].line and matches(header) == len(header.names)
+        return matches(header), alone or len(header.names) > 1
+
+    return max(candidates, key=rank)  # the first of equals

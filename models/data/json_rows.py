@@ -1,0 +1,55 @@
+"""The rows of a JSON Lines file, or of one JSON array of objects."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from ..errors import InputError
+from .row import Record, locate
+from .textfile import TextFile
+
+JSON_TYPES = (".jsonl", ".ndjson", ".json")
+
+_CODE_FENCE = re.compile(r"```\w*\s*")
+_ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
+
+
+def json_records(file: TextFile, columns: Sequence[str]) -> Iterator[Record]:
+    names: list[str] = []
+    indices: list[int] = []
+    for place, value in _values(file):
+        if not isinstance(value, dict):
+            raise InputError(
+                f"{file.path}, {place}: expected a JSON object with the key {columns[0]!r}"
+            )
+        if not names or list(value) != names:
+            names = list(value)
+            indices = locate(names, columns, f"{file.path}, {place}")
+        yield Record(place, names, list(value.values()), indices)
+
+
+def _values(file: TextFile) -> Iterator[tuple[str, object]]:
+    lines = enumerate(file.lines(verbatim=True), 1)
+    for number, line in lines:
+        if not line.strip() or _CODE_FENCE.fullmatch(line):
+            continue
+        if not _ARRAY_START.match(line):
+            yield f"line {number}", _parse(line.strip(), file, number)
+            continue
+        rest = "".join(text for _, text in lines if not _CODE_FENCE.fullmatch(text))
+        array = _parse(line + rest, file, number)
+        assert isinstance(array, list)
+        yield from ((f"record {i}", value) for i, value in enumerate(array, 1))
+
+
+def _parse(text: str, file: TextFile, first_line: int) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{file.path}, line {first_line + error.lineno - 1}: not valid JSON Lines, "
+            f"which is one object a line ({error.msg}, column {error.colno})"
+        ) from None
+    except (RecursionError, ValueError) as error:
+        cause = "a number is too long" if isinstance(error, ValueError) else "it nests too deeply"
+        raise InputError(f"{file.path}, line {first_line}: cannot read the JSON: {cause}") from None
