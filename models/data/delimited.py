@@ -151,8 +151,11 @@ def _find_header(file: TextFile, columns: Sequence[str], given: Sequence[str]) -
     """The line that best fits the wanted columns, or the `given` names if it lacks some."""
     separators = "\t,;|" if file_type(file.path) == ".tsv" else _SEPARATORS
     candidates = []
-    for number, line in enumerate(itertools.islice(file.lines(), _HEADER_SEARCH_LINES), 1):
-        start = line[:_MAX_HEADER_CHARACTERS]
+    starts = [
+        line[:_MAX_HEADER_CHARACTERS]
+        for line in itertools.islice(file.lines(verbatim=True), _HEADER_SEARCH_LINES)
+    ]
+    for number, start in enumerate(starts, 1):
         for separator in separators:
             fields = next(csv.reader([start], delimiter=separator, skipinitialspace=True), [])
             if any(names := [field.strip() for field in fields]):
@@ -172,7 +175,7 @@ def _find_header(file: TextFile, columns: Sequence[str], given: Sequence[str]) -
             return sum(x.separator == separator and len(x.names) == len(given) for x in candidates)
 
         # A tab is never there by chance, as a comma in a text is.
-        has_tabs = any(x.separator == "\t" and len(x.names) > 1 for x in first_line)
+        has_tabs = "\t" in starts[candidates[0].line - 1]
         return _Header(0, "\t" if has_tabs else max(separators, key=rows_of_that_width), [*given])
 
     def rank(header: _Header) -> tuple[int, bool]:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from ..errors import InputError
+from .arrow_rows import ARROW_TYPES, arrow_records, find_shards, stored_class_names
 from .delimited import DelimitedFile
 from .json_rows import JSON_TYPES, json_records
 from .row import Record, Row, Value, cell_text
@@ -16,7 +17,7 @@ __all__ = ["TABLE_TYPES", "ReadOptions", "Row", "Table", "Value"]
 
 log = logging.getLogger(__name__)
 
-TABLE_TYPES = (".csv", ".tsv", *JSON_TYPES)
+TABLE_TYPES = (".csv", ".tsv", *JSON_TYPES, *ARROW_TYPES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +30,19 @@ class ReadOptions:
 
 
 class Table:
-    """A CSV, TSV or JSON Lines file, which is streamed and can be read many times."""
+    """Rows that are streamed, and can be read many times.
+
+    Args:
+        path: A CSV, TSV, JSON Lines, Parquet or Arrow file, or a folder or a `*` pattern of
+            Parquet or Arrow shards.
+        options: How to read a text file.
+    """
 
     def __init__(self, path: str | os.PathLike[str], options: ReadOptions | None = None) -> None:
         self.path = Path(path)
         self._options = options or ReadOptions()
-        self._file = TextFile(self.path, self._options.encoding)
+        self._shards = find_shards(self.path)
+        self._file = None if self._shards else TextFile(self.path, self._options.encoding)
         self._delimited: dict[tuple[str, ...], DelimitedFile] = {}
 
     def __str__(self) -> str:
@@ -42,14 +50,18 @@ class Table:
 
     def identity(self) -> object:
         """A value for JSON that changes when the rows may have."""
-        return [file_identity(self.path), dataclasses.astuple(self._options)]
+        return [
+            *map(file_identity, self._shards or [self.path]),
+            dataclasses.astuple(self._options),
+        ]
 
     def is_blank(self) -> bool:
-        return not self._start()
+        return self._file is not None and not _start(self._file)
 
     def class_names(self, column: str) -> tuple[str, ...]:
         """The classes that the file itself lists for `column`, in its order, if it does."""
-        return ()
+        listed = {stored_class_names(shard, column) for shard in self._shards}
+        return listed.pop() if len(listed) == 1 else ()
 
     def rows(
         self, columns: Sequence[str], lists: Collection[str] = (), verbatim: bool = False
@@ -61,8 +73,32 @@ class Table:
             lists: Those of them that may hold a list, whose value is then a tuple.
             verbatim: Keep the spaces around each value, and its separate accents.
         """
+        return self._rows(columns, lists, verbatim, wide=True)
+
+    def complete_rows(self, columns: Sequence[str], lists: Collection[str] = ()) -> Iterator[Row]:
+        """As `rows`, but those that lack a value are left out, with a warning that counts them.
+
+        Of a Parquet or Arrow file, only `columns` are read into a row's `cells`.
+        """
+        kept, left_out, first = 0, 0, ""
+        for row in self._rows(columns, lists, verbatim=False, wide=False):
+            if "" in row.values:
+                left_out += 1
+                first = first or f"{row.place}, {columns[row.values.index('')]!r}"
+            else:
+                kept += 1
+                yield row
+        if not kept:
+            raise InputError(f"{self} holds no data: every row has an empty value ({first})")
+        if left_out:
+            message = "%s: left out %d row(s) with an empty value (the first: %s)"
+            log.warning(message, self, left_out, first)
+
+    def _rows(
+        self, columns: Sequence[str], lists: Collection[str], verbatim: bool, wide: bool
+    ) -> Iterator[Row]:
         empty = True
-        for place, names, cells, indices in self._records(columns):
+        for place, names, cells, indices in self._records(columns, wide):
             values: list[Value] = []
             for column, index in zip(columns, indices, strict=True):
                 cell = cells[index]
@@ -78,32 +114,22 @@ class Table:
         if empty:
             raise InputError(f"{self} holds no data: it has no rows")
 
-    def complete_rows(self, columns: Sequence[str], lists: Collection[str] = ()) -> Iterator[Row]:
-        """As `rows`, but those that lack a value are left out, with a warning that counts them."""
-        kept, left_out, first = 0, 0, ""
-        for row in self.rows(columns, lists):
-            if "" in row.values:
-                left_out += 1
-                first = first or f"{row.place}, {columns[row.values.index('')]!r}"
-            else:
-                kept += 1
-                yield row
-        if not kept:
-            raise InputError(f"{self} holds no data: every row has an empty value ({first})")
-        if left_out:
-            message = "%s: left out %d row(s) with an empty value (the first: %s)"
-            log.warning(message, self, left_out, first)
-
-    def _start(self) -> str:
-        """The file's first two characters that are not spaces."""
-        return next(filter(None, (line.lstrip()[:2] for line in self._file.lines(True))), "")
-
-    def _records(self, columns: Sequence[str]) -> Iterator[Record]:
+    def _records(self, columns: Sequence[str], wide: bool) -> Iterator[Record]:
         file, options, key = self._file, self._options, tuple(columns)
-        if self.is_blank():
+        if file is None:
+            for shard in self._shards:
+                prefix = "" if shard == self.path else f"{shard.name}, "
+                yield from arrow_records(shard, columns, prefix, wide)
+        elif not (start := _start(file)):
             raise InputError(f"{self} is empty")
-        if file_type(self.path) in JSON_TYPES or (self._start() == '{"' and not options.header):
-            return json_records(file, columns)
-        if key not in self._delimited:
-            self._delimited[key] = DelimitedFile(file, columns, options.header, options.quoting)
-        return self._delimited[key].records()
+        elif file_type(self.path) in JSON_TYPES or (start == '{"' and not options.header):
+            yield from json_records(file, columns)
+        else:
+            if key not in self._delimited:
+                self._delimited[key] = DelimitedFile(file, columns, options.header, options.quoting)
+            yield from self._delimited[key].records()
+
+
+def _start(file: TextFile) -> str:
+    """The file's first two characters after any spaces."""
+    return next(filter(None, (line.lstrip()[:2] for line in file.lines(verbatim=True))), "")

@@ -7,6 +7,7 @@ import itertools
 import json
 import logging
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
@@ -63,9 +64,9 @@ def tokenize(documents: Documents, tokenizer: Tokenizer, root: Path) -> TokenStr
     folder = _entry(root / "tokens", key, lambda new: _write(new, documents, tokenizer, dtype))
     entry = read_json(folder / "entry.json")
     counts = np.array(entry["counts"])
-    if unknown := counts[tokenizer.unknown_id]:
-        message = "%d of %d tokens are outside the vocabulary and become [UNK]"
-        log.warning(message, unknown, counts.sum())
+    if tokenizer.unknown_id is not None and (unknown := counts[tokenizer.unknown_id]):
+        message = "%d of %d tokens are outside the vocabulary and become %s"
+        log.warning(message, unknown, counts.sum(), tokenizer.tokens[tokenizer.unknown_id])
     return TokenStream(
         tokens=np.memmap(folder / "tokens.bin", dtype, "r"),
         ends=np.memmap(folder / "ends.bin", "<i8", "r"),
@@ -124,22 +125,31 @@ def _entry(root: Path, key: object, build: Callable[[Path], dict[str, object]]) 
     """The folder for `key`, built unless it is there and whole. Concurrent runs build it once."""
     name = hashlib.sha256(json.dumps([_FORMAT_VERSION, key], sort_keys=True).encode()).hexdigest()
     home = root / name[:24]
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write to {root} ({error.strerror}); set --cache-dir") from None
     folder = home / "data"
-    with filelock.FileLock(home / "lock"):
-        if _is_whole(folder):
-            for warning in read_json(folder / "entry.json")["warnings"]:
-                log.warning("%s", warning)
-        else:
-            remove_leftovers(home)
-            with new_folder(folder) as partial, _recorded_warnings() as warnings:
-                entry = build(partial)
-                sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-                write_json(partial / "entry.json", entry | {"sizes": sizes, "warnings": warnings})
+    try:
+        if not _is_whole(folder):  # a whole one never changes, so a read-only cache will do
+            home.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(home / "lock"):
+                if not _is_whole(folder):
+                    _build_entry(folder, build)
+                    return folder
+    except OSError as error:
+        failed = Path(error.filename or home)
+        if not (failed.is_relative_to(home) or home.is_relative_to(failed)):
+            raise  # it is about the user's text
+        raise InputError(f"cannot write to {root} ({error.strerror}); set --cache-dir") from None
+    for warning in read_json(folder / "entry.json")["warnings"]:
+        log.warning("%s", warning)
     return folder
+
+
+def _build_entry(folder: Path, build: Callable[[Path], dict[str, object]]) -> None:
+    remove_leftovers(folder.parent)
+    shutil.rmtree(folder, ignore_errors=True)
+    with new_folder(folder) as partial, _recorded_warnings() as warnings:
+        entry = build(partial)
+        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
+        write_json(partial / "entry.json", entry | {"sizes": sizes, "warnings": warnings})
 
 
 def _is_whole(folder: Path) -> bool:

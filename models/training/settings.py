@@ -52,7 +52,7 @@ class Settings:
     init_from: str | None = _setting(None, "a Hugging Face name or a folder to start from")
 
     text: tuple[str, ...] = _setting((), "files or folders for mlm (default: Python's own docs)")
-    data: str | None = _setting(None, "a CSV, TSV or JSON Lines file for classify")
+    data: str | None = _setting(None, "a CSV, TSV, JSON Lines, Parquet or Arrow file, or shards")
     eval_data: str | None = _setting(None, "a file to evaluate on, in place of a part of --data")
     text_column: str = _setting("text", "the column that holds the text")
     pair_column: str | None = _setting(None, "the column that holds a pair's second text")
