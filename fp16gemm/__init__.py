@@ -5,9 +5,11 @@ from .backends import use_backend
 from .core.dot import dot_general
 from .core.einsum import einsum, matmul
 from .core.remat import dots_saveable
-from .loss_scale import LossScale
+from .loss_scale import LossScale, scale_loss, with_loss_scale
 from .ops.attention import dot_product_attention, packed_attention
-from .ops.blocks import add_layer_norm, dense, feed_forward
+from .ops.dense import dense
+from .ops.mlp import feed_forward
+from .ops.norm import add_layer_norm
 from .precision import Mode, Policy, use_precision
 from .tools.audit.report import audit
 from .tools.explain import explain
@@ -31,7 +33,9 @@ __all__ = [
     "matmul",
     "nnx",
     "packed_attention",
+    "scale_loss",
     "use_backend",
     "use_precision",
+    "with_loss_scale",
     "with_precision",
 ]

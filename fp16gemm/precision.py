@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from .names import normalize_name, unknown_name
 
@@ -31,27 +31,144 @@ class Mode(enum.StrEnum):
     AUTO = "auto"
 
     @property
+    def info(self) -> ModeInfo:
+        return _MODES[self]
+
+    @property
     def dtype(self) -> np.dtype:
         """The narrowest dtype that holds this mode's operands."""
-        return np.dtype(_OPERAND_DTYPES.get(self, jnp.float32))
+        return np.dtype(self.info.operands)
+
+    @property
+    def activation_dtype(self) -> np.dtype:
+        """The dtype in which a model keeps its activations in this mode."""
+        return np.dtype(self.info.activations)
 
 
-_OPERAND_DTYPES = {
-    Mode.TRUE_FP16: jnp.float16,
-    Mode.FP16_ACC32: jnp.float16,
-    Mode.BF16: jnp.bfloat16,
-    Mode.FP64: jnp.float64,
+class ModeInfo(NamedTuple):
+    """All that is known of a mode.
+
+    Attributes:
+        operands: the dtype in which a back end is given the operands.
+        activations: the dtype of the arrays between products.
+        accumulator: the dtype of the running sum.
+        operand_bits: how many significant bits of an operand count. `doctor` checks this.
+        exponent_bits: the operands' range, likewise.
+        aliases: its other names, JAX's among them.
+        xla: the `precision` with which XLA's dot carries it out on NVIDIA, if there is one.
+        native_on: the other platforms on which that dot is this arithmetic too.
+        capability: the compute capability that it needs, if any.
+        substitute: the nearest more accurate mode, which older cards run.
+    """
+
+    operands: DTypeLike
+    activations: DTypeLike
+    accumulator: DTypeLike
+    operand_bits: tuple[int, ...]
+    exponent_bits: int
+    aliases: tuple[str, ...] = ()
+    xla: lax.Precision | lax.DotAlgorithmPreset | None = None
+    native_on: tuple[str, ...] = ()
+    capability: tuple[int, int] = (0, 0)
+    substitute: Mode = Mode.FP32
+
+
+EVERY_PLATFORM = ("*",)
+# XLA sums 16-bit operands in fp32 by default. Their presets fail on vectors, or run slower.
+_XLA_16_BIT = lax.Precision.DEFAULT
+_MODES = {
+    Mode.TRUE_FP16: ModeInfo(
+        operands=jnp.float16,
+        activations=jnp.float16,
+        accumulator=jnp.float16,
+        operand_bits=(11,),
+        exponent_bits=5,
+        aliases=("f16_f16_f16",),
+        capability=(5, 3),
+        substitute=Mode.FP16_ACC32,
+    ),
+    Mode.FP16_ACC32: ModeInfo(
+        operands=jnp.float16,
+        activations=jnp.float16,
+        accumulator=jnp.float32,
+        operand_bits=(11,),
+        exponent_bits=5,
+        aliases=("fp16", "fp32_accumulate", "pseudo_fp16", "f16_f16_f32"),
+        xla=_XLA_16_BIT,
+        native_on=("rocm",),
+    ),
+    Mode.BF16: ModeInfo(
+        operands=jnp.bfloat16,
+        activations=jnp.bfloat16,
+        accumulator=jnp.float32,
+        operand_bits=(8,),
+        exponent_bits=8,
+        aliases=("bfloat16", "bf16_bf16_f32"),
+        xla=_XLA_16_BIT,
+        native_on=("rocm", "tpu"),
+        capability=(8, 0),
+    ),
+    Mode.TF32: ModeInfo(
+        operands=jnp.float32,
+        activations=jnp.float32,
+        accumulator=jnp.float32,
+        operand_bits=(11,),
+        exponent_bits=8,
+        aliases=("tensorfloat32", "high", "tf32_tf32_f32"),
+        xla=lax.DotAlgorithmPreset.TF32_TF32_F32,
+        capability=(8, 0),
+    ),
+    # Two halves of 11 bits, and one more bit where the low half may be negative. JAX's presets
+    # of several bf16 products promise an accuracy, and get the nearest mode that has it.
+    Mode.TF32X3: ModeInfo(
+        operands=jnp.float32,
+        activations=jnp.float32,
+        accumulator=jnp.float32,
+        operand_bits=(22, 23),
+        exponent_bits=8,
+        aliases=("3xtf32", "tf32_tf32_f32_x3", "bf16_bf16_f32_x3"),
+        xla=lax.DotAlgorithmPreset.TF32_TF32_F32_X3,
+        capability=(8, 0),
+    ),
+    Mode.FP16X3: ModeInfo(
+        operands=jnp.float32,
+        activations=jnp.float32,
+        accumulator=jnp.float32,
+        operand_bits=(22, 23),
+        exponent_bits=8,
+    ),
+    Mode.FP32: ModeInfo(
+        operands=jnp.float32,
+        activations=jnp.float32,
+        accumulator=jnp.float32,
+        operand_bits=(24,),
+        exponent_bits=8,
+        aliases=("float32", "highest", "f32_f32_f32", "bf16_bf16_f32_x6", "bf16_bf16_f32_x9"),
+        xla=lax.Precision.HIGHEST,
+        native_on=EVERY_PLATFORM,
+    ),
+    Mode.FP64: ModeInfo(
+        operands=jnp.float64,
+        activations=jnp.float64,
+        accumulator=jnp.float64,
+        operand_bits=(53,),
+        exponent_bits=11,
+        aliases=("float64", "f64_f64_f64"),
+        xla=lax.Precision.HIGHEST,
+        native_on=EVERY_PLATFORM,
+    ),
+    Mode.AUTO: ModeInfo(
+        operands=jnp.float32,
+        activations=jnp.float32,
+        accumulator=jnp.float32,
+        operand_bits=(),
+        exponent_bits=0,
+        native_on=EVERY_PLATFORM,
+    ),
 }
-_ALIASES = {
-    Mode.TRUE_FP16: ("f16_f16_f16",),
-    Mode.FP16_ACC32: ("fp16", "fp32_accumulate", "pseudo_fp16", "f16_f16_f32"),
-    Mode.BF16: ("bfloat16", "bf16_bf16_f32"),
-    Mode.TF32: ("tensorfloat32", "high", "tf32_tf32_f32"),
-    Mode.TF32X3: ("3xtf32", "tf32_tf32_f32_x3"),
-    Mode.FP32: ("float32", "highest", "f32_f32_f32"),
-    Mode.FP64: ("float64", "f64_f64_f64"),
-}
-_NAMES = {name: mode for mode in Mode for name in (mode.value, *_ALIASES.get(mode, ()))}
+_NAMES = {name: mode for mode in Mode for name in (mode.value, *mode.info.aliases)}
+# The modes that are one pass of a tensor core over 16-bit operands.
+SIXTEEN_BIT_MODES = tuple(mode for mode in Mode if mode.dtype.itemsize == 2)
 ROLES = ("forward", "input_grad", "weight_grad")
 
 ModeLike: TypeAlias = str | lax.Precision | lax.DotAlgorithmPreset
@@ -108,14 +225,22 @@ PrecisionLike: TypeAlias = Policy | ModeLike | tuple[ModeLike, ModeLike] | None
 AUTO = Policy(Mode.AUTO)
 
 
+def _mode_for_both(left: ModeLike, right: ModeLike) -> Mode:
+    """Of two of JAX's levels, the higher one covers both operands, as it does in XLA."""
+    modes = {parse_mode(mode) for mode in (left, right) if not is_unset(mode)}
+    if modes == {Mode.TF32, Mode.FP32}:
+        return Mode.FP32
+    if len(modes) != 1:
+        raise ValueError(f"a mode covers both operands, but {(left, right)!r} names two")
+    return modes.pop()
+
+
 def parse_policy(precision: PrecisionLike) -> Policy:
     """Reads a Policy, a mode, a policy as text, or JAX's precision for each operand."""
     if isinstance(precision, Policy):
         return precision
     if isinstance(precision, tuple | list) and len(precision) == 2:
-        if parse_mode(precision[0]) != parse_mode(precision[1]):
-            raise ValueError(f"a mode covers both operands, but {precision!r} names two")
-        return Policy(precision[0])
+        return Policy(_mode_for_both(*precision))
     if not isinstance(precision, str):
         return Policy(precision)  # type: ignore[arg-type]
     modes: dict[str, str] = {}
@@ -139,7 +264,7 @@ def is_unset(precision: Any) -> bool:
     if isinstance(precision, tuple | list) and len(precision) == 2:
         return all(map(is_unset, precision))
     if isinstance(precision, str):
-        return normalize_name(precision) == "default"
+        return normalize_name(precision) in ("default", "fastest")
     return precision is None or (
         precision is lax.Precision.DEFAULT or precision is lax.DotAlgorithmPreset.DEFAULT
     )
@@ -160,16 +285,26 @@ def use_precision(precision: PrecisionLike) -> AbstractContextManager[None]:
     return _ambient_policy(None if is_unset(precision) else parse_policy(precision))
 
 
-def env_flag(name: str) -> bool:
+def env_flag(name: str, default: bool = False) -> bool:
     text = os.environ.get(name, "")
     value = text.strip().lower()
     if value not in ("", "0", "1", "false", "true"):
         raise ValueError(f"{name}={text!r} is not a flag; use 1, 0, true or false")
-    return value in ("1", "true")
+    return value in ("1", "true") if value else default
+
+
+class Source(enum.StrEnum):
+    """Where a policy came from. The values are for display."""
+
+    ARGUMENT = "the argument"
+    CONTEXT = "use_precision"
+    VARIABLE = "FP16GEMM_PRECISION"
+    MXNET_FLAG = "MXNET_FC_TRUE_FP16"
+    DEFAULT = "the default"
 
 
 class Choice(NamedTuple):
-    """A policy, and where it came from in words."""
+    """A policy, and where it came from: a `Source`, or a caller's own words."""
 
     policy: Policy
     source: str
@@ -181,14 +316,14 @@ def resolve(
     """The policy for one call: its argument, `use_precision`, the environment, or `default`."""
     mxnet_flag = env_flag("MXNET_FC_TRUE_FP16")
     if not is_unset(precision):
-        return Choice(parse_policy(precision), "the argument")
+        return Choice(parse_policy(precision), Source.ARGUMENT)
     if _ambient_policy.value is not None:
-        return Choice(_ambient_policy.value, "use_precision")
+        return Choice(_ambient_policy.value, Source.CONTEXT)
     if text := os.environ.get("FP16GEMM_PRECISION", "").strip():
         try:
-            return Choice(parse_policy(text), "FP16GEMM_PRECISION")
+            return Choice(parse_policy(text), Source.VARIABLE)
         except ValueError as error:
             raise ValueError(f"FP16GEMM_PRECISION: {error}") from None
     if mxnet_flag and (default == Mode.FP16_ACC32 or (default == Mode.AUTO and fp16_operands)):
-        return Choice(Policy(Mode.TRUE_FP16), "MXNET_FC_TRUE_FP16")
-    return Choice(Policy(default), "the default")
+        return Choice(Policy(Mode.TRUE_FP16), Source.MXNET_FLAG)
+    return Choice(Policy(default), Source.DEFAULT)

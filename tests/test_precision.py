@@ -32,6 +32,10 @@ def swamp(dtype=np.float32, **options):
         (lax.Precision.HIGH, "tf32"),
         ("3xtf32", "tf32x3"),
         ((lax.Precision.HIGHEST, "highest"), "fp32"),
+        (("highest", "default"), "fp32"),
+        (("high", "highest"), "fp32"),
+        (lax.DotAlgorithmPreset.BF16_BF16_F32_X3, "tf32x3"),
+        (lax.DotAlgorithmPreset.BF16_BF16_F32_X6, "fp32"),
         ("float64", "fp64"),
     ],
 )
@@ -53,7 +57,7 @@ def test_policy_as_text():
         ("bf16,weight=fp32", "did you mean 'weight_grad'"),
         ("bf16,fp32", "sets forward twice"),
         ("weight_grad=fp32", "no forward mode"),
-        (("high", "highest"), "names two"),
+        (("true_fp16", "bf16"), "names two"),
         (16, "got 16"),
     ],
 )
@@ -73,7 +77,9 @@ def test_bad_variable(monkeypatch, name):
 
 def test_argument_beats_block_beats_variable(monkeypatch):
     monkeypatch.setenv("FP16GEMM_PRECISION", "true_fp16")
-    assert swamp() == swamp(precision=lax.Precision.DEFAULT) == SWAMPED
+    assert (
+        swamp() == swamp(precision=lax.Precision.DEFAULT) == swamp(precision="fastest") == SWAMPED
+    )
     with use_precision("tf32"):
         assert swamp() == UNSWAMPED
         assert swamp(precision="true_fp16") == SWAMPED

@@ -1,4 +1,4 @@
-"""Which back end runs a mode on a card."""
+"""Which back end runs a matrix product on a card."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ import jax
 
 from ..names import normalize_name, unknown_name
 from ..precision import Mode, Policy, env_flag
-from . import cublas, emulate, hopper, tensor_core, xla
-from .card import Card, default_card
+from . import cublas, emulate, families, hopper, mma, tensor_core, tuning, xla
+from .card import Capability, Card, capability_limit, default_card
+from .gemm import Gemm
 
 
 class Backend(NamedTuple):
@@ -28,21 +29,13 @@ class Backend(NamedTuple):
 BACKENDS = {
     "xla": Backend(xla.refusal, xla.dot),
     "hopper": Backend(hopper.refusal, hopper.dot),
+    "mma": Backend(mma.refusal, mma.dot),
     "cublas": Backend(cublas.refusal, cublas.dot),
     "emulate": Backend(lambda mode, card: None, emulate.dot),
     **{
         f"emulate:{name}": Backend(core.refusal, core.dot)
         for name, core in tensor_core.CORES.items()
     },
-}
-# Fastest first. XLA's dots match our plain GEMM kernel wherever XLA has the mode.
-_PREFERENCE = ("xla", "hopper", "cublas", "emulate")
-# The compute capability that a mode needs, and the nearest more accurate mode.
-_REQUIREMENTS = {
-    Mode.TRUE_FP16: ((5, 3), Mode.FP16_ACC32),
-    Mode.BF16: ((8, 0), Mode.FP32),
-    Mode.TF32: ((8, 0), Mode.FP32),
-    Mode.TF32X3: ((8, 0), Mode.FP32),
 }
 
 _ambient_backend = jax.make_user_context(None)
@@ -65,6 +58,7 @@ class Request:
 
     backend: str | None = None
     strict: bool = False
+    capability: Capability | None = None
 
     @classmethod
     def current(cls) -> Request:
@@ -74,7 +68,7 @@ class Request:
                 backend = _parse_backend(text)
             except ValueError as error:
                 raise ValueError(f"FP16GEMM_BACKEND: {error}") from None
-        return cls(backend, env_flag("FP16GEMM_STRICT"))
+        return cls(backend, env_flag("FP16GEMM_STRICT"), capability_limit())
 
 
 class Route(NamedTuple):
@@ -92,50 +86,88 @@ def _warn_once(message: str) -> None:
 
 def _card_that_counts(request: Request, card: Card) -> Card:
     """Emulation asks nothing of the card."""
-    return Card("cpu") if (request.backend or "").startswith("emulate") else card
+    if (request.backend or "").startswith("emulate"):
+        return Card("cpu")
+    return card.limited_to(request.capability)
+
+
+def _refusal(backend: str, mode: Mode, card: Card) -> str | None:
+    if reason := BACKENDS[backend].refusal(mode, card):
+        return reason
+    return families.distrust(backend, card) if backend in families.FAMILIES else None
+
+
+def _lack(mode: Mode, card: Card) -> str | None:
+    return card.lacks(mode.info.capability) if card.is_nvidia else None
 
 
 def is_available(mode: Mode, request: Request, card: Card) -> bool:
     """Whether a mode runs as itself, with no fallback and no refusal."""
     card = _card_that_counts(request, card)
-    if card.is_nvidia and mode in _REQUIREMENTS and card.capability < _REQUIREMENTS[mode][0]:
+    if _lack(mode, card):
         return False
-    return request.backend is None or BACKENDS[request.backend].refusal(mode, card) is None
+    return request.backend is None or _refusal(request.backend, mode, card) is None
 
 
-def route(mode: Mode, request: Request, card: Card) -> Route:
+def favours_mma(mode: Mode, card: Card) -> bool:
+    """Whether our `mma.sync` GEMM should run where it has not been timed against a library's.
+
+    Only true_fp16's library calls pass through Python. Data-centre cards from Hopper on have faster
+    instructions than `mma.sync`, which cuBLAS uses.
+    """
+    return mode == Mode.TRUE_FP16 and card.capability[0] not in (9, 10, 11)
+
+
+def _preference(mode: Mode, card: Card) -> tuple[str, ...]:
+    """Fastest first. XLA's dots match our plain GEMM kernels wherever XLA has the mode."""
+    if mode == Mode.FP16X3:  # One Hopper kernel forms all three products.
+        return "hopper", "xla", "emulate"
+    rivals = ("mma", "cublas") if favours_mma(mode, card) else ("cublas", "mma")
+    return "xla", "hopper", *rivals, "emulate"
+
+
+def _faster_of_mma_and_cublas(gemm: Gemm, card: Card) -> str:
+    """cuBLAS counts only if it gives our kernel's bits: some of its kernels slice K among warps."""
+    mode = Mode.TRUE_FP16
+    options = {"dims": gemm.dims, "mode": mode, "dtype": mode.dtype}
+    dots = {name: functools.partial(BACKENDS[name].dot, **options) for name in ("mma", "cublas")}
+    types = [jax.ShapeDtypeStruct(shape, mode.dtype) for shape in (gemm.a_shape, gemm.b_shape)]
+    return tuning.fastest(f"{gemm} in {mode}", dots, types, card, gemm.flops, same_bits=True)
+
+
+def route(mode: Mode, request: Request, card: Card, gemm: Gemm | None = None) -> Route:
+    """How a product runs. Given its `gemm`, rival back ends are timed on it, once."""
     if mode == Mode.AUTO:
         return Route("xla", mode, "auto is JAX's own dot")
     card = _card_that_counts(request, card)
-    needed, substitute = _REQUIREMENTS.get(mode, ((0, 0), mode))
-    if card.is_nvidia and card.capability < needed:
-        has, needs = (".".join(map(str, version)) for version in (card.capability, needed))
-        lack = f"{mode} needs compute capability {needs}, and this GPU has {has}"
+    if lack := _lack(mode, card):
+        lack, substitute = lack.replace("it", mode, 1), mode.info.substitute
         if request.strict:
             raise ValueError(f"{lack}; choose {substitute}, or unset FP16GEMM_STRICT")
         _warn_once(f"{lack}: running {substitute} instead")
-        return route(substitute, request, card)._replace(reason=lack)
+        return route(substitute, request, card, gemm)._replace(reason=lack)
     if request.backend is not None:
-        if refusal := BACKENDS[request.backend].refusal(mode, card):
+        if refusal := _refusal(request.backend, mode, card):
             raise ValueError(f"back end {request.backend!r} cannot run {mode}: {refusal}")
         return Route(request.backend, mode, "asked for by name")
-    if mode == Mode.FP16X3 and hopper.refusal(mode, card) is None:
-        return Route("hopper", mode, "one kernel forms all three products")
-    name = next(name for name in _PREFERENCE if BACKENDS[name].refusal(mode, card) is None)
-    return Route(name, mode, xla.refusal(mode, card) or "XLA has this mode")
+    name = next(name for name in _preference(mode, card) if not _refusal(name, mode, card))
+    is_contested = name in ("mma", "cublas") and not _refusal("mma", mode, card)
+    if is_contested and gemm is not None and tuning.can_measure(card, gemm.flops):
+        return Route(_faster_of_mma_and_cublas(gemm, card), mode, "the faster on this card")
+    if name == "xla":
+        return Route(name, mode, "XLA has this mode")
+    return Route(name, mode, xla.refusal(mode, card) or "one kernel forms all three products")
 
 
-def kernels_allowed(request: Request, *modes: Mode) -> bool:
-    """Whether a fused Hopper kernel may stand in for an operation in these modes."""
-    card = default_card()
-    wanted = request.backend in (None, "hopper") and Mode.FP16X3 not in modes
-    return wanted and not any(hopper.refusal(mode, card) for mode in (None, *modes))
+def is_partitioned_by_xla(backend: str, mode: Mode) -> bool:
+    """Whether a product is made of XLA's dots. XLA cannot split a kernel, or a loop over K."""
+    return backend in ("xla", "emulate") and mode not in (Mode.TRUE_FP16, Mode.FP16X3)
 
 
 def describe(policy: Policy) -> str:
-    """The back ends that run a transformer's layers in a policy, such as ``"cublas+xla"``."""
-    request = Request.current()
-    routes = [route(mode, request, default_card()) for mode in policy.modes]
-    if kernels_allowed(request, *policy.modes) and len({mode.dtype for mode in policy.modes}) == 1:
-        return "hopper"
+    """The back ends of a policy's plain products, such as ``"cublas+xla"``.
+
+    It raises for a policy that cannot run. `explain` tells what a given program runs on.
+    """
+    routes = [route(mode, Request.current(), default_card()) for mode in policy.modes]
     return "+".join(dict.fromkeys(found.backend for found in routes))

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from ..precision import Mode
 from . import cublas_lt
-from .card import Card
+from .card import Card, target_card
 from .gemm import DimensionNumbers, Gemm, aligned, as_gemm
 
 # Other sizes get kernels that avoid the tensor cores and sum in another order.
@@ -24,6 +24,11 @@ def refusal(mode: Mode, card: Card) -> str | None:
     if not card.is_nvidia:
         return f"it needs an NVIDIA GPU, and this is {card.platform}"
     return None if mode == Mode.TRUE_FP16 else "it runs only true_fp16"
+
+
+def _workspace_bytes(card: Card) -> int:
+    """What cuBLAS's manual recommends."""
+    return (32 if card.capability >= (9, 0) else 4) << 20
 
 
 def _address(buffer: Any) -> int:
@@ -42,6 +47,7 @@ def _launch(gemm: Gemm, context: Any, results: Any, a: Any, b: Any) -> None:
             b_address + skipped * gemm.k * gemm.n,
             out + skipped * gemm.m * gemm.n,
             workspace,
+            results[1].shape[0],
             context.stream,
         )
 
@@ -52,7 +58,7 @@ def _multiply(a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:
     # XLA owns the workspace, so calls on different streams never share one.
     results = (
         jax.ShapeDtypeStruct((gemm.batch, gemm.m, gemm.n), jnp.float16),
-        jax.ShapeDtypeStruct((cublas_lt.WORKSPACE_BYTES,), jnp.uint8),
+        jax.ShapeDtypeStruct((_workspace_bytes(target_card()),), jnp.uint8),
     )
     return buffer_callback(functools.partial(_launch, gemm), results)(a, b)[0]
 

@@ -6,20 +6,14 @@ plan. Both belong to one CUDA context, and are cached under it.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import importlib.metadata
-import re
-import sys
-from collections.abc import Iterator
 from ctypes import byref, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from . import cuda_libraries
 from .gemm import Gemm
 
-WORKSPACE_BYTES = 4 << 20
 MAX_BATCH = 65535  # Some kernels map the batch to a 16-bit grid axis.
 
 # From cublasLt.h, the same in CUDA 12 and 13.
@@ -51,26 +45,12 @@ class _Plan(NamedTuple):
     heuristic: _Heuristic
 
 
-def _candidates() -> Iterator[str]:
-    """Library paths, best first: the one JAX has mapped, its wheel's, then the system's."""
-    with contextlib.suppress(OSError):
-        yield from re.findall(r"/.*libcublasLt\.so[.\d]*", Path("/proc/self/maps").read_text())
-    plugins = {d.name.replace("_", "-") for d in importlib.metadata.distributions() if d.name}
-    for major in sorted((13, 12), key=lambda major: f"jax-cuda{major}-plugin" not in plugins):
-        name = f"libcublasLt.so.{major}"
-        for root in sys.path:
-            yield from map(str, Path(root).glob(f"nvidia/*/lib/{name}"))
-        yield name
-
-
 @functools.cache
 def _library() -> ctypes.CDLL:
-    for path in _candidates():
-        with contextlib.suppress(OSError):
-            library = ctypes.CDLL(path)
-            library.cublasLtGetStatusString.restype = ctypes.c_char_p
-            return library
-    raise RuntimeError("true_fp16 needs libcublasLt 12 or 13: pip install 'jax[cuda13]' brings it")
+    if (library := cuda_libraries.load("cublasLt")) is None:
+        raise RuntimeError("cublas needs libcublasLt 12 or 13: pip install 'jax[cuda13]' brings it")
+    library.cublasLtGetStatusString.restype = ctypes.c_char_p
+    return library
 
 
 @functools.cache
@@ -111,7 +91,7 @@ def _handle(context: int) -> c_void_p:
 
 
 @functools.cache
-def _plan(context: int, gemm: Gemm) -> _Plan:
+def _plan(context: int, gemm: Gemm, workspace_bytes: int) -> _Plan:
     # cuBLAS is column-major, so it computes outᵀ = bᵀ·aᵀ and its first operand is our b.
     transposes = {
         _DESC_TRANSA: c_int32(gemm.b_transposed),
@@ -128,7 +108,7 @@ def _plan(context: int, gemm: Gemm) -> _Plan:
     # The compute type is only a minimum. The masks rule out wider accumulators, and split-K,
     # whose partial sums would be added outside the fp16 accumulator.
     limits = {
-        _PREF_WORKSPACE: c_uint64(WORKSPACE_BYTES),
+        _PREF_WORKSPACE: c_uint64(workspace_bytes),
         _PREF_REDUCTIONS: c_uint32(0),
         _PREF_IMPLEMENTATIONS: c_uint64(~_WIDER_ACCUMULATORS),
         **{attribute: c_uint32(16) for attribute in _PREF_ALIGNMENTS},
@@ -145,14 +125,16 @@ def _plan(context: int, gemm: Gemm) -> _Plan:
     return plan
 
 
-def matmul(gemm: Gemm, a: int, b: int, out: int, workspace: int, stream: int) -> None:
+def matmul(
+    gemm: Gemm, a: int, b: int, out: int, workspace: int, workspace_bytes: int, stream: int
+) -> None:
     """Enqueues `out = a @ b` on `stream`. The operands are device addresses."""
     # The calling thread may have another device's context current, or none.
     context = c_void_p()
     _call_driver("cuStreamGetCtx", c_void_p(stream), byref(context))
     _call_driver("cuCtxPushCurrent_v2", context)
     try:
-        plan = _plan(context.value, gemm)
+        plan = _plan(context.value, gemm, workspace_bytes)
         _call(
             "cublasLtMatmul",
             plan.handle,
@@ -160,7 +142,7 @@ def matmul(gemm: Gemm, a: int, b: int, out: int, workspace: int, stream: int) ->
             *(byref(_ONE), c_void_p(b), plan.b, c_void_p(a), plan.a),
             *(byref(_ZERO), c_void_p(out), plan.out, c_void_p(out), plan.out),
             byref(plan.heuristic),  # Its first field is the algorithm.
-            *(c_void_p(workspace), c_size_t(WORKSPACE_BYTES), c_void_p(stream)),
+            *(c_void_p(workspace), c_size_t(workspace_bytes), c_void_p(stream)),
         )
     finally:
         _call_driver("cuCtxPopCurrent_v2", byref(c_void_p()))

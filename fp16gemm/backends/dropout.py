@@ -15,6 +15,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 
 class DropoutSeeds(NamedTuple):
@@ -24,11 +25,19 @@ class DropoutSeeds(NamedTuple):
     columns: jax.Array
 
 
-def draw(key: jax.Array | None, rate: float, shape: Sequence[int]) -> DropoutSeeds | None:
-    """The words for an array of this shape, or None if nothing is dropped."""
-    if not 0 <= rate <= 1:
+def check_rate(rate: ArrayLike) -> float:
+    """The rate as a Python number, which kernels are compiled for."""
+    if isinstance(rate, jax.core.Tracer):
+        raise TypeError("dropout_rate cannot be traced; make it a static argument of jit")
+    value = float(rate)  # type: ignore[arg-type]
+    if not 0 <= value <= 1:
         raise ValueError(f"dropout_rate must lie between 0 and 1; got {rate}")
-    if rate == 0:
+    return value
+
+
+def draw(key: jax.Array | None, rate: float, shape: Sequence[int]) -> DropoutSeeds | None:
+    """The seeds for an array of this shape, or None if nothing is dropped."""
+    if check_rate(rate) == 0:
         return None
     if key is None:
         raise ValueError(f"dropout_rate={rate} needs a key: pass dropout_rng")
@@ -39,7 +48,7 @@ def draw(key: jax.Array | None, rate: float, shape: Sequence[int]) -> DropoutSee
 
 def threshold(rate: float) -> np.int32:
     """An element is kept if its signed product is above this."""
-    return np.int32(min(round(rate * 2**32), 2**32 - 1) - 2**31)
+    return np.int32(min(round(float(rate) * 2**32), 2**32 - 1) - 2**31)
 
 
 def gain(rate: float) -> float:
@@ -47,9 +56,9 @@ def gain(rate: float) -> float:
     return 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def apply(x: jax.Array, words: DropoutSeeds | None, rate: float) -> jax.Array:
-    if words is None:
+def apply(x: jax.Array, seeds: DropoutSeeds | None, rate: float) -> jax.Array:
+    if seeds is None:
         return x
-    rows = words.rows[..., None]
-    keep = rows * words.columns.reshape(*[1] * words.rows.ndim, -1) > threshold(rate)
-    return jnp.where(keep, x * gain(rate), 0)
+    rows = seeds.rows[..., None]
+    keep = rows * seeds.columns.reshape(*[1] * seeds.rows.ndim, -1) > threshold(rate)
+    return jnp.where(keep, x * gain(float(rate)), 0)

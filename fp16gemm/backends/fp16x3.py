@@ -67,13 +67,9 @@ def rescale(x: jax.Array, exponent: jax.Array) -> jax.Array:
     return x * _power_of_two(half) * _power_of_two(exponent - half)
 
 
-def _summed_axes(gemm: Gemm) -> tuple[int, int]:
-    return 1 if gemm.a_transposed else 2, 2 if gemm.b_transposed else 1
-
-
 def multiply(products: Products, a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:
     """The fp32 GEMM of fp32 operands, which `products` gets in halves of the same layout."""
-    a_axis, b_axis = _summed_axes(gemm)
+    (a_axis,), (b_axis,) = gemm.dims[0]
     a_top, b_top = jnp.abs(a).max(a_axis, keepdims=True), jnp.abs(b).max(b_axis, keepdims=True)
     # Unless it meets an infinity, a value too small for its row is best left zero.
     keep_signs = ~jnp.isfinite(jnp.concatenate([a_top.ravel(), b_top.ravel()])).all()
@@ -105,8 +101,8 @@ def in_chunks(fp16_dot: Fp16Dot) -> Products:
     def products(
         a_high: jax.Array, a_low: jax.Array, b_high: jax.Array, b_low: jax.Array, gemm: Gemm
     ) -> jax.Array:
-        a_axis, b_axis = _summed_axes(gemm)
-        dims = ((a_axis,), (b_axis,)), ((0,), (0,))
+        dims = gemm.dims
+        (a_axis,), (b_axis,) = dims[0]
 
         def chunk(start: int | jax.Array, length: int) -> jax.Array:
             a = lax.dynamic_slice_in_dim(a_high, start, length, a_axis)

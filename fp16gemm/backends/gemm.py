@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import jax
@@ -53,6 +53,12 @@ class Gemm:
         return (self.batch, *((self.n, self.k) if self.b_transposed else (self.k, self.n)))
 
     @property
+    def dims(self) -> DimensionNumbers:
+        """The dimension numbers of this product, for arrays of `a_shape` and `b_shape`."""
+        summed = (1 if self.a_transposed else 2,), (2 if self.b_transposed else 1,)
+        return summed, ((0,), (0,))
+
+    @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
 
@@ -74,6 +80,11 @@ def as_gemm(multiply: GemmFn, lhs: jax.Array, rhs: jax.Array, dims: DimensionNum
     a = lhs.transpose(a_axes).reshape(gemm.a_shape)
     b = rhs.transpose(b_axes).reshape(gemm.b_shape)
     return multiply(a, b, gemm).reshape(shape)
+
+
+def is_symbolic(shape: Iterable[int]) -> bool:
+    """Whether a size is left open, as `jax.export` allows."""
+    return any(map(jax.export.is_symbolic_dim, shape))
 
 
 def round_up(size: int, multiple: int) -> int:

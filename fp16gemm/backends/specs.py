@@ -11,22 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..precision import Mode
+from ..precision import Mode, Policy
 from .dropout import DropoutSeeds
 
 # `(query, key, value)`, each (batch, length, heads, dim), or one packed `(qkv,)` of shape
 # (batch, length, (heads + 2 · key_heads) · dim).
 AttentionInputs: TypeAlias = tuple[jax.Array, ...]
+NormKind: TypeAlias = Literal["layer", "rms"]
 Activation: TypeAlias = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
 
 class Masks(NamedTuple):
-    """The arrays that steer attention and have no gradient. T counts queries, and S keys."""
+    """What steers attention, and gets no gradient from a kernel. T counts queries, and S keys."""
 
     allowed: jax.Array | None  # Bools that broadcast to (batch, heads, T, S).
     query_ids: jax.Array | None  # (batch, T). A query sees the keys that have its id.
     key_ids: jax.Array | None  # (batch, S)
     dropout: DropoutSeeds | None  # For weights of shape (batch or 1, heads or 1, T, S).
+    bias: jax.Array | None = None  # Added to the scores. It broadcasts like `allowed`.
 
 
 class AttentionShape(NamedTuple):
@@ -79,7 +81,7 @@ class AttentionSpec:
         dim, value_dim = inputs[0].shape[-1], inputs[-1].shape[-1]
         if len(inputs) == 1:
             dim = value_dim = dim // (self.heads + 2 * self.key_heads)
-        return AttentionShape(batch, queries, keys, dim, value_dim, inputs[0].dtype)
+        return AttentionShape(batch, queries, keys, dim, value_dim, jnp.result_type(*inputs))
 
     def unpack(self, inputs: AttentionInputs) -> tuple[jax.Array, ...]:
         """The query, key and value, each (batch, length, its heads, dim)."""
@@ -107,3 +109,66 @@ class AttentionSpec:
         if right is not None:
             conditions.append(jnp.tri(queries, keys, right, dtype=bool)[None, None])
         return functools.reduce(jnp.logical_and, conditions) if conditions else None
+
+
+class AttentionCall(NamedTuple):
+    """All that decides which implementation can run an attention."""
+
+    spec: AttentionSpec
+    shape: AttentionShape
+    has_mask: bool  # Any array that hides keys: a mask, segment ids or lengths.
+    has_bias: bool
+
+
+class LinearCall(NamedTuple):
+    """Likewise for a dense layer or an MLP. `kernels` holds each weight's (inputs, outputs)."""
+
+    policy: Policy
+    dtype: np.dtype
+    rows: int
+    kernels: tuple[tuple[int, ...], ...]
+    activation: Activation | None = None
+
+    @property
+    def flops(self) -> int:
+        """Of the forward pass."""
+        return 2 * self.rows * sum(map(math.prod, self.kernels))
+
+
+@dataclasses.dataclass(frozen=True)
+class NormSpec:
+    """The static arguments of `norm(dropout(x + input_bias) + residual)`.
+
+    Attributes:
+        kind: "layer" subtracts each row's mean, and "rms" does not.
+        epsilon: added to the variance.
+        dropout_rate: the share of `x` to drop.
+        dtype: of the normalised result.
+        returns_sum: whether the norm's argument is a result too, as in a pre-norm block.
+    """
+
+    kind: NormKind
+    epsilon: float
+    dropout_rate: float
+    dtype: np.dtype
+    returns_sum: bool = False
+
+
+class NormInputs(NamedTuple):
+    x: jax.Array  # (rows, width)
+    residual: jax.Array | None  # (rows, width)
+    input_bias: jax.Array | None  # (width,), like the next two.
+    scale: jax.Array | None
+    bias: jax.Array | None
+
+    @property
+    def sum_dtype(self) -> np.dtype:
+        return jnp.result_type(self.x, self.x if self.residual is None else self.residual)
+
+
+class NormCall(NamedTuple):
+    """All that decides which implementation can run a norm."""
+
+    rows: int
+    width: int
+    dtypes: frozenset[np.dtype]

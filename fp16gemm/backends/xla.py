@@ -8,28 +8,24 @@ import jax
 from jax import lax
 from jax.typing import DTypeLike
 
-from ..precision import Mode
+from ..precision import EVERY_PLATFORM, Mode
 from . import fp16x3
 from .card import Card
-from .gemm import DimensionNumbers, Gemm
-
-_ALGORITHMS: dict[Mode, Any] = {
-    # XLA sums 16-bit operands in fp32 by default. Their presets fail on vectors, or run slower.
-    Mode.FP16_ACC32: lax.Precision.DEFAULT,
-    Mode.BF16: lax.Precision.DEFAULT,
-    Mode.TF32: lax.DotAlgorithmPreset.TF32_TF32_F32,
-    Mode.TF32X3: lax.DotAlgorithmPreset.TF32_TF32_F32_X3,
-    Mode.FP32: lax.Precision.HIGHEST,
-    Mode.FP64: lax.Precision.HIGHEST,
-}
+from .gemm import DimensionNumbers, Gemm, is_symbolic
 
 
 def refusal(mode: Mode, card: Card) -> str | None:
     if mode == Mode.TRUE_FP16:
         return "XLA accumulates fp16 products in fp32"
-    if not card.is_nvidia and mode not in (Mode.FP32, Mode.FP64, Mode.AUTO):
+    native_on = mode.info.native_on
+    if not (card.is_nvidia or card.platform in native_on or native_on == EVERY_PLATFORM):
         return f"XLA does not round to this mode on {card.platform}"
     return None
+
+
+def _may_be_small(gemm: Gemm) -> bool:
+    sides = gemm.m, gemm.n, gemm.k
+    return is_symbolic(sides) or min(sides) < 16 or gemm.m * gemm.n * gemm.k < 2**22
 
 
 def _operand(x: jax.Array, mode: Mode, small: bool) -> jax.Array:
@@ -55,12 +51,11 @@ def dot(
     if mode == Mode.FP16X3:
         products = fp16x3.in_chunks(lambda a, b, dims: dot(a, b, dims, Mode.FP16_ACC32, "float32"))
         return fp16x3.dot(products, lhs, rhs, dims, dtype)
-    gemm = Gemm.of(lhs.shape, rhs.shape, dims)
-    small = min(gemm.m, gemm.n, gemm.k) < 16 or gemm.m * gemm.n * gemm.k < 2**22
+    small = _may_be_small(Gemm.of(lhs.shape, rhs.shape, dims))
     # Asking for the operands' own dtype lets a GEMM round its result as it stores it. A small
     # product may become multiplies and adds, which would then round too.
     narrow = dtype == mode.dtype and not small
     result = dtype if narrow else jax.numpy.promote_types(mode.dtype, "float32")
     lhs, rhs = _operand(lhs, mode, small), _operand(rhs, mode, small)
-    out = lax.dot_general(lhs, rhs, dims, _ALGORITHMS[mode], result, out_sharding=out_sharding)
+    out = lax.dot_general(lhs, rhs, dims, mode.info.xla, result, out_sharding=out_sharding)
     return out.astype(dtype)

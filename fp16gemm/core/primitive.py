@@ -8,6 +8,7 @@ is known.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -17,11 +18,17 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
+from jax.typing import DTypeLike
 
-from ..backends.card import card_for
-from ..backends.choice import BACKENDS, Request, route
-from ..backends.gemm import Axes, DimensionNumbers, free_axes
-from ..backends.sharded import lower_per_shard, may_sum_across_devices, unreduced_product
+from ..backends.card import PLATFORMS, card_being_lowered_for, compiling_for, show_devices_to
+from ..backends.choice import BACKENDS, Request, is_partitioned_by_xla, route
+from ..backends.gemm import Axes, DimensionNumbers, Gemm, free_axes
+from ..backends.sharded import (
+    lower_per_shard,
+    may_sum_across_devices,
+    split_axes,
+    unreduced_product,
+)
 from ..precision import Mode
 
 
@@ -51,6 +58,7 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
 
 
 def bind_dot(lhs: jax.Array, rhs: jax.Array, *, out_sharding: Any, **params: Any) -> jax.Array:
+    show_devices_to(dot_p)
     if out_sharding is None or not out_sharding.spec.unreduced:
         return dot_p.bind(lhs, rhs, out_sharding=out_sharding, **params)
 
@@ -78,11 +86,6 @@ def _abstract_eval(
 dot_p.def_abstract_eval(_abstract_eval)
 
 
-def _is_made_of_xla_dots(backend: str, mode: Mode) -> bool:
-    """Whether XLA can partition the product by itself. It cannot a kernel, or a loop over K."""
-    return backend in ("xla", "emulate") and mode not in (Mode.TRUE_FP16, Mode.FP16X3)
-
-
 def _lower(
     platform: str,
     ctx: mlir.LoweringRuleContext,
@@ -94,12 +97,19 @@ def _lower(
     request: Request,
     source: str,
 ) -> Any:
-    backend, mode, _ = route(slots[0].mode, request, card_for(platform))
+    card = card_being_lowered_for(platform, ctx).limited_to(request.capability)
+    gemm = Gemm.of(*(aval.shape for aval in ctx.avals_in), dims)  # type: ignore[attr-defined, call-arg]
+    # Only XLA knows the shards' shapes, and nothing can be timed while it compiles.
+    backend, mode, _ = route(slots[0].mode, request, card, None if split_axes(ctx) else gemm)
     dot = BACKENDS[backend].dot
-    if not _is_made_of_xla_dots(backend, mode):
-        return lower_per_shard(
-            lambda a, b, to: dot(a, b, dims, mode, to, None), dims, ctx, *operands
-        )
+
+    def on_shards(lhs: jax.Array, rhs: jax.Array, dtype: DTypeLike) -> jax.Array:
+        with compiling_for(target):
+            return dot(lhs, rhs, dims, mode, dtype, None)
+
+    if not is_partitioned_by_xla(backend, mode):
+        target = dataclasses.replace(card, device=None) if split_axes(ctx) else card
+        return lower_per_shard(on_shards, dims, ctx, *operands)
     # XLA sums across devices in the dtype of the dot's result.
     wide = jnp.promote_types(dtype, jnp.float32) if may_sum_across_devices(dims, ctx) else dtype
 
@@ -110,8 +120,8 @@ def _lower(
 
 
 mlir.register_lowering(dot_p, functools.partial(_lower, "this device"))
-mlir.register_lowering(dot_p, functools.partial(_lower, "cpu"), platform="cpu")
-mlir.register_lowering(dot_p, functools.partial(_lower, "cuda"), platform="cuda")
+for _platform in PLATFORMS:
+    mlir.register_lowering(dot_p, functools.partial(_lower, _platform), platform=_platform)
 
 
 def _transpose(

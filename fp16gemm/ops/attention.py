@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +13,15 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ..backends import dropout
+from ..backends.specs import AttentionSpec, Masks
 from ..core import fusion
 from ..core.dot import Arithmetic
+from ..core.unfused import mark_unfused
 from ..precision import PrecisionLike
-from .attention_ops import Attention, Masks
+from .attention_op import Attention
+
+WindowSize: TypeAlias = int | tuple[int, int]
+SegmentIds: TypeAlias = ArrayLike | Sequence[ArrayLike]
 
 
 def _check_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
@@ -27,7 +34,7 @@ def _check_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
         raise ValueError(f"query and key must have the same dim; {shapes}")
     if key.shape[-2] == 0 or query.shape[-2] % key.shape[-2]:
         raise ValueError(f"the query's heads must be a multiple of the key's; {shapes}")
-    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (query, key, value)):
+    if not all(jnp.issubdtype(x.dtype, jnp.inexact) for x in (query, key, value)):
         raise TypeError(f"attention takes floats; got {query.dtype}, {key.dtype}, {value.dtype}")
 
 
@@ -52,11 +59,44 @@ def _per_token(name: str, x: ArrayLike, batch: tuple[int, ...], *tail: int) -> j
     return jnp.broadcast_to(x.astype(jnp.int32), (math.prod(batch), *tail))
 
 
+def _window(is_causal: bool, size: WindowSize | None) -> tuple[int | None, int | None]:
+    """How far left and right of itself a query sees."""
+    if size is None:
+        return None, 0 if is_causal else None
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(isinstance(n, numbers.Integral) and n >= 0 for n in sides):
+        raise ValueError(f"local_window_size is a whole number >= 0, or (left, right); got {size}")
+    return int(sides[0]), 0 if is_causal else int(sides[1])
+
+
+def _segment_ids(
+    ids: SegmentIds, batch: tuple[int, ...], queries: int, keys: int
+) -> tuple[jax.Array, jax.Array]:
+    query_ids, key_ids = ids if _is_pair(ids, batch) else (ids, ids)  # type: ignore[misc]
+    return (
+        _per_token("segment_ids", query_ids, batch, queries),
+        _per_token("segment_ids", key_ids, batch, keys),
+    )
+
+
+def _is_pair(ids: SegmentIds | None, batch: tuple[int, ...]) -> bool:
+    """A list of two arrays is a pair. A nested list of the shape of the batch is one array."""
+    if not isinstance(ids, list) or len(ids) != 2:
+        return isinstance(ids, tuple)
+    return not isinstance(ids[0], list | int) or np.ndim(ids[0]) > len(batch)
+
+
+def _is_within(name: str, lengths: ArrayLike, batch: tuple[int, ...], tokens: int) -> jax.Array:
+    """Which tokens are not padding, as (batch, tokens)."""
+    return jnp.arange(tokens, dtype=jnp.int32)[None] < _per_token(name, lengths, batch)[:, None]
+
+
 def _operation(
-    precision: PrecisionLike | Arithmetic, query: jax.Array, key: jax.Array, **fields: object
+    precision: PrecisionLike | Arithmetic, operands: tuple[jax.Array, ...], **spec: Any
 ) -> Attention:
-    arithmetic = Arithmetic.of(precision, query, key).without_weight()
-    return Attention(arithmetic, **fields)  # type: ignore[arg-type]
+    arithmetic = Arithmetic.of(precision, *operands[:2]).without_weight()
+    policy = arithmetic.policy
+    return Attention(arithmetic, AttentionSpec(policy.forward, policy.input_grad, **spec))
 
 
 def dot_product_attention(
@@ -71,7 +111,8 @@ def dot_product_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    local_window_size: WindowSize | None = None,
+    segment_ids: SegmentIds | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = False,
@@ -91,13 +132,15 @@ def dot_product_attention(
         scale: 1/√dim by default.
         is_causal: whether query i attends only to keys 0 to i.
         query_seq_lengths: (batch...). Later queries are padding, and give zeros.
-        key_value_seq_lengths: (batch...). Later keys are padding.
+        key_value_seq_lengths: (batch...). Later keys are padding, and may hold anything.
+        local_window_size: `(left, right)`, or one number for both. Query i attends only to keys
+            i - left to i + right.
         segment_ids: (batch..., T), or a pair for queries and keys. Attention stays within an id.
         dropout_rate: the share of weights to drop.
         dropout_rng: the key that decides which.
         broadcast_dropout: whether all batches and heads share one dropout mask.
         on_weights: called with the weights before dropout, (batch..., heads, T, S). Asking for
-            them, like passing a `bias`, turns the fused kernels off.
+            them turns the fused kernels off.
 
     Returns:
         (batch..., T, heads, value_dim).
@@ -106,18 +149,20 @@ def dot_product_attention(
     _check_operands(query, key, value)
     batch, (queries, heads, dim), keys = query.shape[:-3], query.shape[-3:], key.shape[-3]
     size, scores = math.prod(batch), (heads, queries, keys)
+    query, key, value = (x.reshape(size, *x.shape[-3:]) for x in (query, key, value))
+    window, dropout_rate = _window(is_causal, local_window_size), dropout.check_rate(dropout_rate)
 
     query_ids = key_ids = None
     if segment_ids is not None:
-        pair = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
-        query_ids = _per_token("segment_ids", pair[0], batch, queries)
-        key_ids = _per_token("segment_ids", pair[1], batch, keys)
+        query_ids, key_ids = _segment_ids(segment_ids, batch, queries, keys)
     if key_value_seq_lengths is not None:
-        lengths = _per_token("key_value_seq_lengths", key_value_seq_lengths, batch)
+        is_real = _is_within("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
         if query_ids is None or key_ids is None:
             query_ids, key_ids = (jnp.zeros((size, n), jnp.int32) for n in (queries, keys))
-        is_real = jnp.arange(keys, dtype=jnp.int32)[None] < lengths[:, None]
         key_ids = jnp.where(is_real, key_ids, np.iinfo(np.int32).min)
+        # A weight of zero would not hide a NaN. Other values stay, for a row that takes their mean.
+        key = jnp.where(is_real[..., None, None], key, 0)
+        value = jnp.where(is_real[..., None, None] | jnp.isfinite(value), value, 0)
     if mask is not None:
         mask = _one_batch_axis("mask", mask, batch, scores).astype(bool)
     if bias is not None:
@@ -127,30 +172,31 @@ def dot_product_attention(
 
     if isinstance(scale, jax.core.Tracer):  # The kernels take only a constant.
         query, scale = query * scale.astype(query.dtype), 1.0
+    # Otherwise each query sees at least itself.
+    rows_may_be_empty = (
+        any(x is not None for x in (mask, bias, key_value_seq_lengths))
+        or _is_pair(segment_ids, batch)
+        or (queries != keys and (segment_ids is not None or window[0] is not None))
+    )
     op = _operation(
         precision,
-        query,
-        key,
+        (query, key),
         heads=heads,
+        key_heads=key.shape[2],
         scale=1 / math.sqrt(dim) if scale is None else float(scale),
-        causal=is_causal,
+        window=window,
         dropout_rate=dropout_rate,
-        rows_may_be_empty=(
-            mask is not None or key_value_seq_lengths is not None or isinstance(segment_ids, tuple)
-        ),
+        rows_may_be_empty=rows_may_be_empty,
     )
-    inputs = tuple(x.reshape(size, *x.shape[-3:]) for x in (query, key, value))
-    if bias is None and on_weights is None:
-        op = op.on_best_backend(inputs, masks)
-        out = fusion.run(op, inputs, masks, kernels=op.backend != "plain")
+    if on_weights is None:
+        out = fusion.run(op, ((query, key, value), bias), masks)
     else:
-        weights, _ = op.weights(inputs[0], inputs[1], masks, bias)
-        if on_weights is not None:
-            on_weights(weights.reshape(batch + scores))
-        out = op.mix(weights, inputs[2], masks).astype(jnp.result_type(*inputs))
+        weights, _ = op.weights(query, key, masks, bias)
+        on_weights(weights.reshape(batch + scores))
+        out = op.mix(weights, value, masks).astype(jnp.result_type(query, key, value))
+        out = mark_unfused(out, op.table.operation, "its weights were asked for")
     if query_seq_lengths is not None:
-        lengths = _per_token("query_seq_lengths", query_seq_lengths, batch)
-        is_real = jnp.arange(queries, dtype=jnp.int32)[None] < lengths[:, None]
+        is_real = _is_within("query_seq_lengths", query_seq_lengths, batch, queries)
         out = jnp.where(is_real[..., None, None], out, 0)
     return out.reshape(batch + out.shape[1:])
 
@@ -159,25 +205,46 @@ def packed_attention(
     qkv: jax.Array,
     heads: int,
     *,
+    key_heads: int | None = None,
     precision: PrecisionLike | Arithmetic = None,
+    is_causal: bool = False,
+    local_window_size: WindowSize | None = None,
     segment_ids: jax.Array | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
 ) -> jax.Array:
     """Self-attention on the output of one fused projection, which kernels read in place.
 
-    `qkv` is (batch, length, 3 · heads · dim): all queries, then all keys, then all values.
-    The result is (batch, length, heads · dim). The rest is as in `dot_product_attention`.
+    Args:
+        qkv: (batch, length, (heads + 2 · key_heads) · dim): all queries, then all keys, then all
+            values.
+        heads: the queries' heads.
+        key_heads: the keys' and the values' heads, which divide `heads`. As many by default.
+        precision, is_causal, local_window_size, segment_ids, dropout_rate, dropout_rng: as in
+            `dot_product_attention`.
+
+    Returns:
+        (batch, length, heads · dim).
     """
-    if qkv.ndim != 3 or heads < 1 or qkv.shape[-1] % (3 * heads):
-        raise ValueError(f"qkv must be (batch, length, 3 * {heads} heads * dim); got {qkv.shape}")
+    key_heads = heads if key_heads is None else key_heads
+    if min(heads, key_heads) < 1 or heads % key_heads:
+        raise ValueError(f"heads must be a multiple of key_heads; got {heads} and {key_heads}")
+    if qkv.ndim != 3 or qkv.shape[-1] % (heads + 2 * key_heads):
+        parts = f"({heads} + 2 * {key_heads}) heads * dim"
+        raise ValueError(f"qkv must be (batch, length, {parts}); got {qkv.shape}")
     batch, length, width = qkv.shape
+    dim, dropout_rate = width // (heads + 2 * key_heads), dropout.check_rate(dropout_rate)
     if segment_ids is not None:
         segment_ids = _per_token("segment_ids", segment_ids, (batch,), length)
-    words = dropout.draw(dropout_rng, dropout_rate, (batch, heads, length, length))
-    masks = Masks(None, segment_ids, segment_ids, words)
-    scale = 1 / math.sqrt(width // (3 * heads))
-    op = _operation(precision, qkv, qkv, heads=heads, scale=scale, dropout_rate=dropout_rate)
-    op = op.on_best_backend((qkv,), masks)
-    out = fusion.run(op, (qkv,), masks, kernels=op.backend != "plain")
-    return out.reshape(batch, length, width // 3)
+    seeds = dropout.draw(dropout_rng, dropout_rate, (batch, heads, length, length))
+    op = _operation(
+        precision,
+        (qkv,),
+        heads=heads,
+        key_heads=key_heads,
+        scale=1 / math.sqrt(dim),
+        window=_window(is_causal, local_window_size),
+        dropout_rate=dropout_rate,
+    )
+    out = fusion.run(op, ((qkv,), None), Masks(None, segment_ids, segment_ids, seeds))
+    return out.reshape(batch, length, heads * dim)

@@ -1,16 +1,21 @@
-"""`explain`: which arithmetic each GEMM of a function gets, and why."""
+"""`explain`: which arithmetic each GEMM of a function gets, what is fused, and why."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from ..backends.card import default_card
 from ..backends.choice import route
 from ..backends.gemm import Gemm
+from ..core.fusion import Decision, decide, fused_p
+from ..core.unfused import unfused_p
 from ..transform.rewrite import Site, sites
+from ..transform.scopes import TOP, Place
 from ..transform.tracing import jaxpr_of
 from .columns import align
 
@@ -32,10 +37,54 @@ class Matmul:
         return self.mode is None
 
 
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """An attention, a dense layer, an MLP or a norm: something that has fused kernels."""
+
+    path: str
+    name: str
+    stage: str  # forward or backward. One that is not fused is listed for its forward pass only.
+    count: int
+    backend: str | None  # The kernels' family. None if it runs as plain JAX.
+    why: str  # What kept it from better kernels, or from any.
+
+    @property
+    def fused(self) -> bool:
+        return self.backend is not None
+
+
 class Explanation(tuple[Matmul, ...]):
-    """A tuple of `Matmul` rows that prints as a table."""
+    """A tuple of `Matmul` rows that prints as a table, with its `operations` below."""
+
+    operations: tuple[Operation, ...]
+
+    def __new__(cls, rows: Iterable[Matmul] = (), operations: Iterable[Operation] = ()) -> Self:
+        explanation = super().__new__(cls, rows)
+        explanation.operations = tuple(operations)
+        return explanation
+
+    @property
+    def backend(self) -> str:
+        """Every back end that runs a GEMM or a fused operation, such as ``"hopper+mma"``."""
+        names = [row.backend for row in (*self, *self.operations) if row.backend]
+        return "+".join(sorted(set(names)))
 
     def __repr__(self) -> str:
+        return "\n\n".join(filter(None, [self._gemm_table(), self._operation_table()]))
+
+    def _operation_table(self) -> str:
+        if not self.operations:
+            return ""
+        rows = [
+            (op.path or "-", op.name, op.stage, str(op.count), op.backend or "NO", op.why)
+            for op in self.operations
+        ]
+        table = align([("path", "operation", "pass", "times", "fused", "why"), *rows], numeric=[3])
+        forward = [op for op in self.operations if op.stage != "backward"]
+        fused, total = sum(op.count for op in forward if op.fused), sum(op.count for op in forward)
+        return f"{table}\nOperations: {fused} of {total} fused"
+
+    def _gemm_table(self) -> str:
         if not self:
             return "no float matmul"
         header = ("path", "GEMM", "batch", "M", "N", "K", "times", "mode", "back end", "why")
@@ -53,15 +102,23 @@ class Explanation(tuple[Matmul, ...]):
         return f"{align([header, *rows], numeric=range(2, 7))}\nGEMMs: {summary}"
 
 
-def _arithmetic(site: Site) -> tuple[str | None, str, str]:
+def _arithmetic(
+    site: Site, gemm: Gemm | None, fused: Decision | None
+) -> tuple[str | None, str, str]:
     """The mode, the back end and the reason."""
     params = site.eqn.params
     if site.is_sealed:
         return None, site.eqn.primitive.name, "fp16gemm cannot set its arithmetic"
     if site.is_ours:
-        backend, mode, reason = route(params["slots"][0].mode, params["request"], default_card())
-        if site.place.fused:
-            backend, reason = site.place.fused[0], "part of a fused operation"
+        slot = params["slots"][0]
+        if fused and fused.implementation.multiplies:
+            backend, mode, reason = (
+                fused.implementation.name,
+                slot.mode,
+                "part of a fused operation",
+            )
+        else:
+            backend, mode, reason = route(slot.mode, params["request"], default_card(), gemm)
         return str(mode), backend, f"set by {params['source']}; {reason}"
     dtypes = " by ".join(str(v.aval.dtype) for v in site.eqn.invars)  # type: ignore[attr-defined]
     if source := site.place.auto_source:
@@ -71,20 +128,49 @@ def _arithmetic(site: Site) -> tuple[str | None, str, str]:
     return None, "xla", f"lax.dot_general of {dtypes}" + (f", precision {asked}" if asked else "")
 
 
-def _row(site: Site) -> Matmul:
-    shape = None
+def _row(site: Site, fused: Decision | None) -> Matmul:
+    shape = gemm = None
     if not site.is_sealed:
         lhs, rhs = (v.aval.shape for v in site.eqn.invars)  # type: ignore[attr-defined]
         gemm = Gemm.of(lhs, rhs, site.dims)
         shape = gemm.batch, gemm.m, gemm.n, gemm.k
-    return Matmul(site.place.path, site.roles[0], shape, site.place.repeats, *_arithmetic(site))
+    return Matmul(
+        site.place.path, site.roles[0], shape, site.place.repeats, *_arithmetic(site, gemm, fused)
+    )
+
+
+def _operations_in(jaxpr: Any, outer: Place = TOP) -> Iterator[tuple[JaxprEqn, Place]]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive in (fused_p, unfused_p):
+            yield eqn, outer.enter(eqn)
+        else:
+            for inner in jaxprs_in_params(eqn.params):
+                yield from _operations_in(inner, outer.enter(eqn))
+
+
+def explain_jaxpr(jaxpr: Any) -> Explanation:
+    """`explain` for a program that is already traced."""
+    operations, decisions = [], {}
+    for eqn, place in _operations_in(jaxpr):
+        params, backend = eqn.params, None
+        if eqn.primitive is unfused_p:
+            name, stage, why = params["operation"], "forward", params["reason"]
+        else:
+            decision = decide(params, [v.aval for v in eqn.invars], default_card())
+            decisions |= {id(site.eqn): decision for site in sites(params["twin"])}
+            name, why = params["op"].table.operation, decision.reason
+            stage = "backward" if place.backward else "forward"
+            backend = next(iter(decision.implementation.families), None)
+        operations.append(Operation(place.path, name, stage, place.repeats, backend, why))
+    found = (site for site in sites(jaxpr) if not site.is_only_in_twin)
+    return Explanation((_row(site, decisions.get(id(site.eqn))) for site in found), operations)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Lists each float GEMM of ``fn(*args, **kwargs)``, as it would run on the default device.
 
-    Gradient GEMMs are listed when `fn` takes gradients. Nothing is compiled or run, so the
-    arguments may be `jax.ShapeDtypeStruct`s.
+    It also says whether each operation that has kernels gets them, and if not, why. Gradients are
+    listed when `fn` takes them. `fn` is not run, so the arguments may be `jax.ShapeDtypeStruct`s.
+    Kernels that have yet to be checked or timed on this card are, as for a first call.
     """
-    found = sites(jaxpr_of(fn, *args, **kwargs))
-    return Explanation(_row(site) for site in found if not site.is_only_in_twin)
+    return explain_jaxpr(jaxpr_of(fn, *args, **kwargs))

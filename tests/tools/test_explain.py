@@ -9,20 +9,14 @@ from flax import linen as stock_linen
 import fp16gemm
 from fp16gemm import explain, linen, matmul, nnx, use_backend, use_precision
 from fp16gemm.backends.card import H100, Card
-from fp16gemm.ops import attention_ops, blocks
-from fp16gemm.tools import explain as explain_module
 from tests import stock_models
+from tests.cards import needs_hopper_jax, pretend  # noqa: F401
 
 X, W = np.ones((4, 8), np.float32), np.ones((8, 16), np.float32)
 
 
-@pytest.fixture
-def card(monkeypatch):
-    return lambda card: monkeypatch.setattr(explain_module, "default_card", lambda: card)
-
-
-def test_rows_hold_the_gradients_and_print_as_a_table(card):
-    card(Card("cpu"))
+def test_rows_hold_the_gradients_and_print_as_a_table(pretend):
+    pretend(Card("cpu"))
 
     def loss(x, w):
         with jax.named_scope("head"):
@@ -54,8 +48,8 @@ def test_why_names_the_setting(monkeypatch):
         assert why(precision="auto").startswith("set by the argument")
 
 
-def test_an_old_cards_substitute_is_what_is_listed(card):
-    card(Card("cuda", (6, 1)))
+def test_an_old_cards_substitute_is_what_is_listed(pretend):
+    pretend(Card("cuda", (6, 1)))
     with pytest.warns(RuntimeWarning, match="running fp32 instead"):
         (row,) = explain(matmul, X, W, precision="tf32x3")
     assert row.mode == "fp32" and "this GPU has 6.1" in row.why
@@ -95,10 +89,9 @@ def test_explaining_changes_no_state():
     assert type(model) is stock_models.NnxTransformer
 
 
-def test_gemms_inside_fused_kernels_are_listed(monkeypatch):
-    for module in (attention_ops, blocks):
-        monkeypatch.setattr(module, "kernels_allowed", lambda *_: True)
-    monkeypatch.setattr(attention_ops, "default_card", lambda: H100)
+@needs_hopper_jax
+def test_gemms_inside_fused_kernels_are_listed(pretend):
+    pretend(H100)
 
     def loss(x, up, bias, down):
         x = fp16gemm.packed_attention(x, 1, precision="true_fp16")

@@ -7,23 +7,40 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from ...precision import Mode
+from ...precision import SIXTEEN_BIT_MODES, Mode
+from .. import known_answers
 from ..card import Card
 from ..gemm import DimensionNumbers
+from ..specs import AttentionCall, LinearCall
 
-MODES = (Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16, Mode.FP16X3)
-# Mosaic GPU's interface changes between releases, so the kernels run only where they were tested.
-JAX_VERSIONS = ((0, 11, 2),)
+MODES = (*SIXTEEN_BIT_MODES, Mode.FP16X3)
+OLDEST_JAX = (0, 11, 2)
 
 
 def refusal(mode: Mode | None, card: Card) -> str | None:
-    """Why the kernels cannot run. A `mode` of None asks about those without a matmul."""
+    """Why the kernels cannot run a mode. None asks about the family as a whole."""
     if not card.is_hopper:
         return "it needs a GPU of compute capability 9.0"
-    if jax.__version_info__ not in JAX_VERSIONS:
-        tested = ", ".join(".".join(map(str, version)) for version in JAX_VERSIONS)
-        return f"it needs JAX {tested}, and this is {jax.__version__}"
+    if jax.__version_info__ < OLDEST_JAX:
+        return f"it needs JAX {'.'.join(map(str, OLDEST_JAX))}, and this is {jax.__version__}"
     return None if mode is None or mode in MODES else f"it runs only {', '.join(MODES)}"
+
+
+def attention_refusal(call: AttentionCall, card: Card) -> str | None:
+    shape = call.shape
+    if shape.dtype != call.spec.forward.dtype:
+        return f"it takes only {call.spec.forward.dtype} arrays"
+    if call.has_bias:
+        return "it takes no bias"
+    if shape.dim != shape.value_dim or shape.dim not in (32, 64, 128):
+        return "it needs a head size of 32, 64 or 128"
+    return None
+
+
+def linear_refusal(call: LinearCall, card: Card) -> str | None:
+    if any(side % 64 for kernel in call.kernels for side in kernel):
+        return "it needs widths that are multiples of 64"
+    return None
 
 
 def dot(
@@ -37,3 +54,11 @@ def dot(
     from . import matmul
 
     return matmul.dot(lhs, rhs, dims, mode, dtype)
+
+
+def check(card: Card) -> None:
+    from . import attention, dense
+
+    known_answers.check_linear(dense)
+    for length in 100, 200:  # Short rows have a backward kernel of their own.
+        known_answers.check_attention(attention, Mode.TRUE_FP16, length)

@@ -1,0 +1,64 @@
+"""The kernel families, and whether each can be trusted on this card and this JAX.
+
+Kernels rest on parts of JAX and XLA that change between releases. So where we have not tested a
+family, it must first reproduce some known answers. One that fails is left out, with a warning.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+from . import cudnn, hopper, mma, trials
+from .card import Card, card_of
+
+
+class Family(NamedTuple):
+    """`refusal(card)` says why it cannot run, and `check(card)` raises if it runs wrongly."""
+
+    refusal: Callable[[Card], str | None]
+    check: Callable[[Card], None]
+
+
+FAMILIES = {
+    "hopper": Family(functools.partial(hopper.refusal, None), hopper.check),
+    "mma": Family(functools.partial(mma.refusal, None), mma.check),
+    "cudnn": Family(cudnn.refusal, cudnn.check),
+}
+# The compute capabilities and JAX versions on which the whole test suite has passed.
+TESTED = {((9, 0), "0.11.2")}
+
+
+def run_check(name: str, card: Card) -> str | None:
+    """What goes wrong in a family's known-answer check, or None if it passes."""
+    try:
+        trials.run_aside(card, functools.partial(FAMILIES[name].check, card))
+    except Exception as error:  # A changed interface can fail in any way.
+        cause = str(error).strip().partition("\n")[0][:300]
+        return f"it failed its known-answer check ({type(error).__name__}: {cause})"
+    return None
+
+
+@functools.cache
+def distrust(name: str, card: Card) -> str | None:
+    """Why a family that should run on this card must not. Only a pass is kept on disk."""
+    if card.device is None or (card_of(card.device).capability, jax.__version__) in TESTED:
+        return None
+    question = f"does {name} give the known answers"
+    if trials.recall(card, question) == "yes":
+        return None
+    if failure := run_check(name, card):
+        message = f"the {name} kernels are off, and others run in their place: {failure}"
+        warnings.warn(f"{message}. `fp16gemm doctor` shows what runs", RuntimeWarning, stacklevel=2)
+    else:
+        trials.remember(card, question, "yes")
+    return failure
+
+
+def refusal(name: str, card: Card) -> str | None:
+    """Why a family cannot or must not run on a card."""
+    return FAMILIES[name].refusal(card) or distrust(name, card)

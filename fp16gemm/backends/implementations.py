@@ -1,0 +1,182 @@
+"""A table of implementations for each fused operation, and the choice from it.
+
+Each entry says why it refuses a call, and the first that accepts runs. The last is always the
+reference, in plain JAX. Lowering, `explain` and `doctor` all ask `select`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from ..precision import SIXTEEN_BIT_MODES, Mode
+from . import cudnn, families, hopper, mma, tuning
+from .card import Card
+from .choice import Request, favours_mma
+from .specs import AttentionCall, LinearCall, NormCall
+
+# Fewer rows, as in decoding, would leave a tile nearly all padding.
+_FEWEST_QUERIES, _FEWEST_ROWS = 17, 128
+
+
+class Implementation(NamedTuple):
+    """One way to run an operation.
+
+    Attributes:
+        name: what reports call it.
+        module: its kernels, by a name under `backends`. None for the reference.
+        families: the kernel families that it needs. Reports give the first as its back end.
+        refusal: why it cannot run a call on a card, or None if it can.
+        named_by: the back ends that a user may name and still get it.
+        multiplies: whether the operation's products are its own, or go where plain ones do.
+        is_timed: whether it must beat the later entries that have this flag, on the user's card.
+    """
+
+    name: str
+    module: str | None = None
+    families: tuple[str, ...] = ()
+    refusal: Callable[[Any, Card], str | None] = lambda call, card: None
+    named_by: tuple[str, ...] = ()
+    multiplies: bool = True
+    is_timed: bool = False
+
+    @property
+    def is_fused(self) -> bool:
+        return self.module is not None
+
+    @property
+    def kernels(self) -> ModuleType:
+        return importlib.import_module(f"{__package__}.{self.module}")
+
+
+REFERENCE = Implementation("reference", multiplies=False)
+
+
+class Table(NamedTuple):
+    """`refusal(call)` says why no kernel of any family can run a call."""
+
+    operation: str
+    refusal: Callable[[Any], str | None]
+    entries: Sequence[Implementation]
+
+
+class Selection(NamedTuple):
+    """The implementation that runs, or several to be timed, and why none before them does."""
+
+    candidates: tuple[Implementation, ...]
+    reason: str
+
+
+def _needs_16_bits(modes: Sequence[Mode]) -> str | None:
+    if not set(modes) <= set(SIXTEEN_BIT_MODES):
+        return f"only {', '.join(SIXTEEN_BIT_MODES)} have kernels"
+    if len({mode.dtype for mode in modes}) > 1:
+        return "the policy mixes fp16 and bf16; use one of them throughout"
+    return None
+
+
+def _attention_refusal(call: AttentionCall) -> str | None:
+    spec, shape = call.spec, call.shape
+    if shape.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
+        return f"no kernel takes {shape.dtype}"
+    if shape.queries < _FEWEST_QUERIES:
+        return f"{shape.queries} queries are too few for a kernel, which needs {_FEWEST_QUERIES}"
+    if spec.scale <= 1e-6 or spec.dropout_rate == 1:
+        return "kernels need a positive scale and a dropout rate under 1"
+    return _needs_16_bits((spec.forward, spec.backward))
+
+
+def _linear_refusal(call: LinearCall) -> str | None:
+    if reason := _needs_16_bits(call.policy.modes):
+        return reason
+    if call.dtype != (dtype := call.policy.forward.dtype):
+        return f"the input is {call.dtype}; cast it to {dtype}, or give the layer that dtype"
+    if call.rows < _FEWEST_ROWS:
+        return f"{call.rows} rows are too few for a kernel, which needs {_FEWEST_ROWS}"
+    return None
+
+
+def _norm_refusal(call: NormCall) -> str | None:
+    if call.rows < _FEWEST_ROWS:
+        return f"{call.rows} rows are too few for a kernel, which needs {_FEWEST_ROWS}"
+    return None
+
+
+def _mma_linear_refusal(call: LinearCall, card: Card) -> str | None:
+    return mma.refusal(call.policy.forward, card) or mma.linear_refusal(call, card)
+
+
+_HOPPER_LINEAR = Implementation(
+    "hopper", "hopper.dense", ("hopper",), hopper.linear_refusal, named_by=("hopper",)
+)
+_MMA_LINEAR = Implementation(
+    "mma", "mma.dense", ("mma",), _mma_linear_refusal, named_by=("mma",), is_timed=True
+)
+# Plain products, as by cuBLAS or XLA, with our kernels for what lies between them.
+_LIBRARY_MLP = Implementation(
+    "plain GEMMs and mma", "separate", ("mma",), mma.linear_refusal, multiplies=False, is_timed=True
+)
+
+ATTENTION = Table(
+    "attention",
+    _attention_refusal,
+    (
+        Implementation(
+            "hopper", "hopper.attention", ("hopper",), hopper.attention_refusal, ("hopper",)
+        ),
+        Implementation("cudnn", "cudnn", ("cudnn",), cudnn.attention_refusal),
+        Implementation("mma", "mma.attention", ("mma",), mma.attention_refusal, ("mma",)),
+        REFERENCE,
+    ),
+)
+DENSE = Table(
+    "dense", _linear_refusal, (_HOPPER_LINEAR, _MMA_LINEAR, REFERENCE._replace(is_timed=True))
+)
+MLP = Table("mlp", _linear_refusal, (_HOPPER_LINEAR, _MMA_LINEAR, _LIBRARY_MLP, REFERENCE))
+# The gate needs no tensor core, so Hopper's GEMMs take it from `mma` too.
+GATED_MLP = MLP._replace(
+    operation="gated mlp",
+    entries=(_HOPPER_LINEAR._replace(families=("hopper", "mma")), *MLP.entries[1:]),
+)
+NORM = Table(
+    "norm",
+    _norm_refusal,
+    (Implementation("mma", "mma.norm", ("mma",), mma.norm_refusal, ("hopper", "mma")), REFERENCE),
+)
+
+
+def _refusal(entry: Implementation, call: Any, request: Request, card: Card) -> str | None:
+    if entry.is_fused and request.backend not in (None, *entry.named_by):
+        return f"the back end {request.backend} was asked for"
+    for name in entry.families:
+        if reason := families.FAMILIES[name].refusal(card):
+            return reason
+    if reason := entry.refusal(call, card):
+        return reason
+    # Last, because the first time it runs each family's check.
+    return next(filter(None, (families.distrust(name, card) for name in entry.families)), None)
+
+
+def select(table: Table, call: Any, request: Request, card: Card) -> Selection:
+    """What can run `call`, which is the table's own kind of description, from `specs`."""
+    card = card.limited_to(request.capability)
+    if reason := card.lacks(mma.TURING) or table.refusal(call):
+        return Selection((REFERENCE,), reason)
+    entries, refusals = iter(table.entries), {}
+    for entry in entries:
+        if not (reason := _refusal(entry, call, request, card)):
+            break
+        refusals[entry.name] = reason
+    reasons = "; ".join(f"{name}: {reason}" for name, reason in refusals.items())
+    if not entry.is_timed or request.backend is not None:
+        return Selection((entry,), reasons)
+    rivals = [own for own in entries if own.is_timed and not _refusal(own, call, request, card)]
+    if not rivals or tuning.can_measure(card, call.flops):
+        return Selection((entry, *rivals), reasons)
+    if all(favours_mma(mode, card) for mode in call.policy.modes):
+        return Selection((entry,), reasons)
+    return Selection((rivals[0],), f"{entry.name}: it has not been timed against the library here")

@@ -1,0 +1,1 @@
+"""Activations, as kernels of their own."""

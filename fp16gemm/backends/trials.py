@@ -1,0 +1,71 @@
+"""Runs code on the user's card while a program is being traced, and remembers what came of it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+import jaxlib
+
+from .card import Card, compiling_for
+
+T = TypeVar("T")
+_remembered: dict[Path, str] = {}
+
+
+def run_aside(card: Card, function: Callable[[], T]) -> T:
+    """Calls `function` in a new thread, which knows nothing of the caller's trace or mesh."""
+
+    def on_card() -> T:
+        with jax.default_device(card.device), compiling_for(card):
+            return function()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(on_card).result()
+
+
+def cache_folder() -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(root), "fp16gemm", "kernels")
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = sorted(Path(__file__).parent.rglob("*"))
+    sources = (file.read_bytes() for file in files if file.suffix in (".py", ".cu", ".cuh"))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+def _file(card: Card, question: str) -> Path:
+    """An answer holds for one kind of card, one CUDA, one JAX and one version of our kernels."""
+    device = card.device
+    hardware = device and (device.device_kind, device.client.platform_version)
+    setting = hardware, card.capability, jax.__version__, jaxlib.__version__, _source_digest()
+    return cache_folder() / hashlib.sha256(repr((setting, question)).encode()).hexdigest()[:32]
+
+
+def recall(card: Card, question: str) -> str | None:
+    file = _file(card, question)
+    if file not in _remembered:
+        with contextlib.suppress(OSError, UnicodeError):
+            _remembered[file] = file.read_text(encoding="utf-8").partition("\n")[0]
+    return _remembered.get(file)
+
+
+def remember(card: Card, question: str, answer: str, evidence: str = "") -> None:
+    """Where the cache cannot be written, the answer lasts for this process."""
+    file = _file(card, question)
+    _remembered[file] = answer
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
+            partial.write(f"{answer}\n{question}\n{evidence}\n".encode())
+        os.replace(partial.name, file)

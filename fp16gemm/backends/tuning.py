@@ -1,0 +1,114 @@
+"""Chooses among ways to compute one thing by timing them on the user's card, once."""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..precision import env_flag
+from . import trials
+from .card import Card
+from .gemm import is_symbolic
+
+# Below this a job takes a few microseconds whatever runs it, and timing would measure the host.
+_LEAST_FLOPS = 2e9
+# A timed call holds copies of the job up to this much work, which hides the cost of dispatch.
+_FLOPS_PER_CALL, _MOST_COPIES = 2e11, 8
+_ROUNDS, _ROUND_SECONDS = 5, 0.003
+
+
+def can_measure(card: Card, flops: int) -> bool:
+    """The processes of one job would each find their own winner, so they never measure."""
+    if card.device is None or not env_flag("FP16GEMM_TUNE", default=True):
+        return False
+    return not is_symbolic([flops]) and flops >= _LEAST_FLOPS and jax.process_count() == 1
+
+
+def fastest(
+    question: str,
+    candidates: Mapping[str, Callable[..., Any]],
+    types: Sequence[Any],
+    card: Card,
+    flops: int,
+    *,
+    same_bits: bool = False,
+) -> str:
+    """The name of the fastest candidate, or of the first where nothing can be measured.
+
+    Args:
+        question: names the job in the cache.
+        candidates: functions of arrays that do the same job.
+        types: each argument's shapes and dtypes, as a pytree.
+        card: where to measure.
+        flops: the size of the job.
+        same_bits: whether to rule out candidates whose result is not exactly the first one's.
+    """
+    names = list(candidates)
+    if len(names) == 1 or not can_measure(card, flops):
+        return names[0]
+    question = f"{question} among {names}"
+    if (known := trials.recall(card, question)) in candidates:
+        return str(known)
+    copies = min(_MOST_COPIES, math.ceil(_FLOPS_PER_CALL / flops))
+    try:
+        race = functools.partial(_race, candidates, types, card, copies, same_bits)
+        seconds = trials.run_aside(card, race)
+    except jax.errors.JaxRuntimeError:  # Out of memory, say. The next process tries again.
+        return names[0]
+    winner = min(seconds, key=seconds.__getitem__)
+    evidence = "\n".join(f"{1e6 * own:10.1f} us  {name}" for name, own in seconds.items())
+    trials.remember(card, question, winner, evidence)
+    return winner
+
+
+def _random_like(array: Any) -> jax.Array:
+    """Zeros would run faster than real data. A short random run, repeated, is quick to make."""
+    run = np.random.default_rng(array.shape).normal(0, 0.1, 65521).astype(array.dtype)
+    return jnp.asarray(np.resize(run, array.shape))
+
+
+def _race(
+    candidates: Mapping[str, Callable[..., Any]],
+    types: Sequence[Any],
+    card: Card,
+    copies: int,
+    same_bits: bool,
+) -> dict[str, float]:
+    """Each candidate's time for one job."""
+    # XLA cannot know that the copies get the same arrays, so it computes each.
+    args = [jax.tree.map(_random_like, tuple(types))] * copies
+
+    def build(job: Callable[..., Any]) -> Any:
+        program = jax.jit(lambda all_args: [job(*own) for own in all_args])
+        return trials.run_aside(card, lambda: program.lower(args).compile())
+
+    with ThreadPoolExecutor(len(candidates)) as pool:
+        programs = dict(zip(candidates, pool.map(build, candidates.values()), strict=True))
+    if same_bits:
+        results = {name: np.asarray(program(args)[0]) for name, program in programs.items()}
+        first = next(iter(results.values()))
+        programs = {name: own for name, own in programs.items() if (results[name] == first).all()}
+
+    def seconds(program: Any, calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = program(args)
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / calls
+
+    for program in programs.values():
+        seconds(program, 2)  # Loads the kernels, and records their CUDA graph.
+    calls = math.ceil(_ROUND_SECONDS / min(seconds(own, 1) for own in programs.values()))
+    # In turns, so that a clock that is still rising favours none.
+    rounds = [[seconds(program, calls) for program in programs.values()] for _ in range(_ROUNDS)]
+    medians = (statistics.median(own) / copies for own in zip(*rounds, strict=True))
+    return dict(zip(programs, medians, strict=True))

@@ -1,0 +1,109 @@
+"""Attention on checked arguments: its reference, and how it calls a family's kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from types import ModuleType
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..backends import dropout
+from ..backends.choice import Request
+from ..backends.implementations import ATTENTION
+from ..backends.specs import AttentionCall, AttentionInputs, AttentionSpec, Masks
+from ..core.dot import Arithmetic
+from ..core.einsum import einsum
+from ..core.fusion import FusedOp
+from ..precision import Mode
+
+MASKED_SCORE = -1e30
+# The operands, and a bias that broadcasts to (batch, heads, T, S).
+Inputs: TypeAlias = tuple[AttentionInputs, jax.Array | None]
+# The output, and log2 of each softmax's denominator as (batch, heads, T).
+Saved: TypeAlias = tuple[jax.Array, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention(FusedOp):
+    arithmetic: Arithmetic
+    spec: AttentionSpec
+
+    table = ATTENTION
+
+    @property
+    def request(self) -> Request:
+        return self.arithmetic.request
+
+    def describe(self, inputs: Inputs, masks: Masks) -> AttentionCall:
+        operands, bias = inputs
+        has_mask = masks.allowed is not None or masks.query_ids is not None
+        return AttentionCall(self.spec, self.spec.shape(operands), has_mask, bias is not None)
+
+    def weights(
+        self, query: jax.Array, key: jax.Array, masks: Masks, bias: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The softmax, (batch, heads, T, S), and log2 of its denominator."""
+        spec, dtype = self.spec, jnp.promote_types(jnp.result_type(query, key), jnp.float32)
+        scores = einsum(
+            "bthd,bshd->bhts",
+            query * spec.early_scale,
+            spec.per_query_head(key),
+            precision=self.arithmetic,
+            preferred_element_type=dtype,
+        ) * (spec.scale / spec.early_scale)
+        if bias is not None:
+            # A bias of finfo.min is a mask, and must rank no lower than ours.
+            scores = jnp.maximum(scores + bias.astype(dtype), MASKED_SCORE)
+        if (allowed := spec.allowed(masks, query.shape[1], key.shape[1])) is not None:
+            scores = jnp.where(allowed, scores, MASKED_SCORE)
+        row_max = lax.stop_gradient(scores).real.max(axis=-1, keepdims=True, initial=MASKED_SCORE)
+        exponentials = jnp.exp(scores - row_max.astype(dtype))
+        row_sum = exponentials.sum(axis=-1, keepdims=True)
+        return exponentials / row_sum, (row_max + jnp.log(row_sum.real))[..., 0] / math.log(2)
+
+    def mix(self, weights: jax.Array, value: jax.Array, masks: Masks) -> jax.Array:
+        """The values under these weights and their dropout, (batch, T, heads, value_dim)."""
+        weights = dropout.apply(weights, masks.dropout, self.spec.dropout_rate)
+        if self.spec.forward == Mode.AUTO:
+            weights = weights.astype(value.dtype)
+        return einsum(
+            "bhts,bshd->bthd",
+            weights,
+            self.spec.per_query_head(value),
+            precision=self.arithmetic,
+            preferred_element_type=value.dtype,
+        )
+
+    def reference(self, inputs: Inputs, masks: Masks, saves: bool) -> tuple[jax.Array, Saved]:
+        operands, bias = inputs
+        query, key, value = self.spec.unpack(operands)
+        weights, log_total = self.weights(query, key, masks, bias)
+        out = self.mix(weights, value, masks).astype(jnp.result_type(*operands))
+        return out, (out, log_total) if saves else ()
+
+    def _for_kernels(self, inputs: Inputs, masks: Masks) -> tuple[AttentionInputs, Masks]:
+        operands, bias = inputs
+        dtype = jnp.result_type(*operands)
+        return tuple(x.astype(dtype) for x in operands), masks._replace(bias=bias)
+
+    def forward(
+        self, kernels: ModuleType, inputs: Inputs, masks: Masks, saves: bool
+    ) -> tuple[jax.Array, Saved]:
+        out, log_total = kernels.forward(self.spec, *self._for_kernels(inputs, masks))
+        return out, (out, log_total) if saves else ()
+
+    def backward(
+        self, kernels: ModuleType, inputs: Inputs, masks: Masks, saved: Saved, cotangent: jax.Array
+    ) -> Inputs:
+        operands, bias = inputs
+        grads = kernels.backward(self.spec, *self._for_kernels(inputs, masks), *saved, cotangent)
+        grads = tuple(grad.astype(x.dtype) for grad, x in zip(grads, operands, strict=True))
+        if bias is None:
+            return grads, None
+        # This one is as large as the scores, so no kernel makes it. XLA drops it if it is unused.
+        pullback = jax.vjp(lambda bias: self.reference((operands, bias), masks, False)[0], bias)[1]
+        return grads, pullback(cotangent)[0]

@@ -1,0 +1,104 @@
+"""A dense layer, with the bias fused into its product."""
+
+from __future__ import annotations
+
+import dataclasses
+from types import ModuleType
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..backends.choice import Request
+from ..backends.implementations import DENSE
+from ..backends.specs import LinearCall
+from ..core import fusion
+from ..core.dot import Arithmetic, dot_general
+from ..core.primitive import vary_alike
+from ..precision import PrecisionLike, widen
+from .rows import as_rows, check_shapes
+
+MATMUL = (((1,), (0,)), ((), ()))
+
+
+def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
+    """`x + bias` in `x`'s dtype. The bias's gradient is summed in fp32, across devices too."""
+    x, bias = vary_alike(x, widen(bias))
+    return x + jnp.broadcast_to(bias, x.shape, out_sharding=_sharding_of(x)).astype(x.dtype)
+
+
+def _sharding_of(x: jax.Array) -> jax.sharding.NamedSharding | None:
+    sharding = jax.typeof(x).sharding
+    return sharding if any(sharding.spec.partitions) else None
+
+
+class _Inputs(NamedTuple):
+    x: jax.Array  # (rows, inputs)
+    kernel: jax.Array  # (inputs, outputs)
+    bias: jax.Array | None  # (outputs,)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dense(fusion.FusedOp):
+    arithmetic: Arithmetic
+
+    table = DENSE
+
+    @property
+    def request(self) -> Request:
+        return self.arithmetic.request
+
+    def describe(self, inputs: _Inputs, context: tuple[()]) -> LinearCall:
+        x, kernel, _ = inputs
+        return LinearCall(self.arithmetic.policy, x.dtype, x.shape[0], (kernel.shape,))
+
+    def reference(
+        self, inputs: _Inputs, context: tuple[()], saves: bool
+    ) -> tuple[jax.Array, tuple[()]]:
+        out = dot_general(inputs.x, inputs.kernel, MATMUL, self.arithmetic)
+        return out if inputs.bias is None else add_bias(out, inputs.bias), ()
+
+    def forward(
+        self, kernels: ModuleType, inputs: _Inputs, context: tuple[()], saves: bool
+    ) -> tuple[jax.Array, tuple[()]]:
+        return kernels.linear(*inputs, self.arithmetic.policy.forward), ()
+
+    def backward(
+        self,
+        kernels: ModuleType,
+        inputs: _Inputs,
+        context: tuple[()],
+        saved: tuple[()],
+        cotangent: jax.Array,
+    ) -> _Inputs:
+        (x, kernel, bias), policy = inputs, self.arithmetic.policy
+        x_grad = kernels.input_grad(cotangent, kernel, policy.input_grad)
+        if bias is None:
+            (kernel_grad,) = kernels.weight_grads([(x, cotangent)], policy.weight_grad)
+            return _Inputs(x_grad, kernel_grad, None)
+        kernel_grad, bias_grad = kernels.weight_and_bias_grads(x, cotangent, policy.weight_grad)
+        return _Inputs(x_grad, kernel_grad, bias_grad.astype(bias.dtype))
+
+
+def dense(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    precision: PrecisionLike | Arithmetic = None,
+) -> jax.Array:
+    """`x @ kernel + bias`.
+
+    Args:
+        x: (..., inputs). Kernels need it in the mode's dtype.
+        kernel: (inputs, outputs). It is cast to `x`'s dtype, as by a Flax layer with that `dtype`.
+        bias: (outputs,). Its gradient is summed in fp32.
+        precision: a mode or a policy.
+
+    Returns:
+        (..., outputs), in `x`'s dtype.
+    """
+    width = kernel.shape[-1:]
+    check_shapes(x, kernel=(kernel, x.shape[-1:] + width), bias=(bias, width))
+    inputs = _Inputs(as_rows(x), kernel.astype(x.dtype), bias)
+    return fusion.run(_Dense(Arithmetic.of(precision, x)), inputs).reshape(x.shape[:-1] + width)

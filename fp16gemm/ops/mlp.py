@@ -1,0 +1,205 @@
+"""A transformer's feed-forward part: two products, with an activation fused between them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from ..backends import implementations
+from ..backends.choice import Request
+from ..backends.mma import pointwise
+from ..backends.specs import Activation, LinearCall
+from ..core import fusion
+from ..core.dot import Arithmetic, dot_general
+from ..names import unknown_name
+from ..precision import PrecisionLike, widen
+from .dense import MATMUL
+from .rows import as_rows, check_shapes
+
+ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
+    "gelu": lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+Saved: TypeAlias = tuple[jax.Array, ...]
+
+
+def check_activation(name: str) -> Activation:
+    if name not in ACTIVATIONS:
+        raise unknown_name("activation", str(name), ACTIVATIONS)
+    return name  # type: ignore[return-value]
+
+
+class _Inputs(NamedTuple):
+    x: jax.Array  # (rows, features)
+    up_kernel: jax.Array  # (features, inner), or twice as wide with a gate.
+    up_bias: jax.Array | None  # As wide as `up_kernel`.
+    down_kernel: jax.Array  # (inner, outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mlp(fusion.FusedOp):
+    """It saves the hidden layer and the activation's slope, which leaves backward a multiply."""
+
+    arithmetic: Arithmetic
+    activation: Activation
+
+    table = implementations.MLP
+
+    @property
+    def request(self) -> Request:
+        return self.arithmetic.request
+
+    def describe(self, inputs: _Inputs, context: tuple[()]) -> LinearCall:
+        x, kernels = inputs.x, (inputs.up_kernel.shape, inputs.down_kernel.shape)
+        return LinearCall(self.arithmetic.policy, x.dtype, x.shape[0], kernels, self.activation)
+
+    def product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return dot_general(x, kernel, MATMUL, self.arithmetic)
+
+    def reference(
+        self, inputs: _Inputs, context: tuple[()], saves: bool
+    ) -> tuple[jax.Array, Saved]:
+        x, up, bias, down = inputs
+        before, activate = _widen_and_add(self.product(x, up), bias), ACTIVATIONS[self.activation]
+        hidden = activate(before).astype(x.dtype)
+        if not saves:
+            return self.product(hidden, down), ()
+        _, slope = jax.jvp(activate, (before,), (jnp.ones_like(before),))
+        return self.product(hidden, down), (hidden, slope.astype(x.dtype))
+
+    def forward(
+        self, kernels: ModuleType, inputs: _Inputs, context: tuple[()], saves: bool
+    ) -> tuple[jax.Array, Saved]:
+        (x, up, bias, down), mode = inputs, self.arithmetic.policy.forward
+        hidden, slope = kernels.linear_activation(x, up, bias, self.activation, mode, saves)
+        return kernels.linear(hidden, down, None, mode), (hidden, slope) if saves else ()
+
+    def inner_grads(
+        self, kernels: ModuleType, inputs: _Inputs, saved: Saved, cotangent: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The hidden layer, and the gradients of the first product and of its bias."""
+        (hidden, slope), mode = saved, self.arithmetic.policy.input_grad
+        return hidden, *kernels.activation_input_grad(cotangent, inputs.down_kernel, slope, mode)
+
+    def backward(
+        self,
+        kernels: ModuleType,
+        inputs: _Inputs,
+        context: tuple[()],
+        saved: Saved,
+        cotangent: jax.Array,
+    ) -> _Inputs:
+        (x, up, bias, _), policy = inputs, self.arithmetic.policy
+        hidden, inner_grad, bias_grad = self.inner_grads(kernels, inputs, saved, cotangent)
+        pairs = (x, inner_grad), (hidden, cotangent)
+        up_grad, down_grad = kernels.weight_grads(pairs, policy.weight_grad)
+        x_grad = kernels.input_grad(inner_grad, up, policy.input_grad)
+        return _Inputs(
+            x_grad, up_grad, None if bias is None else bias_grad.astype(bias.dtype), down_grad
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _GatedMlp(_Mlp):
+    """It saves only the first product. The backward kernel makes the hidden layer again."""
+
+    table = implementations.GATED_MLP
+
+    def reference(
+        self, inputs: _Inputs, context: tuple[()], saves: bool
+    ) -> tuple[jax.Array, Saved]:
+        x, up, bias, down = inputs
+        both = self.product(x, up)
+        gate, value = jnp.split(_widen_and_add(both, bias), 2, axis=-1)
+        hidden = (ACTIVATIONS[self.activation](gate) * value).astype(x.dtype)
+        return self.product(hidden, down), (both,) if saves else ()
+
+    def forward(
+        self, kernels: ModuleType, inputs: _Inputs, context: tuple[()], saves: bool
+    ) -> tuple[jax.Array, Saved]:
+        (x, up, bias, down), mode = inputs, self.arithmetic.policy.forward
+        both = kernels.linear(x, up, None, mode)
+        hidden = pointwise.gate(both, bias, self.activation)
+        return kernels.linear(hidden, down, None, mode), (both,) if saves else ()
+
+    def inner_grads(
+        self, kernels: ModuleType, inputs: _Inputs, saved: Saved, cotangent: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        mode = self.arithmetic.policy.input_grad
+        hidden_grad = kernels.input_grad(cotangent, inputs.down_kernel, mode)
+        return pointwise.gate_grad(saved[0], inputs.up_bias, self.activation, hidden_grad)
+
+
+def _widen_and_add(x: jax.Array, bias: jax.Array | None) -> jax.Array:
+    x = widen(x)
+    return x if bias is None else x + bias[None].astype(x.dtype)
+
+
+def mlp(
+    x: jax.Array,
+    up_kernel: jax.Array,
+    up_bias: jax.Array | None,
+    down_kernel: jax.Array,
+    *,
+    activation: Activation = "gelu",
+    gated: bool = False,
+    precision: PrecisionLike | Arithmetic = None,
+) -> jax.Array:
+    """`activation(x @ up_kernel + up_bias) @ down_kernel`, with the activation in fp32.
+
+    Args:
+        x: (..., features). Kernels need it in the mode's dtype.
+        up_kernel: (features, inner), or with `gated` (features, 2 · inner).
+        up_bias: as wide as `up_kernel`, or None.
+        down_kernel: (inner, outputs). Both kernels are cast to `x`'s dtype.
+        activation: "gelu", which is the exact one, "gelu_tanh", "relu" or "silu".
+        gated: whether the activation of the first half of the columns multiplies the second half.
+        precision: a mode or a policy.
+
+    Returns:
+        (..., outputs), in `x`'s dtype.
+    """
+    inner, width = up_kernel.shape[-1] // (1 + gated), down_kernel.shape[-1:]
+    up_width = (inner * (1 + gated),)
+    check_shapes(
+        x,
+        up_kernel=(up_kernel, x.shape[-1:] + up_width),
+        up_bias=(up_bias, up_width),
+        down_kernel=(down_kernel, (inner, *width)),
+    )
+    op = (_GatedMlp if gated else _Mlp)(Arithmetic.of(precision, x), check_activation(activation))
+    inputs = _Inputs(as_rows(x), up_kernel.astype(x.dtype), up_bias, down_kernel.astype(x.dtype))
+    return fusion.run(op, inputs).reshape(x.shape[:-1] + width)
+
+
+def feed_forward(
+    x: jax.Array,
+    up_kernel: jax.Array,
+    up_bias: jax.Array | None,
+    down_kernel: jax.Array,
+    *,
+    precision: PrecisionLike = None,
+) -> jax.Array:
+    """`gelu(x @ up_kernel + up_bias) @ down_kernel`, with the exact GELU.
+
+    Add the second bias yourself, or give it to `add_layer_norm` as `input_bias`, where it is free.
+
+    Args:
+        x: (..., features). Kernels need it in the mode's dtype.
+        up_kernel: (features, inner).
+        up_bias: (inner,), or None.
+        down_kernel: (inner, outputs). Both kernels are cast to `x`'s dtype.
+        precision: a mode or a policy.
+
+    Returns:
+        (..., outputs), in `x`'s dtype.
+    """
+    return mlp(x, up_kernel, up_bias, down_kernel, precision=precision)

@@ -1,0 +1,20 @@
+"""What the operations on rows share: each takes (..., features), and kernels take a matrix."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+
+def as_rows(x: jax.Array) -> jax.Array:
+    """(..., features) as (rows, features)."""
+    return jax.lax.collapse(x[None], 0, x.ndim)
+
+
+def check_shapes(x: jax.Array, **expected: tuple[jax.Array | None, tuple[int, ...]]) -> None:
+    """Checks `x`, and each named `(array, shape)` whose array is given."""
+    if x.ndim == 0 or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"x must be a float array of shape (..., features); got {jax.typeof(x)}")
+    for name, (array, shape) in expected.items():
+        if array is not None and array.shape != shape:
+            raise ValueError(f"with x of shape {x.shape}, {name} must be {shape}: {array.shape}")
