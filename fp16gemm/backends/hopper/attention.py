@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,218 +15,239 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import dropout
 from ..gemm import pad_to
-from ..specs import AttentionSpec, Masks
+from ..specs import AttentionInputs, AttentionSpec, Masks
+from ..tile_spans import tile_spans
 from . import attention_short, mosaic
-from .attention_tiles import ROWS, Problem, Stage, Tuning, Walk, stage_barriers, where
+from .attention_layout import ROWS, Head, Problem, ScoreInputs
+from .attention_scores import MASKED, where
+from .attention_tiles import STREAMED, Shared, Stage, TileLoop, Tuning, shared_memory
+from .mosaic import Ref
 
-# A power of two, so that scaling it rounds nothing and it cancels exactly against itself.
-_MASKED = -(2.0**100)
 # The fastest on an H100. Small blocks hide each other's latency; long rows gain by sharing tiles.
-_SMALL = Tuning(warpgroups=1, block=64, stages=2)
-_LONG_FORWARD = Tuning(warpgroups=2, block=64, stages=3)
+_SMALL = Tuning(warpgroups=1, stages=2)
+_LONG_FORWARD = Tuning(warpgroups=2, stages=3)
+_SHORT = 128  # Rows of up to this many tokens have too few tiles to be worth looking up.
 
 
-def _locate(problem: Problem, blocks: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+class _ForwardInputs(NamedTuple):
+    operands: Sequence[Ref]
+    scores: ScoreInputs
+
+
+class _BackwardInputs(NamedTuple):
+    operands: Sequence[Ref]
+    cotangent: Ref
+    by_query: ScoreInputs
+    by_key: ScoreInputs
+
+
+class _Softmax(NamedTuple):
+    """The online softmax's state for each query, over the keys so far."""
+
+    row_max: jax.Array  # Of the scores, in units of log 2.
+    row_sum: jax.Array  # Of 2 ** (score - row_max).
+
+
+def _locate(problem: Problem, blocks_per_head: int) -> tuple[Head, jax.Array]:
     # Blocks of one head are neighbours, so they find its tiles in L2.
-    rest, block = mosaic.divide(lax.axis_index("block"), blocks)
-    return *mosaic.divide(rest, problem.op.heads), block
+    rest, block = mosaic.divide(lax.axis_index("block"), blocks_per_head)
+    return Head(*mosaic.divide(rest, problem.spec.heads)), block
 
 
-def _launch(
-    kernel: Any, name: str, problem: Problem, tuning: Tuning, blocks: int, *rest: Any
-) -> Any:
-    return mosaic.launch(
-        functools.partial(kernel, problem, tuning, blocks),
-        name,
-        *rest,
-        grid=(problem.batch * problem.op.heads * blocks,),
-        grid_names=("block",),
-        num_threads=tuning.warpgroups,
-        thread_name="warpgroup",
-    )
+def _mesh(problem: Problem, tuning: Tuning, tokens_per_head: int) -> dict[str, object]:
+    return {
+        "grid": (problem.batch * problem.spec.heads * tokens_per_head // tuning.block_rows,),
+        "grid_names": ("block",),
+        "num_threads": tuning.warpgroups,
+        "thread_name": "warpgroup",
+    }
+
+
+def _spans(
+    problem: Problem, tuning: Tuning, masks: Masks
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """The tiles to visit for each block of queries, and for each tile of keys."""
+    if max(problem.queries, problem.keys) <= _SHORT:
+        return None, None
+    sizes, tile = (problem.real_queries, problem.real_keys), (tuning.block_rows, STREAMED)
+    return tile_spans(problem.spec, masks, *sizes, tile) or (None, None)
 
 
 def _forward_kernel(
-    problem: Problem, tuning: Tuning, blocks: int, inputs: Any, outputs: Any, shared: Any
+    problem: Problem, tuning: Tuning, inputs: _ForwardInputs, outputs: Sequence[Ref], shared: Shared
 ) -> None:
-    operands, masks = inputs
-    op, (batch, head, block) = problem.op, _locate(problem, blocks)
-    query, key, value, out = problem.heads_of([*operands, outputs[0]], batch, head)
-    walk = Walk(problem, tuning, shared, shared["full"], batch, head, block, True, *masks)
-    dtype, scale = mosaic.accumulator_dtype(op.forward), problem.log2_scale
+    spec, (out, log_total) = problem.spec, outputs
+    head, block = _locate(problem, problem.queries // tuning.block_rows)
+    query, key, value = problem.operand_views(inputs.operands, head)
+    loop = TileLoop(problem, tuning, shared, inputs.scores, head, block, rows_are_queries=True)
+    dtype, scale = mosaic.accumulator_dtype(spec.forward), problem.log2_scale
     # An fp16 accumulator could overflow on unnormalised weights, so it holds a running mean.
     normalized, out_shape = dtype == jnp.float16, (ROWS, problem.dim)
 
-    def visit(mixed: Any, stage: Stage, carry: Any) -> Any:
-        def product(accumulator: Any) -> jax.Array:
-            stage.product(accumulator, 0)
+    def visit(mixed: Ref, stage: Stage, old: _Softmax) -> _Softmax:
+        def product(accumulator: Ref) -> jax.Array:
+            stage.start_product(accumulator, 0)
             return accumulator[...]
 
-        old_top, old_total = carry
-        scores = pl.run_scoped(product, plgpu.ACC(walk.shape, dtype)).astype(jnp.float32)
-        scores = where(stage.real_keys(), where(stage.allowed(), scores, _MASKED), 2 * _MASKED)
-        top = jnp.maximum(old_top, scores.max(axis=1) * scale)
-        weights = jnp.exp2(scores * scale - mosaic.spread(top, 0, walk.shape))
-        fade = jnp.exp2(old_top - top)
-        total = old_total * fade + weights.sum(axis=1)
-        if normalized:
-            inverse = 1 / total
-            fade *= old_total * inverse
-            weights *= mosaic.spread(inverse, 0, walk.shape)
-        weights = where(stage.kept(), weights).astype(problem.dtype)
-        faded = mixed[...].astype(jnp.float32) * mosaic.spread(fade, 0, out_shape)
-        mixed[...] = faded.astype(dtype)
-        plgpu.wgmma(mixed, weights, stage.tile(1))
-        plgpu.wgmma_wait(0)
-        return top, total
+        tile = stage.scores
+        scores = pl.run_scoped(product, plgpu.ACC(tile.shape, dtype)).astype(jnp.float32)
+        # Padding ranks below a masked key, so that a row with no key averages the real ones.
+        scores = where(tile.real_keys(), where(tile.allowed(), scores, MASKED), 2 * MASKED)
 
-    def attend(mixed: Any) -> None:
+        # Online softmax: when the maximum rises, all that was summed so far shrinks by `rescale`.
+        # A row that has met only masked keys weighs them evenly, until its first real score makes
+        # `rescale` zero.
+        row_max = jnp.maximum(old.row_max, scores.max(axis=1) * scale)
+        weights = jnp.exp2(scores * scale - mosaic.spread(row_max, 0, tile.shape))
+        rescale = jnp.exp2(old.row_max - row_max)
+        row_sum = old.row_sum * rescale + weights.sum(axis=1)
+        if normalized:
+            inverse = 1 / row_sum
+            rescale *= old.row_sum * inverse
+            weights *= mosaic.spread(inverse, 0, tile.shape)
+
+        weights = where(tile.kept(), weights).astype(problem.dtype)
+        rescaled = mixed[...].astype(jnp.float32) * mosaic.spread(rescale, 0, out_shape)
+        mixed[...] = rescaled.astype(dtype)
+        plgpu.wgmma(mixed, weights, stage.streamed.at[1])
+        plgpu.wgmma_wait(0)
+        return _Softmax(row_max, row_sum)
+
+    def attend(mixed: Ref) -> None:
         zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), mosaic.PER_ROW)
-        start = zeros - jnp.inf, zeros
-        top, total = walk.run([query], [key, value], functools.partial(visit, mixed), start)
-        gain = dropout.gain(op.dropout_rate)
-        factor = gain if normalized else mosaic.spread(gain / total, 0, out_shape)
-        outputs[1][batch, head, walk.tokens] = top + jnp.log2(total)
-        walk.store((mixed[...].astype(jnp.float32) * factor, out))
+        start = _Softmax(row_max=zeros - jnp.inf, row_sum=zeros)
+        row_max, row_sum = loop.run([query], [key, value], functools.partial(visit, mixed), start)
+        gain = dropout.gain(spec.dropout_rate)
+        factor = gain if normalized else mosaic.spread(gain / row_sum, 0, out_shape)
+        log_total[head.batch, head.number, loop.tokens] = row_max + jnp.log2(row_sum)
+        loop.store([mixed[...].astype(jnp.float32) * factor], [problem.view(out, head)])
 
     pl.run_scoped(attend, plgpu.ACC(out_shape, dtype))
 
 
 def forward(
-    op: AttentionSpec, inputs: tuple[jax.Array, ...], masks: Masks
+    spec: AttentionSpec, inputs: AttentionInputs, masks: Masks
 ) -> tuple[jax.Array, jax.Array]:
-    """The output, (batch, T, heads, dim), and log2 of the softmax's denominator."""
-    problem, length = Problem.of(op, inputs), inputs[0].shape[1]
-    tuning = problem.fitted(_LONG_FORWARD if problem.keys > 128 else _SMALL)
-    per_query, per_key = problem.vectors(masks)
-    out, log_total = _launch(
-        _forward_kernel,
+    """The output, (batch, T, heads, dim), and log2 of the softmax's sum, (batch, heads, T)."""
+    problem = Problem.of(spec, inputs)
+    batch, length = problem.batch, problem.real_queries
+    tuning = (_LONG_FORWARD if problem.keys > _SHORT else _SMALL).fitted(problem)
+    scores = problem.score_inputs(masks)._replace(spans=_spans(problem, tuning, masks)[0])
+    out, log_total = mosaic.launch(
+        functools.partial(_forward_kernel, problem, tuning),
         "attention",
-        problem,
-        tuning,
-        problem.queries // (ROWS * tuning.warpgroups),
-        (problem.operands(inputs), (per_query, per_key, problem.dense_mask(masks))),
-        (
-            jax.ShapeDtypeStruct(
-                (problem.batch, problem.queries, op.heads * problem.dim), problem.dtype
-            ),
-            jax.ShapeDtypeStruct((problem.batch, op.heads, problem.queries), jnp.float32),
+        inputs=_ForwardInputs(problem.operands(inputs), scores),
+        out_type=(
+            jax.ShapeDtypeStruct((batch, problem.queries, spec.heads * problem.dim), problem.dtype),
+            jax.ShapeDtypeStruct((batch, spec.heads, problem.queries), jnp.float32),
         ),
-        {**problem.scratch(tuning, 1, per_key), "full": stage_barriers(tuning, per_key)},
+        scratch=shared_memory(problem, tuning, scores, backward=False),
+        **_mesh(problem, tuning, problem.queries),
     )
-    return out[:, :length].reshape(-1, length, op.heads, problem.dim), log_total[..., :length]
+    return out[:, :length].reshape(batch, length, spec.heads, problem.dim), log_total[..., :length]
 
 
-def _gradient_pass(walk: Walk, resident: list[Any], streamed: list[Any], grads: list[Any]) -> None:
-    """The gradients of the resident tokens: the queries', or the keys' and the values'."""
-    problem, op = walk.problem, walk.problem.op
-    score_dtype, dtype = map(mosaic.accumulator_dtype, (op.forward, op.backward))
+def _gradient_pass(
+    loop: TileLoop, resident: Sequence[Ref], streamed: Sequence[Ref], grads: Sequence[Ref]
+) -> None:
+    """The gradients of the resident tokens: the queries', or the keys' and the values'.
 
-    def visit(totals: Any, stage: Stage, _: None) -> None:
-        def products(scores: Any, weight_grads: Any) -> tuple[jax.Array, jax.Array]:
-            stage.product(scores, 0)
-            stage.product(weight_grads, 1)
+    One side is (query, cotangent) and the other (key, value), so the products of their first
+    arrays are the scores, and those of their second are the weights' gradient.
+    """
+    problem, spec = loop.problem, loop.problem.spec
+    score_dtype, dtype = map(mosaic.accumulator_dtype, (spec.forward, spec.backward))
+
+    def visit(totals: Sequence[Ref], stage: Stage, _: None) -> None:
+        def products(scores: Ref, weight_grads: Ref) -> tuple[jax.Array, jax.Array]:
+            stage.start_product(scores, 0)
+            stage.start_product(weight_grads, 1)
             return scores[...].astype(jnp.float32), weight_grads[...].astype(jnp.float32)
 
+        tile = stage.scores
         scores, weight_grads = pl.run_scoped(
-            products, plgpu.ACC(walk.shape, score_dtype), plgpu.ACC(walk.shape, dtype)
+            products, plgpu.ACC(tile.shape, score_dtype), plgpu.ACC(tile.shape, dtype)
         )
-        log_total, kept = stage.per_query("log_total"), stage.kept()
-        weights = where(stage.allowed(), jnp.exp2(scores * problem.log2_scale - log_total))
-        score_grads = weights * (where(kept, weight_grads) - stage.per_query("mean_grad"))
+        log_total, kept = tile.per_query("log_total"), tile.kept()
+        weights = where(tile.allowed(), jnp.exp2(scores * problem.log2_scale - log_total))
+        # The softmax's gradient. `mean_grad` is the row's sum of weights · weight_grads.
+        score_grads = weights * (where(kept, weight_grads) - tile.per_query("mean_grad"))
         factors = [score_grads]
-        if not walk.rows_are_queries:
-            if op.rows_may_be_empty:
-                weights = problem.evenly_if_empty(weights, log_total)
+        if not loop.rows_are_queries:
+            if spec.rows_may_be_empty:
+                weights = tile.uniform_where_empty(weights, log_total)
             factors.append(where(kept, weights))
         factors = [factor.astype(problem.dtype) for factor in factors]
         for i, (total, factor) in enumerate(zip(totals, factors, strict=True)):
-            plgpu.wgmma(total, factor, stage.tile(i))
+            plgpu.wgmma(total, factor, stage.streamed.at[i])
         plgpu.wgmma_wait(0)
 
-    def accumulate(*totals: Any) -> None:
-        walk.run(resident, streamed, functools.partial(visit, totals), None)
-        results = [totals[0][...].astype(jnp.float32) * op.scale, *(t[...] for t in totals[1:])]
-        walk.store(*zip(results, grads, strict=True))
+    def accumulate(*totals: Ref) -> None:
+        loop.run(resident, streamed, functools.partial(visit, totals), None)
+        through_scores = totals[0][...].astype(jnp.float32) * spec.scale
+        loop.store([through_scores, *(total[...] for total in totals[1:])], grads)
 
     pl.run_scoped(accumulate, *[plgpu.ACC((ROWS, problem.dim), dtype)] * len(grads))
 
 
 def _backward_kernel(
-    problem: Problem, tuning: Tuning, blocks: int, inputs: Any, outputs: Any, shared: Any
+    problem: Problem, tuning: Tuning, inputs: _BackwardInputs, grads: Sequence[Ref], shared: Shared
 ) -> None:
     """Some blocks take queries and the others keys, so no gradient needs atomic sums."""
-    operands, cotangent, per_query, per_key, mask, flipped_mask = inputs
-    batch, head, block = _locate(problem, blocks)
-    query, key, value, cotangent = problem.heads_of([*operands, cotangent], batch, head)
-    grads = problem.heads_of(outputs, batch, head)
-    query_blocks = problem.queries // (ROWS * tuning.warpgroups)
-    walk = functools.partial(Walk, problem, tuning, shared)
+    query_blocks = problem.queries // tuning.block_rows
+    head, block = _locate(problem, query_blocks + problem.keys // tuning.block_rows)
+    query, key, value = problem.operand_views(inputs.operands, head)
+    cotangent = problem.view(inputs.cotangent, head)
+    query_grad, key_grad, value_grad = problem.grad_views(grads, head)
 
     @pl.when(block < query_blocks)
     def _queries() -> None:
-        place = shared["keys_full"], batch, head, block, True
-        over_keys = walk(*place, per_query, per_key, mask)
-        _gradient_pass(over_keys, [query, cotangent], [key, value], grads[:1])
+        loop = TileLoop(
+            problem, tuning, shared, inputs.by_query, head, block, rows_are_queries=True
+        )
+        _gradient_pass(loop, [query, cotangent], [key, value], [query_grad])
 
     @pl.when(block >= query_blocks)
     def _keys() -> None:
-        place = shared["queries_full"], batch, head, block - query_blocks, False
-        over_queries = walk(*place, per_key, per_query, flipped_mask)
-        _gradient_pass(over_queries, [key, value], [query, cotangent], grads[1:])
-
-
-def _long_backward(
-    problem: Problem,
-    operands: list[jax.Array],
-    cotangent: jax.Array,
-    per_query: dict[str, jax.Array],
-    per_key: dict[str, jax.Array],
-    mask: jax.Array | None,
-) -> list[jax.Array]:
-    tuning = problem.fitted(_SMALL)
-    return _launch(
-        _backward_kernel,
-        "attention_grad",
-        problem,
-        tuning,
-        (problem.queries + problem.keys) // (ROWS * tuning.warpgroups),
-        (operands, cotangent, per_query, per_key, mask, None if mask is None else mask.mT),
-        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands],
-        {
-            **problem.scratch(tuning, 2, per_query),
-            "keys_full": stage_barriers(tuning, per_key),
-            "queries_full": stage_barriers(tuning, per_query),
-        },
-    )
+        own = block - query_blocks
+        loop = TileLoop(problem, tuning, shared, inputs.by_key, head, own, rows_are_queries=False)
+        _gradient_pass(loop, [key, value], [query, cotangent], [key_grad, value_grad])
 
 
 def backward(
-    op: AttentionSpec,
-    inputs: tuple[jax.Array, ...],
+    spec: AttentionSpec,
+    inputs: AttentionInputs,
     masks: Masks,
     out: jax.Array,
     log_total: jax.Array,
     cotangent: jax.Array,
-) -> tuple[jax.Array, ...]:
-    problem = Problem.of(op, inputs)
-    per_query, per_key = problem.vectors(masks)
-    run, shape = attention_short.backward, (problem.batch, op.heads, problem.queries)
-    if not attention_short.fits(problem):
-        # Dropout's gain moves into the weights, which saves the kernel a multiplication.
-        run, gain = _long_backward, dropout.gain(op.dropout_rate)
-        mean_grad = (out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=-1) / gain
-        per_query["mean_grad"] = pad_to(mean_grad.transpose(0, 2, 1), shape)
-        log_total -= math.log2(gain)
-    per_query["log_total"] = pad_to(log_total, shape, math.inf)
-    operands, cotangent = problem.operands(inputs), problem.flatten(cotangent, problem.queries)
-    grads = run(problem, operands, cotangent, per_query, per_key, problem.dense_mask(masks))
+) -> AttentionInputs:
+    """The inputs' gradients, from `forward`'s two results and the gradient of the first."""
+    problem = Problem.of(spec, inputs)
+    operands, scores = problem.operands(inputs), problem.score_inputs(masks)
+    flat_cotangent = problem.flatten(cotangent, problem.queries)
+    per_query = problem.batch, spec.heads, problem.queries
+    # An infinite sum gives a padded query no weights.
+    log_total = pad_to(log_total, per_query, math.inf)
+    if attention_short.fits(problem):
+        scores.per_row["log_total"] = log_total
+        grads = attention_short.backward(problem, operands, flat_cotangent, scores)
+        return problem.input_grads(inputs, grads)
 
-    def shaped_like(x: jax.Array, grad: jax.Array) -> jax.Array:
-        grad = grad[:, : x.shape[1]]
-        if grad.size == x.size:
-            return grad.reshape(x.shape)
-        groups = grad.reshape(*x.shape[:3], -1, problem.dim)
-        return groups.sum(axis=3, dtype=jnp.float32).astype(x.dtype)
-
-    return tuple(map(shaped_like, inputs, grads))
+    # Dropout's gain moves into the weights, which saves the kernel a multiplication.
+    gain = dropout.gain(spec.dropout_rate)
+    mean_grad = (out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=-1) / gain
+    scores.per_row["mean_grad"] = pad_to(mean_grad.transpose(0, 2, 1), per_query)
+    scores.per_row["log_total"] = log_total - math.log2(gain)
+    tuning = _SMALL.fitted(problem)
+    query_spans, key_spans = _spans(problem, tuning, masks)
+    by_query, by_key = scores._replace(spans=query_spans), scores.transposed(key_spans)
+    grads = mosaic.launch(
+        functools.partial(_backward_kernel, problem, tuning),
+        "attention_grad",
+        inputs=_BackwardInputs(operands, flat_cotangent, by_query, by_key),
+        out_type=problem.grad_types(operands),
+        scratch=shared_memory(problem, tuning, scores, backward=True),
+        **_mesh(problem, tuning, problem.queries + problem.keys),
+    )
+    return problem.input_grads(inputs, grads)

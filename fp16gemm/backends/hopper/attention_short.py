@@ -10,7 +10,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +20,32 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import dropout
-from ..card import card_for
 from . import mosaic
-from .attention_tiles import ROWS, Problem, Stage, Tuning, Walk, where
+from .attention_layout import ROWS, Head, Problem, ScoreInputs
+from .attention_scores import ScoreTile, where
+from .mosaic import Ref
 
-_SLOTS = 2
+_SLOTS = 2  # Heads in shared memory: one at work, and one arriving.
 _QUERY, _KEY, _VALUE, _COTANGENT = range(4)
+
+
+class _Inputs(NamedTuple):
+    operands: Sequence[Ref]
+    cotangent: Ref
+    scores: ScoreInputs
+
+
+class _Shared(NamedTuple):
+    """A block's shared memory."""
+
+    tiles: Ref  # (slots, 4, length, dim): the query, key, value and cotangent.
+    weights: Ref  # (length, length), like `score_grads`.
+    score_grads: Ref
+    per_query: dict[str, Ref]  # Each (slots, length), as in `per_key`.
+    per_key: dict[str, Ref]
+    full: Ref  # For each slot, a barrier that its head has arrived.
+    written: Ref  # One that all warpgroups have written their rows of the two squares.
+    read: Ref  # And one that all have finished their products.
 
 
 def _blocks_per_core(problem: Problem) -> int:
@@ -38,141 +59,157 @@ def fits(problem: Problem) -> bool:
 
 
 @dataclasses.dataclass
-class _Head:
+class _HeadShare:
     """One warpgroup's share of one head, whose tiles lie in `slot`."""
 
-    walk: Walk
-    slot: Any
+    problem: Problem
+    inputs: _Inputs
+    shared: _Shared
+    head: Head
+    slot: jax.Array
 
-    def tile(self, index: int) -> Any:
-        return self.walk.shared["tiles"].at[self.slot, index]
+    def __post_init__(self) -> None:
+        self.row = lax.axis_index("warpgroup") * ROWS
+        self.tokens = pl.ds(self.row, ROWS)
 
-    def views(self, refs: Any) -> list[Any]:
-        walk = self.walk
-        return [ref.at[walk.tokens] for ref in walk.problem.heads_of(refs, walk.batch, walk.head)]
+    def tile(self, index: int) -> Ref:
+        return self.shared.tiles.at[self.slot, index]
 
-    def fetch(self, operands: Any) -> None:
-        walk, full = self.walk, self.walk.full.at[self.slot]
-        for index, source in enumerate(self.views(operands)):
-            plgpu.copy_gmem_to_smem(source, self.tile(index).at[walk.tokens], full)
-        for side, vectors in ("row_vectors", walk.row_vectors), ("vectors", walk.column_vectors):
-            for name, source in vectors.items():
-                buffer = walk.shared[side][name].at[self.slot, walk.tokens]
-                plgpu.copy_gmem_to_smem(walk.of_head(source).at[walk.tokens], buffer, full)
+    def fetch(self) -> None:
+        problem, inputs, shared, own = self.problem, self.inputs, self.shared, self.tokens
+        full = shared.full.at[self.slot]
+        operands = problem.operand_views(inputs.operands, self.head)
+        for index, source in enumerate([*operands, problem.view(inputs.cotangent, self.head)]):
+            plgpu.copy_gmem_to_smem(source.at[own], self.tile(index).at[own], full)
+        for sources, buffers in (
+            (inputs.scores.per_row, shared.per_query),
+            (inputs.scores.per_column, shared.per_key),
+        ):
+            for name, source in sources.items():
+                buffer = buffers[name].at[self.slot, own]
+                plgpu.copy_gmem_to_smem(self.head.of(source).at[own], buffer, full)
 
-    def share_rows(self, scores: Any, weight_grads: Any) -> None:
+    def _score_tile(self) -> ScoreTile:
+        allowed = self.inputs.scores.allowed
+        return ScoreTile(
+            problem=self.problem,
+            shape=(ROWS, self.problem.keys),
+            row=self.row,
+            column=0,
+            rows_are_queries=True,
+            per_row={
+                name: mosaic.load(ref.at[self.slot, self.tokens], mosaic.PER_ROW)
+                for name, ref in self.shared.per_query.items()
+            },
+            per_column={name: ref.at[self.slot] for name, ref in self.shared.per_key.items()},
+            dense_mask=None if allowed is None else self.head.of(allowed),
+        )
+
+    def share_rows(self, scores: Ref, weight_grads: Ref) -> None:
         """Writes these queries' weights, and their scores' gradient, to shared memory."""
-        walk, shared, problem = self.walk, self.walk.shared, self.walk.problem
-        op, query = problem.op, self.tile(_QUERY).at[walk.tokens]
-        if op.early_scale != 1:
-            query = plgpu.load(query, layout=mosaic.TILE) * op.early_scale
+        problem, spec, shared, own = self.problem, self.problem.spec, self.shared, self.tokens
+        query, cotangent = self.tile(_QUERY).at[own], self.tile(_COTANGENT).at[own]
+        if (
+            spec.early_scale != 1
+        ):  # In registers, since the keys' gradient needs the query as it is.
+            query = plgpu.load(query, layout=mosaic.TILE) * spec.early_scale
         plgpu.wgmma(scores, query, mosaic.transposed(self.tile(_KEY)))
-        cotangent = self.tile(_COTANGENT).at[walk.tokens]
         plgpu.wgmma(weight_grads, cotangent, mosaic.transposed(self.tile(_VALUE)))
-        rows = {
-            name: mosaic.load(ref.at[self.slot, walk.tokens], mosaic.PER_ROW)
-            for name, ref in shared["row_vectors"].items()
-        }
-        # Dropout's gain moves into the weights, which saves a multiplication.
-        gain = dropout.gain(op.dropout_rate)
-        rows["log_total"] -= math.log2(gain)
-        stage = Stage(walk, self.slot, 0, rows)
-        log_total, kept = stage.per_query("log_total"), stage.kept()
-        exponents = scores[...].astype(jnp.float32) * problem.log2_scale - log_total
-        weights = where(stage.allowed(), jnp.exp2(exponents))
-        mixing = where(kept, weights)
-        terms = mixing * weight_grads[...].astype(jnp.float32)
-        if op.rows_may_be_empty:
-            mixing = where(kept, problem.evenly_if_empty(weights, log_total))
-        shared["weights"][walk.tokens] = mixing.astype(problem.dtype)
-        mean_grad = mosaic.spread(terms.sum(axis=1) * (1 / gain), 0, walk.shape)
-        shared["score_grads"][walk.tokens] = (terms - weights * mean_grad).astype(problem.dtype)
-        plgpu.commit_smem()
-        plgpu.barrier_arrive(shared["written"])
 
-    def gradients(self, query_grad: Any, key_grad: Any, value_grad: Any) -> list[jax.Array]:
-        shared, own, scale = self.walk.shared, self.walk.tokens, self.walk.problem.op.scale
-        score_grads, weights = shared["score_grads"], shared["weights"]
-        plgpu.wgmma(query_grad, score_grads.at[own], self.tile(_KEY))
-        plgpu.barrier_wait(shared["written"])
-        plgpu.wgmma(key_grad, mosaic.transposed(score_grads.at[:, own]), self.tile(_QUERY))
-        plgpu.wgmma(value_grad, mosaic.transposed(weights.at[:, own]), self.tile(_COTANGENT))
+        # Dropout's gain moves into the weights, which saves a multiplication.
+        tile, gain = self._score_tile(), dropout.gain(spec.dropout_rate)
+        tile.per_row["log_total"] -= math.log2(gain)
+        log_total, kept = tile.per_query("log_total"), tile.kept()
+        exponents = scores[...].astype(jnp.float32) * problem.log2_scale - log_total
+        weights = where(tile.allowed(), jnp.exp2(exponents))
+        kept_weights = where(kept, weights)
+        terms = kept_weights * weight_grads[...].astype(jnp.float32)
+        if spec.rows_may_be_empty:
+            kept_weights = where(kept, tile.uniform_where_empty(weights, log_total))
+        shared.weights[own] = kept_weights.astype(problem.dtype)
+
+        # The softmax's gradient. Whole rows are at hand, so their mean needs no earlier pass.
+        mean_grad = mosaic.spread(terms.sum(axis=1) * (1 / gain), 0, tile.shape)
+        shared.score_grads[own] = (terms - weights * mean_grad).astype(problem.dtype)
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(shared.written)
+
+    def gradients(self, query_grad: Ref, key_grad: Ref, value_grad: Ref) -> list[jax.Array]:
+        shared, own, scale = self.shared, self.tokens, self.problem.spec.scale
+        # The first product needs only this warpgroup's rows, so it runs while the other catches up.
+        plgpu.wgmma(query_grad, shared.score_grads.at[own], self.tile(_KEY))
+        plgpu.barrier_wait(shared.written)
+        plgpu.wgmma(key_grad, mosaic.transposed(shared.score_grads.at[:, own]), self.tile(_QUERY))
+        plgpu.wgmma(value_grad, mosaic.transposed(shared.weights.at[:, own]), self.tile(_COTANGENT))
         scaled = [grad[...].astype(jnp.float32) * scale for grad in (query_grad, key_grad)]
         return [*scaled, value_grad[...]]
 
-    def store(self, grads: list[jax.Array], outputs: Any) -> None:
+    def store(self, grads: Sequence[jax.Array], outputs: Sequence[Ref]) -> None:
         """Sends the gradients out through the tiles, once no warpgroup reads those any more."""
-        walk = self.walk
-        plgpu.barrier_arrive(walk.shared["read"])
-        plgpu.barrier_wait(walk.shared["read"])
+        own = self.tokens
+        plgpu.barrier_arrive(self.shared.read)
+        plgpu.barrier_wait(self.shared.read)
         for index, grad in enumerate(grads):
-            self.tile(index)[walk.tokens] = grad.astype(walk.problem.dtype)
+            self.tile(index)[own] = grad.astype(self.problem.dtype)
         plgpu.commit_smem()
-        for index, destination in enumerate(self.views(outputs)):
-            plgpu.copy_smem_to_gmem(self.tile(index).at[walk.tokens], destination)
+        for index, destination in enumerate(self.problem.grad_views(outputs, self.head)):
+            plgpu.copy_smem_to_gmem(self.tile(index).at[own], destination.at[own])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _kernel(problem: Problem, blocks: int, inputs: Any, outputs: Any, shared: Any) -> None:
-    operands, cotangent, *masks = inputs
-    op, block = problem.op, lax.axis_index("block")
-    tuning = Tuning(problem.queries // ROWS, problem.keys, _SLOTS)
-    turns = mosaic.divide(problem.batch * op.heads - block + blocks - 1, blocks)[0]
-    score_dtype, dtype = map(mosaic.accumulator_dtype, (op.forward, op.backward))
+def _kernel(
+    problem: Problem, blocks: int, inputs: _Inputs, outputs: Sequence[Ref], shared: _Shared
+) -> None:
+    spec, block = problem.spec, lax.axis_index("block")
+    turns = mosaic.divide(problem.batch * spec.heads - block + blocks - 1, blocks)[0]
+    score_dtype, dtype = map(mosaic.accumulator_dtype, (spec.forward, spec.backward))
 
-    def head_at(turn: jax.Array) -> _Head:
-        batch, head = mosaic.divide(block + turn * blocks, op.heads)
-        walk = Walk(problem, tuning, shared, shared["full"], batch, head, 0, True, *masks)
-        return _Head(walk, lax.rem(turn, _SLOTS))
+    def share_at(turn: jax.Array) -> _HeadShare:
+        head = Head(*mosaic.divide(block + turn * blocks, spec.heads))
+        return _HeadShare(problem, inputs, shared, head, slot=lax.rem(turn, _SLOTS))
 
     def fetch(turn: jax.Array) -> None:
-        pl.when(turn < turns)(lambda: head_at(turn).fetch([*operands, cotangent]))
+        pl.when(turn < turns)(lambda: share_at(turn).fetch())
 
     pl.loop(0, _SLOTS)(fetch)
 
     @pl.loop(0, turns)
     def _head(turn: jax.Array) -> None:
-        head = head_at(turn)
-        plgpu.barrier_wait(shared["full"].at[head.slot])
-        square = head.walk.shape
-        pl.run_scoped(head.share_rows, plgpu.ACC(square, score_dtype), plgpu.ACC(square, dtype))
-        grads = pl.run_scoped(head.gradients, *[plgpu.ACC((ROWS, problem.dim), dtype)] * 3)
-        head.store(grads, outputs)
+        share, rows = share_at(turn), (ROWS, problem.keys)
+        plgpu.barrier_wait(shared.full.at[share.slot])
+        pl.run_scoped(share.share_rows, plgpu.ACC(rows, score_dtype), plgpu.ACC(rows, dtype))
+        grads = pl.run_scoped(share.gradients, *[plgpu.ACC((ROWS, problem.dim), dtype)] * 3)
+        share.store(grads, outputs)
         fetch(turn + _SLOTS)
 
 
 def backward(
-    problem: Problem,
-    operands: list[jax.Array],
-    cotangent: jax.Array,
-    per_query: dict[str, jax.Array],
-    per_key: dict[str, jax.Array],
-    mask: jax.Array | None,
+    problem: Problem, operands: Sequence[jax.Array], cotangent: jax.Array, scores: ScoreInputs
 ) -> list[jax.Array]:
-    """The operands' gradients. `per_query` includes the forward pass's `log_total`."""
+    """Arrays of `problem.grad_types`. `scores.per_row` includes the forward pass's `log_total`."""
     length, groups = problem.queries, problem.queries // ROWS
-    room = _blocks_per_core(problem) * card_for("cuda").cores
-    blocks = min(problem.batch * problem.op.heads, room)
+    room = _blocks_per_core(problem) * mosaic.cores()
+    blocks = min(problem.batch * problem.spec.heads, room)
 
-    def slots(vectors: dict[str, jax.Array]) -> dict[str, Any]:
+    def slots(vectors: dict[str, jax.Array]) -> dict[str, mosaic.Allocation]:
         return {name: plgpu.SMEM((_SLOTS, length), x.dtype) for name, x in vectors.items()}
 
-    copies = groups * (4 + len(per_query) + len(per_key))
+    copies = groups * (4 + len(scores.per_row) + len(scores.per_column))
     return mosaic.launch(
         functools.partial(_kernel, problem, blocks),
         "attention_grad_short",
-        (operands, cotangent, per_query, per_key, mask),
-        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands],
-        {
-            "tiles": problem.tiles(_SLOTS, 4, length, problem.dim),
-            "weights": problem.tiles(length, length),
-            "score_grads": problem.tiles(length, length),
-            "row_vectors": slots(per_query),
-            "vectors": slots(per_key),
-            "full": plgpu.Barrier(num_arrivals=copies, num_barriers=_SLOTS),
-            "written": plgpu.Barrier(num_arrivals=groups),
-            "read": plgpu.Barrier(num_arrivals=groups),
-        },
+        inputs=_Inputs(operands, cotangent, scores),
+        out_type=problem.grad_types(operands),
+        scratch=_Shared(
+            tiles=problem.tiles(_SLOTS, 4, length, problem.dim),
+            weights=problem.tiles(length, length),
+            score_grads=problem.tiles(length, length),
+            per_query=slots(scores.per_row),
+            per_key=slots(scores.per_column),
+            full=plgpu.Barrier(num_arrivals=copies, num_barriers=_SLOTS),
+            written=plgpu.Barrier(num_arrivals=groups),
+            read=plgpu.Barrier(num_arrivals=groups),
+        ),
         grid=(blocks,),
         grid_names=("block",),
         num_threads=groups,

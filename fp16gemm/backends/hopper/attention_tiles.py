@@ -1,4 +1,4 @@
-"""What the attention kernels share: the operands' layout, the tile stream and the masks.
+"""The loop over tiles that attention's forward and long backward kernels share.
 
 A warpgroup keeps 64 tokens of one side resident, queries or keys, and streams the other side
 past them. Scores live only in registers, with the resident tokens as rows.
@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,263 +17,189 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from .. import dropout
-from ..gemm import pad_to, round_up
-from ..specs import AttentionSpec, Masks
 from . import mosaic
+from .attention_layout import ROWS, Head, Problem, ScoreInputs
+from .attention_scores import ScoreTile
+from .mosaic import Index, Ref
 
-ROWS = 64
+STREAMED = 64  # Tokens in one stage.
+Carry = TypeVar("Carry")
 
 
 class Tuning(NamedTuple):
-    warpgroups: int
-    block: int  # Streamed tokens in a stage.
-    stages: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    op: AttentionSpec
-    batch: int
-    queries: int  # Padded, like `keys`.
-    keys: int
-    real_keys: int
-    dim: int
-    packed: bool
-    dtype: Any
-
-    @classmethod
-    def of(cls, op: AttentionSpec, inputs: tuple[jax.Array, ...]) -> Problem:
-        query, key, _ = jax.eval_shape(op.unpack, inputs)
-        (batch, queries, _, dim), keys = query.shape, key.shape[1]
-        padded = round_up(queries, ROWS), round_up(keys, ROWS)
-        return cls(op, batch, *padded, keys, dim, len(inputs) == 1, query.dtype)
+    warpgroups: int  # In a block. They share the streamed tiles.
+    stages: int  # Of the ring that those pass through.
 
     @property
-    def log2_scale(self) -> float:
-        """Takes a product of a query and a key, one of them scaled early, to units of log 2."""
-        return self.op.scale / self.op.early_scale / math.log(2)
+    def block_rows(self) -> int:
+        return ROWS * self.warpgroups
 
-    def evenly_if_empty(self, weights: jax.Array, log_total: jax.Array) -> jax.Array:
-        """A query that may attend to nothing takes the mean of the values."""
-        uniform = dropout.gain(self.op.dropout_rate) / self.real_keys
-        return jnp.where(log_total < -1e20, uniform, weights)
-
-    def fitted(self, tuning: Tuning) -> Tuning:
-        """Smaller tiles, if the lengths are no multiple of these."""
-        fits = self.queries % 128 == self.keys % 128 == 0
-        warpgroups, block = tuning[:2] if fits else (1, ROWS)
-        return Tuning(warpgroups, block, min(tuning.stages, max(self.queries, self.keys) // block))
-
-    def flatten(self, x: jax.Array, length: int) -> jax.Array:
-        """As (batch, length, heads · dim), with grouped heads repeated."""
-        if x.ndim == 4:
-            x = self.op.per_query_head(x).reshape(*x.shape[:2], -1)
-        return pad_to(x, (self.batch, length, x.shape[2]))
-
-    def operands(self, inputs: tuple[jax.Array, ...]) -> list[jax.Array]:
-        lengths = self.queries, self.keys, self.keys
-        return [self.flatten(x, length) for x, length in zip(inputs, lengths, strict=False)]
-
-    def heads_of(self, refs: Any, batch: jax.Array, head: jax.Array) -> list[Any]:
-        """One head's (length, dim) view of each array; three views of a packed one."""
-        width = self.op.heads * self.dim
-        return [
-            ref.at[batch, :, pl.ds(start + head * self.dim, self.dim)]
-            for ref in refs
-            for start in range(0, ref.shape[2], width)
-        ]
-
-    def vectors(self, masks: Masks) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-        """Values for each query and each key, as (batch or 1, heads or 1, length)."""
-        queries, keys = {}, {}
-        if masks.query_ids is not None and masks.key_ids is not None:
-            queries["ids"], keys["ids"] = masks.query_ids[:, None], masks.key_ids[:, None]
-        if masks.dropout is not None:
-            queries["words"], keys["words"] = masks.dropout.rows, masks.dropout.columns[None, None]
-        return (
-            {name: pad_to(x, (*x.shape[:2], self.queries)) for name, x in queries.items()},
-            {name: pad_to(x, (*x.shape[:2], self.keys)) for name, x in keys.items()},
-        )
-
-    def dense_mask(self, masks: Masks) -> jax.Array | None:
-        if masks.allowed is None:
-            return None
-        outer, (queries, keys) = masks.allowed.shape[:2], masks.allowed.shape[2:]
-        full = self.queries if queries == 1 else queries, self.keys if keys == 1 else keys
-        mask = jnp.broadcast_to(masks.allowed, outer + full).astype(jnp.int8)
-        return pad_to(mask, (*outer, self.queries, self.keys))
-
-    def tiles(self, *shape: int) -> Any:
-        """Shared memory with the swizzle of a head's rows, which a wgmma's operands share."""
-        return mosaic.shared_tiles(shape, self.dtype, min(2 * self.dim, 128))
-
-    def scratch(self, tuning: Tuning, residents: int, vectors: dict[str, Any]) -> dict[str, Any]:
-        groups, block, stages = tuning
-        return {
-            "resident": self.tiles(groups, residents, ROWS, self.dim),
-            "streamed": self.tiles(stages, 2, block, self.dim),
-            "vectors": {name: plgpu.SMEM((stages, block), x.dtype) for name, x in vectors.items()},
-            "loaded": plgpu.Barrier(num_arrivals=residents, num_barriers=groups),
-            "free": plgpu.Barrier(num_arrivals=groups, num_barriers=stages),
-        }
+    def fitted(self, problem: Problem) -> Tuning:
+        """One warpgroup unless the lengths divide among more, and no more stages than tiles."""
+        divides = problem.queries % self.block_rows == problem.keys % self.block_rows == 0
+        tiles = max(problem.queries, problem.keys) // STREAMED
+        return Tuning(self.warpgroups if divides else 1, min(self.stages, tiles))
 
 
-def stage_barriers(tuning: Tuning, vectors: dict[str, Any]) -> Any:
-    return plgpu.Barrier(num_arrivals=2 + len(vectors), num_barriers=tuning.stages)
+class Shared(NamedTuple):
+    """A block's shared memory."""
+
+    resident: Ref  # (warpgroups, 1 or 2, ROWS, dim)
+    streamed: Ref  # The ring: (stages, 2, STREAMED, dim).
+    per_column: dict[str, Ref]  # Each (stages, STREAMED).
+    loaded: Ref  # For each warpgroup, a barrier that its resident tiles have arrived.
+    free: Ref  # For each stage, one that all warpgroups are done with it,
+    keys_full: Ref  # one that a tile of keys has arrived,
+    queries_full: Ref | None  # and one for a tile of queries, which comes in more copies.
+
+
+def shared_memory(
+    problem: Problem, tuning: Tuning, inputs: ScoreInputs, *, backward: bool
+) -> Shared:
+    """`inputs` has queries as rows."""
+    (groups, stages), residents = tuning, 2 if backward else 1
+    vectors = inputs.per_row if backward else inputs.per_column  # The queries' include the keys'.
+
+    def full(streamed_vectors: dict[str, jax.Array]) -> plgpu.Barrier:
+        return plgpu.Barrier(num_arrivals=2 + len(streamed_vectors), num_barriers=stages)
+
+    return Shared(
+        resident=problem.tiles(groups, residents, ROWS, problem.dim),
+        streamed=problem.tiles(stages, 2, STREAMED, problem.dim),
+        per_column={name: plgpu.SMEM((stages, STREAMED), x.dtype) for name, x in vectors.items()},
+        loaded=plgpu.Barrier(num_arrivals=residents, num_barriers=groups),
+        free=plgpu.Barrier(num_arrivals=groups, num_barriers=stages),
+        keys_full=full(inputs.per_column),
+        queries_full=full(inputs.per_row) if backward else None,
+    )
+
+
+class Stage(NamedTuple):
+    """One step of the loop."""
+
+    resident: Ref  # (1 or 2, ROWS, dim)
+    streamed: Ref  # (2, STREAMED, dim)
+    scores: ScoreTile
+
+    def start_product(self, accumulator: Ref, index: int) -> None:
+        """Starts resident[index] · streamed[index]ᵀ."""
+        streamed = mosaic.transposed(self.streamed.at[index])
+        plgpu.wgmma(accumulator, self.resident.at[index], streamed)
 
 
 @dataclasses.dataclass
-class Walk:
-    """One warpgroup's pass: its resident tokens against all streamed ones."""
+class TileLoop:
+    """One warpgroup's pass: its resident tokens against each streamed tile that they need."""
 
     problem: Problem
     tuning: Tuning
-    shared: Any
-    full: Any
-    batch: jax.Array
-    head: jax.Array
-    block: Any
-    rows_are_queries: bool
-    row_vectors: dict[str, Any]
-    column_vectors: dict[str, Any]
-    dense_mask: Any
+    shared: Shared
+    inputs: ScoreInputs  # As Refs, with the resident tokens as rows.
+    head: Head
+    block: jax.Array  # Counts the head's blocks of resident tokens.
+    rows_are_queries: bool = dataclasses.field(kw_only=True)
 
     def __post_init__(self) -> None:
         self.warpgroup = lax.axis_index("warpgroup")
         self.row = (self.block * self.tuning.warpgroups + self.warpgroup) * ROWS
-        self.tokens, self.shape = pl.ds(self.row, ROWS), (ROWS, self.tuning.block)
+        self.tokens = pl.ds(self.row, ROWS)
+        self.resident = self.shared.resident.at[self.warpgroup]
+        streamed = self.problem.keys if self.rows_are_queries else self.problem.queries
+        self.tiles = streamed // STREAMED
 
-    @property
-    def resident(self) -> Any:
-        return self.shared["resident"].at[self.warpgroup]
+    def _span(self) -> tuple[Index, Index]:
+        """The first streamed tile that the block needs, and how many."""
+        if self.inputs.spans is not None:
+            span = self.head.of(self.inputs.spans).at[self.block]
+            # The clip changes no value. Knowing the range saves the compiler a register, and with
+            # more than 128 only one forward block fits on a multiprocessor.
+            return jnp.clip(span[0], 0, self.tiles), jnp.clip(span[1], 0, self.tiles)
+        if self.problem.spec.rows_may_be_empty:  # Such a row takes the mean of all values.
+            return 0, self.tiles
 
-    def of_head(self, ref: Any) -> Any:
-        return ref.at[self.batch if ref.shape[0] > 1 else 0, self.head if ref.shape[1] > 1 else 0]
+        def tile_of(token: jax.Array) -> jax.Array:
+            return jnp.minimum(mosaic.divide(jnp.maximum(token, 0), STREAMED)[0], self.tiles)
 
-    def _span(self) -> tuple[Any, Any]:
-        """The first streamed block and how many follow, less those that a causal mask hides."""
-        problem, size = self.problem, self.tuning.block
-        blocks = (problem.keys if self.rows_are_queries else problem.queries) // size
-        if problem.op.window != (None, 0) or problem.op.rows_may_be_empty:
-            return 0, blocks
-        rows = ROWS * self.tuning.warpgroups
-        if self.rows_are_queries:
-            return 0, jnp.minimum(
-                mosaic.divide((self.block + 1) * rows + size - 1, size)[0], blocks
-            )
-        first = jnp.minimum(mosaic.divide(self.block * rows, size)[0], blocks)
-        return first, blocks - first
+        # A key is seen by the queries in its window's mirror image.
+        before, after = self.problem.window if self.rows_are_queries else self.problem.window[::-1]
+        rows = self.tuning.block_rows
+        first = 0 if before is None else tile_of(self.block * rows - before)
+        if after is None:
+            return first, self.tiles - first
+        return first, tile_of((self.block + 1) * rows + after + STREAMED - 1) - first
 
-    def run(self, resident: list[Any], streamed: list[Any], body: Callable, carry: Any) -> Any:
-        """Folds `body(Stage, carry)` over the streamed blocks. It must await its wgmmas."""
-        shared, (_, size, stages) = self.shared, self.tuning
-        (first, count), leader = self._span(), self.warpgroup == self.tuning.warpgroups - 1
+    def run(
+        self,
+        resident: Sequence[Ref],
+        streamed: Sequence[Ref],
+        body: Callable[[Stage, Carry], Carry],
+        carry: Carry,
+    ) -> Carry:
+        """Folds `body` over the streamed tiles. It must await its wgmmas before it returns.
 
-        def fetch(step: Any, slot: Any) -> None:
-            tokens, barrier = pl.ds((first + step) * size, size), self.full.at[slot]
-            for i, source in enumerate(streamed):
-                plgpu.copy_gmem_to_smem(source.at[tokens], shared["streamed"].at[slot, i], barrier)
-            for name, source in self.column_vectors.items():
-                buffer = shared["vectors"][name].at[slot]
-                plgpu.copy_gmem_to_smem(self.of_head(source).at[tokens], buffer, barrier)
-
-        loaded = shared["loaded"].at[self.warpgroup]
+        `resident` and `streamed` are a head's (length, dim) views of global memory.
+        """
+        shared, inputs, head, stages = self.shared, self.inputs, self.head, self.tuning.stages
+        full = shared.keys_full if self.rows_are_queries else shared.queries_full
+        assert full is not None
+        loaded = shared.loaded.at[self.warpgroup]
         for i, source in enumerate(resident):
             plgpu.copy_gmem_to_smem(source.at[self.tokens], self.resident.at[i], loaded)
-        for step in range(min(stages, streamed[0].shape[0] // size)):
-            pl.when(leader & (step < count))(functools.partial(fetch, step, step))
-        rows = {
-            name: mosaic.load(self.of_head(ref).at[self.tokens], mosaic.PER_ROW)
-            for name, ref in self.row_vectors.items()
+
+        # No warpgroup is set aside to load: the last one does it between its products.
+        (first, count), is_loader = self._span(), self.warpgroup == self.tuning.warpgroups - 1
+
+        def fetch(step: Index, slot: Index) -> None:
+            tokens, barrier = pl.ds((first + step) * STREAMED, STREAMED), full.at[slot]
+            for i, source in enumerate(streamed):
+                plgpu.copy_gmem_to_smem(source.at[tokens], shared.streamed.at[slot, i], barrier)
+            for name, source in inputs.per_column.items():
+                buffer = shared.per_column[name].at[slot]
+                plgpu.copy_gmem_to_smem(head.of(source).at[tokens], buffer, barrier)
+
+        for step in range(min(stages, self.tiles)):
+            pl.when(is_loader & (step < count))(functools.partial(fetch, step, step))
+        per_row = {
+            name: mosaic.load(head.of(ref).at[self.tokens], mosaic.PER_ROW)
+            for name, ref in inputs.per_row.items()
         }
         plgpu.barrier_wait(loaded)
-        if (scale := self.problem.op.early_scale) != 1:
+        if (scale := self.problem.spec.early_scale) != 1:
             self.resident[0] = plgpu.load(self.resident.at[0], layout=mosaic.TILE) * scale
             plgpu.commit_smem()
 
-        def visit(step: jax.Array, carry: Any) -> Any:
+        def visit(step: jax.Array, carry: Carry) -> Carry:
             slot, wanted = lax.rem(step, stages), step + stages - 1
 
-            @pl.when(leader & (step > 0) & (wanted < count))
+            # The slot to refill is the one that the step before this read.
+            @pl.when(is_loader & (step > 0) & (wanted < count))
             def _refill() -> None:
-                plgpu.barrier_wait(shared["free"].at[lax.rem(wanted, stages)])
+                plgpu.barrier_wait(shared.free.at[lax.rem(wanted, stages)])
                 fetch(wanted, lax.rem(wanted, stages))
 
-            plgpu.barrier_wait(self.full.at[slot])
-            carry = body(Stage(self, slot, (first + step) * size, rows), carry)
-            pl.when(step + stages < count)(lambda: plgpu.barrier_arrive(shared["free"].at[slot]))
+            plgpu.barrier_wait(full.at[slot])
+            scores = ScoreTile(
+                problem=self.problem,
+                shape=(ROWS, STREAMED),
+                row=self.row,
+                column=(first + step) * STREAMED,
+                rows_are_queries=self.rows_are_queries,
+                per_row=per_row,
+                per_column={name: ref.at[slot] for name, ref in shared.per_column.items()},
+                dense_mask=None if inputs.allowed is None else head.of(inputs.allowed),
+            )
+            carry = body(Stage(self.resident, shared.streamed.at[slot], scores), carry)
+            # Only if a refill will wait for it: a kernel must leave no barrier half passed.
+            pl.when(step + stages < count)(lambda: plgpu.barrier_arrive(shared.free.at[slot]))
             return carry
 
         return lax.fori_loop(jnp.int32(0), jnp.int32(count), visit, carry)
 
-    def store(self, *results: tuple[jax.Array, Any]) -> None:
-        """Writes each (value, destination), through the resident tiles, which are done with."""
-        for i, (value, _) in enumerate(results):
+    def store(self, values: Sequence[jax.Array], destinations: Sequence[Ref]) -> None:
+        """Writes the resident tokens' results, through the resident tiles, which are done with."""
+        for i, value in enumerate(values):
             self.resident[i] = value.astype(self.problem.dtype)
         plgpu.commit_smem()
-        for i, (_, destination) in enumerate(results):
+        for i, destination in enumerate(destinations):
             plgpu.copy_smem_to_gmem(self.resident.at[i], destination.at[self.tokens])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-
-@dataclasses.dataclass
-class Stage:
-    """One streamed block, and the masks of its scores."""
-
-    walk: Walk
-    slot: jax.Array
-    column: jax.Array | int
-    rows: dict[str, jax.Array]
-
-    def tile(self, index: int) -> Any:
-        return self.walk.shared["streamed"].at[self.slot, index]
-
-    def product(self, accumulator: Any, index: int) -> None:
-        """Starts resident[index] · streamed[index]ᵀ."""
-        plgpu.wgmma(accumulator, self.walk.resident.at[index], mosaic.transposed(self.tile(index)))
-
-    def _along(self, axis: int, name: str) -> jax.Array:
-        if axis == 0:
-            return mosaic.spread(self.rows[name], 0, self.walk.shape)
-        vector = mosaic.load(self.walk.shared["vectors"][name].at[self.slot], mosaic.PER_COLUMN)
-        return mosaic.spread(vector, 1, self.walk.shape)
-
-    def per_query(self, name: str) -> jax.Array:
-        return self._along(0 if self.walk.rows_are_queries else 1, name)
-
-    def positions(self, of_queries: bool) -> jax.Array:
-        axis = int(of_queries != self.walk.rows_are_queries)
-        offsets = plgpu.broadcasted_iota(jnp.int32, self.walk.shape, axis, layout=mosaic.TILE)
-        return offsets + (self.column if axis else self.walk.row)
-
-    def real_keys(self) -> jax.Array | None:
-        problem = self.walk.problem
-        ragged = problem.real_keys < problem.keys
-        return self.positions(of_queries=False) < problem.real_keys if ragged else None
-
-    def _conditions(self) -> Iterator[jax.Array]:
-        walk = self.walk
-        if "ids" in self.rows:
-            yield self._along(0, "ids") == self._along(1, "ids")
-        if walk.problem.op.window == (None, 0):
-            yield self.positions(of_queries=False) <= self.positions(of_queries=True)
-        if walk.dense_mask is not None:
-            part = walk.of_head(walk.dense_mask).at[walk.tokens, pl.ds(self.column, walk.shape[1])]
-            yield mosaic.load(part, mosaic.TILE).astype(jnp.int32) != 0
-        if (real := self.real_keys()) is not None:
-            yield real
-
-    def allowed(self) -> jax.Array | None:
-        conditions = list(self._conditions())
-        return functools.reduce(lax.bitwise_and, conditions) if conditions else None
-
-    def kept(self) -> jax.Array | None:
-        if "words" not in self.rows:
-            return None
-        threshold = dropout.threshold(self.walk.problem.op.dropout_rate)
-        return self._along(0, "words") * self._along(1, "words") > threshold
-
-
-def where(condition: jax.Array | None, value: jax.Array, otherwise: Any = 0.0) -> jax.Array:
-    return value if condition is None else jnp.where(condition, value, otherwise)

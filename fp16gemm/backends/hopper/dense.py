@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from ...precision import Mode
-from ..card import card_for
 from ..gemm import Gemm, pad_to, round_up
 from ..specs import Activation
+from . import mosaic
 from .epilogues import BiasActivation, Epilogue, KeepFp32, TimesSlope
 from .gemm_kernel import Job, multiply
 from .tiling import CHUNK, faster_together
@@ -73,7 +73,7 @@ def _gradient_job(x: jax.Array, cotangent: jax.Array, mode: Mode, epilogue: Epil
 
 
 def _should_share_a_launch(jobs: Sequence[Job]) -> bool:
-    return faster_together([job.gemm for job in jobs], jobs[0].mode, card_for("cuda").cores)
+    return faster_together([job.gemm for job in jobs], jobs[0].mode, mosaic.cores())
 
 
 def _products(jobs: Sequence[Job]) -> list[jax.Array]:

@@ -21,7 +21,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...precision import Mode
-from ..card import card_for
 from ..gemm import Gemm
 from . import mosaic
 from .accumulate import Feed, accumulate
@@ -223,7 +222,7 @@ def multiply(jobs: Sequence[Job], tiling: Tiling | None = None) -> list[list[jax
     Several jobs run side by side, on separate multiprocessors. The first decides the tiling and
     the shared memory, so the others need its layout and dtypes, and no wider an accumulator.
     """
-    first, cores = jobs[0], card_for("cuda").cores
+    first, cores = jobs[0], mosaic.cores()
     gemms = [job.gemm for job in jobs]
     plan = tiling or choose_tiling(gemms, first.mode, cores, first.epilogue.widest)
     clusters = [min(cores // plan.pair_size, plan.spans(gemm)) for gemm in gemms]

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from ...precision import Mode
+from ..card import card_for
 
 # Pallas has no public types for these.
 Ref: TypeAlias = Any  # A view of global or shared memory, of a barrier, or of an accumulator.
@@ -31,6 +32,11 @@ _WARPS_ACROSS = plgpu.Layout.TILED(
     vector_dim=-1,
 )
 SHARED_BYTES = 227 * 1024
+
+
+def cores() -> int:
+    """The card's multiprocessors. A persistent kernel starts just enough blocks to fill them."""
+    return card_for("cuda").cores
 
 
 def accumulator_dtype(mode: Mode) -> DTypeLike:

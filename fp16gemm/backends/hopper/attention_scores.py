@@ -1,0 +1,92 @@
+"""The masks of one tile of attention's scores, computed in the registers that hold it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from .. import dropout
+from . import mosaic
+from .attention_layout import Problem
+from .mosaic import Index, Ref
+
+# A masked score. It is finite, so a row with no other still has a softmax. It is a power of two,
+# so scaling it rounds nothing and it cancels exactly against itself.
+MASKED = -(2.0**100)
+
+
+def where(condition: jax.Array | None, value: jax.Array, otherwise: float = 0.0) -> jax.Array:
+    """`jnp.where`, for a condition that is None if it holds everywhere."""
+    return value if condition is None else jnp.where(condition, value, otherwise)
+
+
+@dataclasses.dataclass(kw_only=True)
+class ScoreTile:
+    """A warpgroup's tile of one head's scores, which starts at (`row`, `column`)."""
+
+    problem: Problem
+    shape: tuple[int, int]
+    row: Index
+    column: Index
+    rows_are_queries: bool
+    per_row: dict[str, jax.Array]  # The tile's part of `ScoreInputs`, in registers,
+    per_column: dict[str, Ref]  # and in shared memory.
+    dense_mask: Ref | None  # The whole head's `ScoreInputs.allowed`, in global memory.
+
+    def _along(self, axis: int, name: str) -> jax.Array:
+        if axis == 0:
+            return mosaic.spread(self.per_row[name], 0, self.shape)
+        return mosaic.spread(mosaic.load(self.per_column[name], mosaic.PER_COLUMN), 1, self.shape)
+
+    def per_query(self, name: str) -> jax.Array:
+        """One of the queries' vectors, broadcast to the tile."""
+        return self._along(0 if self.rows_are_queries else 1, name)
+
+    def _positions(self, *, of_queries: bool, plus: int = 0) -> jax.Array:
+        axis = int(of_queries != self.rows_are_queries)
+        offsets = plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=mosaic.TILE)
+        return offsets + ((self.column if axis else self.row) + plus)
+
+    def real_keys(self) -> jax.Array | None:
+        """Where the key is no padding."""
+        if self.problem.real_keys == self.problem.keys:
+            return None
+        return self._positions(of_queries=False) < self.problem.real_keys
+
+    def _conditions(self) -> Iterator[jax.Array]:
+        if "ids" in self.per_row:
+            yield self._along(0, "ids") == self._along(1, "ids")
+        left, right = self.problem.window
+        if left is not None:
+            yield self._positions(of_queries=False) >= self._positions(of_queries=True, plus=-left)
+        if right is not None:
+            yield self._positions(of_queries=False) <= self._positions(of_queries=True, plus=right)
+        if self.dense_mask is not None:
+            rows, columns = pl.ds(self.row, self.shape[0]), pl.ds(self.column, self.shape[1])
+            yield mosaic.load(self.dense_mask.at[rows, columns], mosaic.TILE).astype(jnp.int32) != 0
+        if (real := self.real_keys()) is not None:
+            yield real
+
+    def allowed(self) -> jax.Array | None:
+        """Where the query may see the key."""
+        conditions = list(self._conditions())
+        return functools.reduce(lax.bitwise_and, conditions) if conditions else None
+
+    def kept(self) -> jax.Array | None:
+        """Where dropout keeps the weight."""
+        if "seeds" not in self.per_row:
+            return None
+        threshold = dropout.threshold(self.problem.spec.dropout_rate)
+        return self._along(0, "seeds") * self._along(1, "seeds") > threshold
+
+    def uniform_where_empty(self, weights: jax.Array, log_total: jax.Array) -> jax.Array:
+        """A query that sees no key took the values' mean. Its `log_total` is `MASKED`, scaled."""
+        uniform = dropout.gain(self.problem.spec.dropout_rate) / self.problem.real_keys
+        return jnp.where(log_total < -1e20, uniform, weights)
