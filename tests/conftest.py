@@ -1,20 +1,35 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Autotuning every small product would take most of a GPU run's time.
+# Timing rivals for every small product would take most of a GPU run's time.
 os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 " + os.environ.get("XLA_FLAGS", "")
+os.environ["FP16GEMM_TUNE"] = "0"
+# The workers share one cache, and the user's own is left alone.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="fp16gemm-tests-")
+    atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 import jax
 import pytest
 
 from fp16gemm import Mode, use_backend
-from fp16gemm.backends import hopper
 from fp16gemm.backends.card import default_card
 from fp16gemm.backends.choice import BACKENDS
+from fp16gemm.backends.families import FAMILIES
+from tests.cards import pretend  # noqa: F401
+from tests.fixtures import on_cpu  # noqa: F401
+from tests.interpreter import interpret  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 4)
 
+# FP16GEMM_CAPABILITY stays, so that one card can run the suite as older ones would.
 SETTINGS = ("FP16GEMM_PRECISION", "FP16GEMM_BACKEND", "FP16GEMM_STRICT", "MXNET_FC_TRUE_FP16")
+CPU_FIXTURES = {"on_cpu", "workshop", "pretend"}
+# A worker's CUDA context, libraries and largest test. Of a 12 GB card, five workers get this much.
+GPU_BYTES_PER_WORKER = 1.5 * 2**30
 
 
 def pytest_addoption(parser):
@@ -29,9 +44,16 @@ def pytest_cmdline_main(config):
     unset = getattr(config.option, "numprocesses", 0) is None
     if unset and not (hasattr(config, "workerinput") or config.option.file_or_dir):
         config.option.numprocesses = "auto"
-        config.option.maxprocesses = config.option.maxprocesses or 16
         config.option.dist = "worksteal"
     return (yield)
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    workers = min((yield), 16)
+    if default_card().is_nvidia and (stats := jax.local_devices()[0].memory_stats()):
+        workers = min(workers, int(stats["bytes_limit"] / GPU_BYTES_PER_WORKER))
+    return max(workers, 1)
 
 
 def pytest_configure(config):
@@ -39,12 +61,44 @@ def pytest_configure(config):
         pytest.exit(f"--require-gpu: JAX sees no NVIDIA GPU, only {jax.devices()}", returncode=1)
 
 
-def pytest_runtest_setup(item):
+def pytest_itemcollected(item):
+    if CPU_FIXTURES.intersection(item.fixturenames):
+        item.add_marker("cpu")
+
+
+def skipped_families():
+    """Each kernel family that this card cannot run, with the reason.
+
+    One that fails its known-answer check is not among them: its tests must fail, not skip.
+    """
+    reasons = {name: family.refusal(default_card()) for name, family in FAMILIES.items()}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def lacks(mode):
+    """Why this GPU would run a substitute for a mode."""
     card = default_card()
-    if item.get_closest_marker("gpu") and not card.is_nvidia:
+    return card.lacks(Mode(mode).info.capability) if card.is_nvidia else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not default_card().is_nvidia:
         pytest.skip("needs an NVIDIA GPU")
-    if item.get_closest_marker("hopper") and (refusal := hopper.refusal(None, card)):
-        pytest.skip(f"no Hopper kernels: {refusal}")
+    for name, reason in skipped_families().items():
+        if item.get_closest_marker(name):
+            pytest.skip(f"no {name} kernels: {reason}")
+    for mark in item.iter_markers("needs_mode"):
+        for mode in mark.args:
+            if reason := lacks(mode):
+                pytest.skip(f"no {mode}: {reason}")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """A green run says nothing of the kernels that its card cannot run, so name them."""
+    if not config.option.file_or_dir and (skipped := skipped_families()):
+        terminalreporter.section("kernel families that did not run on a GPU")
+        for name, reason in skipped.items():
+            terminalreporter.line(f"{name}: {reason}")
 
 
 @pytest.fixture(autouse=True)
@@ -61,9 +115,11 @@ def pytest_generate_tests(metafunc):
     card = default_card()
     pairs = [
         (mode, name)
-        for name in ("xla", "hopper", "cublas", "emulate")
+        for name in ("xla", "hopper", "mma", "cublas", "emulate")
         for mode in Mode
-        if mode not in (Mode.AUTO, Mode.FP64) and not BACKENDS[name].refusal(mode, card)
+        if mode not in (Mode.AUTO, Mode.FP64)
+        and not BACKENDS[name].refusal(mode, card)
+        and (name == "emulate" or not lacks(mode))
     ]
     if "mode" in metafunc.fixturenames and not _parametrizes(metafunc, "mode"):
         metafunc.parametrize("mode", pairs, ids=["-".join(pair) for pair in pairs], indirect=True)

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 from fp16gemm import dot_product_attention, matmul, use_backend
-from fp16gemm.backends import hopper
-from fp16gemm.backends.card import default_card
 from tests import oracle
 from tests.oracle import assert_close, in_fp32, normal, value_and_grads
 
@@ -37,10 +35,9 @@ def test_cublas_batch_beyond_16_bits():
     assert np.array_equal(on_cublas(a, b), a @ b)
 
 
+@pytest.mark.cudnn
 def test_cudnn_attention(monkeypatch):
-    if default_card().capability < (8, 0):
-        pytest.skip("cuDNN's attention needs compute capability 8.0")
-    monkeypatch.setattr(hopper, "JAX_VERSIONS", ())
+    monkeypatch.setenv("FP16GEMM_CAPABILITY", "8.9")
     args = [normal(i, 2, 128, 2, 64, dtype=np.float16) for i in range(3)]
     ours = functools.partial(dot_product_attention, precision="fp16_acc32", is_causal=True)
     assert "cudnn" in jax.jit(ours).lower(*args).as_text()

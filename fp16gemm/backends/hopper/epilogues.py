@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -186,21 +185,3 @@ class TimesSlope(Epilogue):
         tile_row = mosaic.divide(tile.row, tile.tiling.m)[0]
         for column, total in sums.items():
             partial_sums[tile_row, pl.ds(tile.column + column, CHUNK)] = total
-
-
-def matmul_bias(*args: Ref) -> Ref:
-    dense = importlib.import_module(".dense", __package__)
-
-    return dense.linear(*args)
-
-
-def matmul_bias_gelu(x: Ref, kernel: Ref, bias: Ref, mode: Ref) -> Ref:
-    dense = importlib.import_module(".dense", __package__)
-
-    return dense.linear_activation(x, kernel, bias, "gelu", mode, with_slope=True)
-
-
-def matmul_gelu_grad(*args: Ref) -> Ref:
-    dense = importlib.import_module(".dense", __package__)
-
-    return dense.activation_input_grad(*args)

@@ -12,7 +12,6 @@ from ...precision import Mode
 from .. import fp16x3
 from ..gemm import DimensionNumbers, Gemm, aligned, as_gemm
 from . import mosaic
-from .dense import weight_and_bias_grads, weight_grads  # noqa: F401
 from .epilogues import Epilogue
 from .gemm_kernel import Job, multiply
 from .tiling import CHUNK

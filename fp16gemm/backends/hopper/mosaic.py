@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from ...precision import Mode
-from ..card import card_for
+from ..card import target_card
 
 # Pallas has no public types for these.
 Ref: TypeAlias = Any  # A view of global or shared memory, of a barrier, or of an accumulator.
@@ -36,7 +36,7 @@ SHARED_BYTES = 227 * 1024
 
 def cores() -> int:
     """The card's multiprocessors. A persistent kernel starts just enough blocks to fill them."""
-    return card_for("cuda").cores
+    return target_card().cores
 
 
 def accumulator_dtype(mode: Mode) -> DTypeLike:
