@@ -208,7 +208,7 @@ def _shared_memory(job: Job, tiling: Tiling) -> _Shared:
         b=[mosaic.shared_tiles(ring.b_shape, x.dtype) for x in job.b],
         epilogue=epilogue.scratch(tiling),
         # A multicast load overwrites the stage in both blocks, so both must be done with it.
-        free=plgpu.ClusterBarrier(("pair",), **consumers)
+        free=plgpu.ClusterBarrier(collective_axes=("pair",), **consumers)
         if tiling.paired
         else plgpu.Barrier(**consumers),
         full=plgpu.Barrier(num_arrivals=2 * planes, num_barriers=stages * groups // tiling.stack),
