@@ -2,22 +2,28 @@
 
 import contextlib
 import json
+import logging
 import os
+import re
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .errors import InputError
 
-PARTIAL_PREFIX = ".partial-"
+log = logging.getLogger(__name__)
+
+_PARTIAL_NAME = re.compile(r"\.partial-[0-9a-f]{8}-.+")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file."""
     try:
         value = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object")
@@ -29,10 +35,10 @@ def write_json(path: Path, value: object) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    partial = _partial_name(path)
+    partial = partial_name(path)
     try:
         partial.write_text(text, "utf-8")
-        _sync(partial)
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -40,44 +46,69 @@ def write_text(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a folder to fill, which replaces `path` once all of it is on the disk."""
-    partial = _partial_name(path)
+    """Yield a folder to fill, which becomes `path` once all of it is on the disk.
+
+    Args:
+        path: A name that is free, or an empty folder, or a link to one.
+    """
+    path = path.resolve()
+    partial = partial_name(path)
     partial.mkdir(parents=True)
     try:
         yield partial
-        for entry in (*partial.rglob("*"), partial):
-            _sync(entry)
-        remove_folder(path)
+        sync(*partial.rglob("*"), partial)
+        if path.exists():
+            path.rmdir()  # which fails if something has been put there meanwhile
         partial.rename(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def remove_folder(path: Path) -> None:
-    """Remove `path` if it exists. A crash cannot leave half of it under that name."""
-    if path.exists():
-        shutil.rmtree(path.rename(_partial_name(path)))
+def partial_name(path: Path) -> Path:
+    """A hidden name beside `path`, to write under until the content is whole."""
+    return path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
 
 
 def remove_leftovers(folder: Path) -> None:
     """Remove what a killed writer left in `folder`, where no other may be at work."""
-    for path in folder.glob(f"{PARTIAL_PREFIX}*"):
-        if path.is_dir():
+    for path in folder.glob(".partial-*"):
+        if not _PARTIAL_NAME.fullmatch(path.name):
+            continue
+        if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink()
 
 
-def _partial_name(path: Path) -> Path:
-    return path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}")
-
-
-def _sync(path: Path) -> None:
+def sync(*paths: Path) -> None:
+    """Wait until files, or folders' lists of names, are on the disk."""
     if os.name != "posix":  # Windows syncs neither folders nor files opened for reading
         return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def checksum(path: Path) -> int:
+    """A file's CRC-32."""
+    crc = 0
+    with path.open("rb") as stream:
+        while block := stream.read(2**22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def warn_if_stale(model: Path) -> None:
+    """Warn if `model` is the export of a run that has been started again and has not finished."""
+    run = model.absolute().parent
+    is_export = model.absolute().name == "model" and (run / "settings.json").exists()
+    if is_export and (run / "metrics.jsonl").exists() and not (run / "summary.json").exists():
+        log.warning(
+            "%s is older than the run in its folder, which has not finished; "
+            "for the newest weights, finish it with `fp16gemm train --resume --out %s`",
+            *(model, model.parent),
+        )

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from fp16gemm.tools.columns import align
+
 from ..errors import InputError
 from ..storage import write_json
 from ..training.experiment import choose_precision, describe_backend, dtypes_for
@@ -39,11 +41,12 @@ def _command(arguments: argparse.Namespace) -> int:
     flags = given_flags(arguments)
     if arguments.resume and not arguments.out:
         raise InputError("--resume needs --out, the folder of the comparison")
-    out = Path(arguments.out) if arguments.out else fresh_folder_name("compare")
+    out = Path(arguments.out).expanduser() if arguments.out else fresh_folder_name("compare")
     runs = _plan(arguments.modes, load_settings(flags).seed, arguments.seeds)
     folders = {name: RunFolder(out / folder_name(name)) for name in runs}
     for folder in folders.values():
         folder.check_free(replace_run=arguments.resume or arguments.overwrite)
+    _check_outputs_free(out)
 
     results = []
     for name, changes in runs.items():
@@ -72,6 +75,19 @@ def _command(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _check_outputs_free(out: Path) -> None:
+    """An earlier comparison's table and plot are replaced, but no other files of their names."""
+    try:
+        earlier = json.loads((out / "compare.json").read_bytes())
+        if earlier and all(result.keys() >= {"name", "seed", "precision"} for result in earlier):
+            return
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError):
+        pass
+    for path in (out / "compare.json", out / "loss.png"):
+        if path.exists():
+            raise InputError(f"{path} is in the way and is no comparison's; choose another --out")
+
+
 def _plan(modes: list[str], seed: int, seeds: int) -> dict[str, dict[str, Any]]:
     """Each run's name and settings. A bad last mode must not wait for the others to finish."""
     if seeds < 1:
@@ -91,7 +107,7 @@ def _plan(modes: list[str], seed: int, seeds: int) -> dict[str, dict[str, Any]]:
 
 
 def table(results: list[Result]) -> str:
-    """A Markdown table, aligned so that it also reads in a terminal."""
+    """A row for each run. A column that no run has a value for is left out."""
     reference = results[0]
 
     def cell(result: Result, key: str, form: str, unit: float = 1) -> str:
@@ -111,13 +127,10 @@ def table(results: list[Result]) -> str:
         }
 
     rows = [row(result) for result in results]
-    columns = [[title, *(row[title] for row in rows)] for title in rows[0]]
-    columns = [column for column in columns if any(column[1:])]
-    for index, column in enumerate(columns):
-        width, is_text = max(map(len, column)), index < 2
-        column[:] = [text.ljust(width) if is_text else text.rjust(width) for text in column]
-        column.insert(1, "-" * width if is_text else "-" * (width - 1) + ":")
-    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    cells = [titles, *([row[title] for title in titles] for row in rows)]
+    numeric = [i for i, title in enumerate(titles) if title not in ("mode", "back end")]
+    return align(cells, numeric)
 
 
 def plot_losses(metrics: dict[str, list[dict[str, Any]]], path: Path) -> None:

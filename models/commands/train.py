@@ -62,7 +62,9 @@ def add_folder_flags(parser: argparse.ArgumentParser) -> None:
 
 def _command(arguments: argparse.Namespace) -> int:
     join_cluster(arguments)
-    out = Path(arguments.out) if arguments.out else latest_run() if arguments.resume else None
+    out = Path(arguments.out).expanduser() if arguments.out else None
+    if arguments.resume and not out:
+        out = latest_run()
     try:
         summary = train(
             given_flags(arguments),
@@ -88,39 +90,40 @@ def train(
     profile: bool = False,
     audit: bool = False,
 ) -> dict[str, Any]:
-    """Run to the end and return the summary. Bad input leaves `out` as it was."""
-    folder = RunFolder(out) if out else None
-    checkpoint = None
-    if folder and resume:
-        settings, checkpoint = _resumed(flags, folder)
-    else:
-        settings = load_settings(flags)
-    if settings.tensorboard:
-        tensorboard_writer_type()
+    """Run to the end and return the summary. Bad input leaves `out` as it was.
 
-    policy, source = choose_precision(
-        settings.precision, checkpoint.record["precision"] if checkpoint else None
-    )
-    if source == "the argument":
-        config = "the run being resumed" if resume else "the config"
-        source = "--precision" if "precision" in flags else config
-    if folder and not checkpoint:
-        folder.check_free(replace_run=resume or overwrite)
+    Args:
+        flags: Settings by name, and `config`, as `given_flags` returns them.
+        out: The run's folder, or None for a new one under `runs/`.
+        resume: Go on from the newest checkpoint in `out`.
+        overwrite: Replace the run in `out`.
+        profile: First print where a step's time goes.
+        audit: First print each GEMM's error and range.
+    """
+    with contextlib.ExitStack() as stack:
+        folder = RunFolder(out or _default_folder(flags))
+        _claim(folder, stack)
+        settings, checkpoint = _resumed(flags, folder) if resume else (load_settings(flags), None)
+        if not checkpoint:
+            folder.check_free(replace_run=resume or overwrite)
+        if settings.tensorboard:
+            tensorboard_writer_type()
 
-    cache_compilations(cache_root(settings.cache_dir))
-    with dtypes_for(policy), explaining_out_of_memory(), contextlib.ExitStack() as stack:
+        policy, source = choose_precision(
+            settings.precision, checkpoint.record["precision"] if checkpoint else None
+        )
+        if source == "the argument":
+            config = "the run being resumed" if resume else "the config"
+            source = "--precision" if "precision" in flags else config
+        cache_compilations(cache_root(settings.cache_dir))
+        stack.enter_context(dtypes_for(policy))
+        stack.enter_context(explaining_out_of_memory())
         log.info("precision: %s (from %s), back end: %s", policy, source, describe_backend(policy))
         experiment = Experiment(settings, policy, checkpoint)
         loop = Loop(experiment)
-        folder = folder or _default_folder(flags, settings, str(policy))
         from_all_processes(0)  # all have looked at the folder before process 0 changes it
         if jax.process_index() == 0:
-            stack.enter_context(folder.claimed())
-            if overwrite:
-                folder.clear()
-            elif not resume:
-                folder.check_free()  # again: another run may have come and gone meanwhile
-            folder.rewind(experiment.first_step, to_values(settings))
+            folder.begin(experiment.first_step, to_values(settings), overwrite)
         if audit:
             log.info("%s", audit_step(experiment, loop))
         if profile:
@@ -135,6 +138,18 @@ def train(
     return summary
 
 
+def _claim(folder: RunFolder, stack: contextlib.ExitStack) -> None:
+    """Process 0 takes the folder's lock, before any process reads what is there."""
+    try:
+        if jax.process_index() == 0:
+            stack.enter_context(folder.claimed())
+    except (InputError, OSError):
+        from_all_processes(True)
+        raise
+    if any(from_all_processes(False)):
+        raise InputError(f"process 0 cannot write to {folder.path}")
+
+
 def _resumed(flags: Mapping[str, Any], folder: RunFolder) -> tuple[Settings, Checkpoint | None]:
     checkpoint = folder.checkpoints.newest()
     values = checkpoint.record["settings"] if checkpoint else folder.saved_settings()
@@ -142,14 +157,20 @@ def _resumed(flags: Mapping[str, Any], folder: RunFolder) -> tuple[Settings, Che
         raise InputError(f"{folder.path} holds no run to resume")
     saved = None if values is None else apply_values(Settings(), values, str(folder.path))
     settings = load_settings(flags, saved)
-    if not (checkpoint and values):
+    if not (checkpoint and saved):
+        if folder.has_export():
+            raise InputError(
+                f"{folder.path} has a finished model but no checkpoint to resume; train on from "
+                f"it with --init-from {folder.path} and another --out, or start again with "
+                "--overwrite"
+            )
         log.warning("%s has no checkpoint yet, so the run starts at its first step", folder.path)
         return settings, None
 
     log.info("resuming from %s", checkpoint.path)
-    now = to_values(settings)
+    now, before = to_values(settings), to_values(saved)
     for key in (field.name for field in dataclasses.fields(Settings)):
-        if (new := now.get(key)) == (old := values.get(key)):
+        if (new := now.get(key)) == (old := before.get(key)):
             continue
         if key in _FIXED_ON_RESUME:
             raise InputError(f"--resume cannot change {key} from {old} to {new}; start a new run")
@@ -157,10 +178,12 @@ def _resumed(flags: Mapping[str, Any], folder: RunFolder) -> tuple[Settings, Che
     return settings, checkpoint
 
 
-def _default_folder(flags: Mapping[str, Any], settings: Settings, precision: str) -> RunFolder:
+def _default_folder(flags: Mapping[str, Any]) -> Path:
+    settings = load_settings(flags)
+    precision = choose_precision(settings.precision).policy
     model = Path(settings.init_from).name if settings.init_from else None
     name = f"{model or Path(flags.get('config', 'tiny')).stem}-{precision}"
-    return RunFolder(fresh_folder_name(folder_name(name)))
+    return fresh_folder_name(folder_name(name))
 
 
 def folder_name(text: str) -> str:

@@ -6,13 +6,14 @@ step_1000/
     state/            Orbax: weights, optimizer, loss scale and random key, by tree path
 """
 
+import contextlib
 import dataclasses
 import json
 import logging
 import re
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ import jax
 import numpy as np
 
 from ..errors import InputError
-from ..storage import new_folder, read_json, remove_folder, write_json
+from ..storage import checksum, read_json, write_json
+from .ledger import Ledger
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +58,14 @@ class Checkpoint:
 class Checkpoints:
     """The checkpoints of one run. The newest two sound ones are kept."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, ledger: Ledger) -> None:
         self._folder = folder
+        self._ledger = ledger
         self._newest_sound: Path | None = None
 
     def newest(self) -> Checkpoint | None:
         """The newest sound checkpoint, or None if none was ever saved."""
-        paths = self._paths()
+        paths = [path for path in step_folders(self._folder) if not self._ledger.is_outdated(path)]
         for path in reversed(paths):
             try:
                 manifest = _verified_manifest(path)
@@ -84,7 +87,7 @@ class Checkpoints:
         path = self._folder / f"step_{step}"
         arrays = {_leaf_name(key): leaf for key, leaf in jax.tree.leaves_with_path(state)}
         try:
-            with new_folder(path) as partial:
+            with self._ledger.replacing(path) as partial:
                 # Orbax would find out too, under pages of tracebacks from its threads.
                 if shutil.disk_usage(partial).free < sum(x.nbytes for x in arrays.values()):
                     raise OSError(_DISK_FULL)
@@ -96,21 +99,38 @@ class Checkpoints:
                     "format_version": FORMAT_VERSION,
                     "step": step,
                     "run": record,
-                    "files": {file.relative_to(partial).as_posix(): _crc(file) for file in files},
+                    "files": {
+                        file.relative_to(partial).as_posix(): checksum(file) for file in files
+                    },
                 }
                 write_json(partial / _MANIFEST, manifest | {"crc": _manifest_crc(manifest)})
         except (OSError, ValueError, RuntimeError) as error:  # TensorStore raises all three
             cause = _DISK_FULL if _DISK_FULL in str(error) else str(error).partition(" [")[0]
             kept = f"; {self._newest_sound} is intact" if self._newest_sound else ""
             raise OSError(f"could not save {path}: {cause}{kept}") from error
-        for old in set(self._paths()) - {path, self._newest_sound}:
-            remove_folder(old)
+        for old in set(self._folder.glob("step_*")) - {path, self._newest_sound}:
+            self._ledger.remove(old)
         self._newest_sound = path
         return path
 
-    def _paths(self) -> list[Path]:
-        paths = [p for p in self._folder.glob("step_*") if re.fullmatch(r"step_\d+", p.name)]
-        return sorted(paths, key=lambda path: int(path.name.removeprefix("step_")))
+
+def step_folders(folder: Path) -> list[Path]:
+    """The checkpoints in `folder`, sound or not, from the earliest step to the latest."""
+    paths = [
+        path
+        for path in folder.glob("step_*")
+        if re.fullmatch(r"step_\d+", path.name)
+        # A removed checkpoint's folder lives on if the user has put a file there.
+        and ((path / _MANIFEST).exists() or (path / "state" / "_METADATA").exists())
+    ]
+    return sorted(paths, key=lambda path: int(path.name.removeprefix("step_")))
+
+
+def checkpoint_files(folder: Path) -> Iterator[Path]:
+    """The files that the checkpoints in `folder` list as their own."""
+    for path in step_folders(folder):
+        with contextlib.suppress(OSError, InputError, KeyError):
+            yield from [path / name for name in (*read_json(path / _MANIFEST)["files"], _MANIFEST)]
 
 
 def _verified_manifest(path: Path) -> dict[str, Any]:
@@ -129,21 +149,13 @@ def _verified_manifest(path: Path) -> dict[str, Any]:
     for name, crc in manifest["files"].items():
         if not (path / name).is_file():
             raise _Damaged(f"{name} is missing")
-        if _crc(path / name) != crc:
+        if checksum(path / name) != crc:
             raise _Damaged(f"{name} has changed")
     return manifest
 
 
 def _manifest_crc(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
-
-
-def _crc(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as stream:
-        while block := stream.read(2**22):
-            crc = zlib.crc32(block, crc)
-    return crc
 
 
 def _leaf_name(path: Any) -> str:

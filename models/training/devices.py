@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from fp16gemm.tools.memory import planned_bytes
 
 from ..errors import InputError
+from ..progress import package_log
 from ..tasks.task import Batch
 from .settings import Settings
 
@@ -46,15 +48,31 @@ def join_cluster(arguments: argparse.Namespace) -> None:
             raise InputError("--coordinator, --num-processes and --process-id go together")
     if not arguments.out:
         raise InputError("several processes need --out, a folder that all of them can read")
+    # That service would swallow a SIGTERM, and nothing here asks it about one.
+    jax.config.update("jax_enable_preemption_service", False)
+    options: dict[str, Any] = {}
+    if _is_only_task_on_its_node():  # JAX would take each task of a job to have one GPU
+        if None not in manual:
+            options = {"cluster_detection_method": "deactivate"}
+        elif "JAX_LOCAL_DEVICE_IDS" not in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES"):
+            gpus = len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+            options = {"local_device_ids": list(range(gpus))}
     try:
-        jax.distributed.initialize(*manual)
+        jax.distributed.initialize(*manual, **options)
     except ValueError as error:
         raise InputError(
             f"cannot join the other processes ({error}); outside Slurm or MPI, "
             "give --coordinator, --num-processes and --process-id"
         ) from None
     if jax.process_index():
-        logging.getLogger(__package__).setLevel(logging.ERROR)
+        package_log.setLevel(logging.ERROR)
+
+
+def _is_only_task_on_its_node() -> bool:
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ:
+        return os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] == "1"
+    # Slurm writes "1(x4)" for one task on each of four nodes.
+    return bool(re.fullmatch(r"1(\(x\d+\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")))
 
 
 def from_all_processes(value: int) -> list[int]:

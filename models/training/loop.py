@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..pretrained import Pretrained, save_pretrained
 from ..progress import progress_bar
-from ..storage import remove_folder, write_json
 from .devices import from_all_processes
 from .experiment import Experiment, describe_backend
 from .pipeline import Pipeline
@@ -62,14 +62,15 @@ class Loop:
         with _caught_signals() as signals:
             scores = self._train(folder, signals) or self._evaluate(self.state)
         summary = self._summary(folder, scores)
-        if self._writes:
-            run = self._experiment
-            params = jax.device_get(self.state.params)
-            remove_folder(folder.model)
-            save_pretrained(
-                folder.model, Pretrained(run.model, params, run.tokenizer, run.task.labels)
+        run, params = self._experiment, jax.device_get(self.state.params)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
+            raise FloatingPointError(
+                "some weights are inf or NaN, so the model is not exported; "
+                "check the model that the run started from, or lower --learning-rate"
             )
-            write_json(folder.summary, summary)
+        if self._writes:
+            trained = Pretrained(run.model, params, run.tokenizer, run.task.labels)
+            folder.finish(lambda path: save_pretrained(path, trained), summary)
         return summary
 
     def _train(self, folder: RunFolder, signals: list[int]) -> dict[str, Any]:

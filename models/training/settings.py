@@ -219,6 +219,8 @@ def _checked_value(field: dataclasses.Field[Any], value: Any, name: str) -> Any:
     if type(value) is not kind and not (is_whole and kind in (int, float)):
         raise InputError(f"{name} must be {_KINDS[kind]}, not {value!r}")
     low, high = field.metadata["low"], field.metadata["high"]
+    if field.name == "clip_norm" and value == math.inf:  # no clipping
+        return value
     if not low <= value <= min(high, _LARGEST):
         bounds = f"between {low:,} and {high:,}"
         if high == math.inf:
@@ -248,6 +250,11 @@ def _check_together(settings: Settings) -> None:
     if model.hidden_size % model.num_heads:
         raise InputError(
             f"hidden_size {model.hidden_size} is not a multiple of num_heads {model.num_heads}"
+        )
+    if settings.learning_rate * settings.weight_decay > 1:
+        raise InputError(
+            f"--weight-decay {settings.weight_decay:g} times --learning-rate "
+            f"{settings.learning_rate:g} is above 1, so a step would shrink the weights past zero"
         )
     if settings.task == "classify":
         if settings.text:

@@ -6,23 +6,32 @@ import numpy as np
 import pytest
 from fp16gemm.models.errors import InputError
 from fp16gemm.models.training.checkpoint import Checkpoints
+from fp16gemm.models.training.ledger import FILE_NAME, Ledger
 
 
 def state(step):
     return {"weights": {"w": np.full(500, step, np.float32)}, "key": np.array([1, step], np.uint32)}
 
 
+def opened(folder):
+    return Checkpoints(folder, Ledger(folder))
+
+
+def listed(folder):
+    return sorted(set(os.listdir(folder)) - {FILE_NAME})
+
+
 @pytest.fixture
 def checkpoints(tmp_path):
-    saved = Checkpoints(tmp_path)
+    saved = opened(tmp_path)
     for step in (8, 9, 10):
         saved.save(step, state(step), {"note": step}, lambda _: None)
     return saved
 
 
 def test_the_newest_two_are_kept_and_the_newest_is_restored(checkpoints, tmp_path):
-    assert sorted(os.listdir(tmp_path)) == ["step_10", "step_9"]
-    newest = Checkpoints(tmp_path).newest()
+    assert listed(tmp_path) == ["step_10", "step_9"]
+    newest = opened(tmp_path).newest()
     assert (newest.step, newest.record) == (10, {"note": 10})
     np.testing.assert_equal(newest.restore(state(0)), state(10))
 
@@ -52,15 +61,15 @@ def test_a_damaged_checkpoint_is_named_and_never_displaces_a_sound_one(
     checkpoints, tmp_path, caplog, damage
 ):
     damage(tmp_path / "step_10")
-    reopened = Checkpoints(tmp_path)
+    reopened = opened(tmp_path)
     np.testing.assert_equal(reopened.newest().restore(state(0)), state(9))
     assert "step_10 is damaged" in caplog.text
     reopened.save(11, state(11), {}, lambda _: None)
-    assert sorted(os.listdir(tmp_path)) == ["step_11", "step_9"]
+    assert listed(tmp_path) == ["step_11", "step_9"]
 
 
 def test_with_all_damaged_or_too_new_nothing_starts_afresh(checkpoints, tmp_path):
-    for folder in tmp_path.iterdir():
+    for folder in tmp_path.glob("step_*"):
         flip_a_bit(folder)
     with pytest.raises(InputError, match="every checkpoint"):
         checkpoints.newest()
@@ -75,5 +84,5 @@ def test_a_full_disk_loses_no_earlier_checkpoint(checkpoints, tmp_path):
 
     with pytest.raises(OSError, match=r"No space left on device; .*step_10 is intact"):
         checkpoints.save(11, state(11), {}, fill_disk)
-    assert sorted(os.listdir(tmp_path)) == ["step_10", "step_9"]
-    assert Checkpoints(tmp_path).newest().step == 10
+    assert listed(tmp_path) == ["step_10", "step_9"]
+    assert opened(tmp_path).newest().step == 10

@@ -29,7 +29,7 @@ def unbroken(workshop, tmp_path_factory):
 def stopped(workshop, unbroken, tmp_path):
     """What a kill after the checkpoint at step 11 leaves behind."""
     out = shutil.copytree(unbroken.path, tmp_path / "runs" / "stopped")
-    (out / "checkpoints" / "step_20").rename(out / "checkpoints" / ".partial-0-step_20")
+    (out / "checkpoints" / "step_20").rename(out / "checkpoints" / ".partial-0123abcd-step_20")
     shutil.rmtree(out / "model")
     with (out / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 2')

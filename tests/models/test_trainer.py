@@ -143,7 +143,7 @@ def test_compare_gives_each_mode_the_same_batches(workshop, finished, tmp_path, 
 
     printed = capsys.readouterr().out
     assert "precision: true_fp16 (from --precision), back end: emulate" in printed
-    row = next(line for line in printed.splitlines() if line.startswith("| true_fp16"))
+    row = next(line for line in printed.splitlines() if line.startswith("true_fp16  "))
     assert f" {rounded.summary['eval_loss']:.3f} " in row
     results = json.loads((tmp_path / "compare.json").read_text())
     assert [result["precision"] for result in results] == ["fp32", "true_fp16"]
