@@ -26,10 +26,7 @@ _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 def label_key(label: str) -> str:
     """One spelling for labels that differ only in how they were saved: 1, 1.000 and 01."""
     label = _tidy(label)
-    if not _NUMBER.fullmatch(label):
-        return label
-    number = decimal.Decimal(label).normalize(decimal.Context(prec=40))
-    return f"{number:f}" if number else "0"
+    return _plain_number(label) if _NUMBER.fullmatch(label) else label
 
 
 def without_labels(rows: Iterable[Row], ignore: Collection[str], source: object) -> Iterator[Row]:
@@ -113,9 +110,16 @@ class Classes:
         return self._numbers[self._keys.get(label) or label_key(label)]
 
 
+def _plain_number(label: str) -> str:
+    number = decimal.Decimal(label).normalize(decimal.Context(prec=40))
+    return f"{number:f}" if number else "0"
+
+
 def _tidy(label: str) -> str:
     label = " ".join(unicodedata.normalize("NFKC", label).split())
     label = re.sub(r"^\u2212(?=\d)", "-", label)  # a typeset minus
+    if "e" in label.lower() and _NUMBER.fullmatch(label):  # as NumPy's savetxt writes 1
+        label = _plain_number(label)
     whole = _WHOLE_NUMBER.fullmatch(label)
     return whole[1] if whole else label
 

@@ -1,8 +1,11 @@
+import errno
 import gzip
+import os
 import random
 
 import pytest
 from fp16gemm.models.data.corpus import Corpus
+from fp16gemm.models.data.token_cache import learn_tokenizer
 from fp16gemm.models.errors import InputError
 
 
@@ -99,3 +102,21 @@ def test_a_broken_part_of_the_text_is_not_left_out(tmp_path):
     (tmp_path / "b.json").write_text('{"text": "two"}\n{"text": \n')
     with pytest.raises(InputError, match=r"b\.json, line 2"):
         documents(tmp_path)
+
+
+def test_a_read_only_cache_serves_what_it_has_and_names_the_flag_for_the_rest(
+    tmp_path, monkeypatch
+):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(f"{name} few words")
+    cached, new = (Corpus([str(tmp_path / f"{name}.txt")], "text") for name in "ab")
+    tokens = learn_tokenizer(cached, 32, tmp_path / "cache").tokens
+
+    def refuse(path, *_, **__):  # permissions would not stop a test that runs as root
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(path))
+
+    monkeypatch.setattr(os, "mkdir", refuse)
+    monkeypatch.setattr("filelock.FileLock", refuse)
+    assert learn_tokenizer(cached, 32, tmp_path / "cache").tokens == tokens
+    with pytest.raises(InputError, match=r"Read-only file system\); set --cache-dir"):
+        learn_tokenizer(new, 32, tmp_path / "cache")

@@ -1,7 +1,15 @@
+import argparse
+import os
+import signal
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from fp16gemm.models.training.devices import add_cluster_flags, join_cluster
 
 
 @pytest.fixture(scope="module")
@@ -38,3 +46,44 @@ def test_two_processes(workshop, flags, one_device, tmp_path):
     assert [process.returncode for process in processes] == [0, 0], outputs
     assert "in 2 processes" in outputs[0] and "held-out" not in outputs[1]
     assert_follows(workshop.run(tmp_path), one_device, devices=2)
+
+
+def test_sigterm_ends_a_process_of_a_cluster_that_has_not_begun_to_train():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    program = f"""
+import argparse, signal
+from fp16gemm.models.training.devices import join_cluster
+flags = dict(coordinator="{address}", num_processes=1, process_id=0, distributed=False, out="run")
+join_cluster(argparse.Namespace(**flags))
+signal.raise_signal(signal.SIGTERM)
+"""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
+    ended = subprocess.run(
+        [sys.executable, "-c", program], env=environment, cwd=Path(__file__).parents[2], timeout=300
+    )
+    assert ended.returncode == -signal.SIGTERM
+
+
+BY_HAND = "--coordinator host:1 --num-processes 2 --process-id 0"
+
+
+@pytest.mark.parametrize(
+    ("flags", "tasks", "expected"),
+    [
+        (BY_HAND, "1(x2)", {"cluster_detection_method": "deactivate"}),
+        ("--distributed", "1(x2)", {"local_device_ids": [0, 1, 2, 3]}),
+        (BY_HAND, "4(x2)", {}),
+        ("--distributed", "4(x2)", {}),
+    ],
+)
+def test_a_slurm_task_that_is_alone_on_its_node_keeps_its_gpus(monkeypatch, flags, tasks, expected):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
+    jax.devices()  # so that JAX has started before the variables below could mislead it
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", tasks)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    parser = argparse.ArgumentParser()
+    add_cluster_flags(parser)
+    join_cluster(parser.parse_args(flags.split(), argparse.Namespace(out="run")))
+    assert calls == [expected]

@@ -1,6 +1,16 @@
+import argparse
+import math
+
 import pytest
 from fp16gemm.models.errors import InputError
-from fp16gemm.models.training.settings import Settings, apply_values, load_settings, to_values
+from fp16gemm.models.training.settings import (
+    Settings,
+    add_flags,
+    apply_values,
+    given_flags,
+    load_settings,
+    to_values,
+)
 
 
 def load(tmp_path, content, **flags):
@@ -36,6 +46,27 @@ def test_a_config_saved_on_windows(tmp_path, encoding):
     assert load(tmp_path, "# é\r\nsteps = 1e3\r\n".encode(encoding)).steps == 1000
 
 
+def test_a_path_in_a_config_is_as_typed_but_for_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    settings = load(tmp_path, 'text = ["cafe\u0301\xa0menu.txt", "~/a.txt"]\ncache_dir = "~/c"')
+    assert settings.text == ("cafe\u0301\xa0menu.txt", "/home/me/a.txt")
+    assert settings.cache_dir == "/home/me/c"
+
+
+def test_lists_from_flags_and_from_a_config(tmp_path):
+    parser = argparse.ArgumentParser()
+    add_flags(parser)
+    flags = ["--task", "classify", "--data", "a.tsv", "--columns", ",label,text", "--ignore-label", "-1", "-"]
+    typed = load_settings(given_flags(parser.parse_args(flags)))
+    assert (typed.read_options.header, typed.ignore_label) == (("", "label", "text"), ("-1", "-"))
+    content = 'columns = ["", "label", "text"]\nignore_label = [-1, "-"]'
+    assert load(tmp_path, content, task="classify", data="a.tsv") == typed
+
+
+def test_clipping_can_be_turned_off():
+    assert load_settings({"clip_norm": math.inf}).clip_norm == math.inf
+
+
 def test_saved_values_give_the_same_settings(tmp_path):
     settings = load_settings({"config": "small", "text": [str(tmp_path)], "epochs": 1.5})
     assert apply_values(Settings(), to_values(settings), "saved") == settings
@@ -55,10 +86,18 @@ def test_saved_values_give_the_same_settings(tmp_path):
         ("steps = ", "not valid TOML"),
         ('extends = "bse"', "did you mean 'base'"),
         ('encoding = "klingon"', "unknown encoding"),
-        ('task = "classify"', "--data FILE"),
+        ('encoding = "hex"', "unknown encoding"),
+        ("weight_decay = inf", "weight_decay must be finite"),
+        ("weight_decay = 1e30", "shrink the weights past zero"),
+        ("warmup = 1" + "0" * 400, "warmup must be between 0 and 1"),
+        ("steps\xa0= 3", "no-break spaces"),
+        ("text = " + "[" * 100_000, "not valid TOML"),
+        ('quoting = "some"', "must be csv or none"),
+        ('task = "classify"', "needs --data FILE"),
         ("[model]\nnum_heads = 3", "128 is not a multiple of num_heads 3"),
         ("[model]\nnum_layers = 1000000", "between 1 and 1,000"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_bad_configs_are_refused_by_cause(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
