@@ -56,7 +56,17 @@ def test_a_path_in_a_config_is_as_typed_but_for_a_tilde(tmp_path, monkeypatch):
 def test_lists_from_flags_and_from_a_config(tmp_path):
     parser = argparse.ArgumentParser()
     add_flags(parser)
-    flags = ["--task", "classify", "--data", "a.tsv", "--columns", ",label,text", "--ignore-label", "-1", "-"]
+    flags = [
+        "--task",
+        "classify",
+        "--data",
+        "a.tsv",
+        "--columns",
+        ",label,text",
+        "--ignore-label",
+        "-1",
+        "-",
+    ]
     typed = load_settings(given_flags(parser.parse_args(flags)))
     assert (typed.read_options.header, typed.ignore_label) == (("", "label", "text"), ("-1", "-"))
     content = 'columns = ["", "label", "text"]\nignore_label = [-1, "-"]'
