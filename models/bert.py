@@ -1,7 +1,6 @@
 """BERT's public names. The code is in `encoders/bert.py`."""
 
 from .encoders.bert import (
-    Batch,
     Bert,
     BertConfig,
     BertForClassification,
@@ -9,6 +8,7 @@ from .encoders.bert import (
     Embeddings,
     Layer,
 )
+from .encoders.inputs import Batch
 
 __all__ = [
     "Batch",

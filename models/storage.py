@@ -10,7 +10,7 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from .errors import InputError
 
@@ -35,9 +35,17 @@ def write_json(path: Path, value: object) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    with new_text_file(path) as file:
+        file.write(text)
+
+
+@contextlib.contextmanager
+def new_text_file(path: Path) -> Iterator[TextIO]:
+    """Yield a UTF-8 file to fill, which replaces `path` once all of it is on the disk."""
     partial = partial_name(path)
     try:
-        partial.write_text(text, "utf-8")
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            yield file
         sync(partial)
         partial.replace(path)
     finally:

@@ -1,4 +1,4 @@
-"""Train BERT in a chosen matmul precision: as a masked language model, or as a classifier."""
+"""Pretrain or fine-tune an encoder in a chosen matmul precision."""
 
 import argparse
 import contextlib
@@ -15,6 +15,7 @@ import jax
 
 from ..data.token_cache import cache_root
 from ..errors import InputError
+from ..tasks import TASKS
 from ..training.checkpoint import Checkpoint
 from ..training.devices import (
     add_cluster_flags,
@@ -25,7 +26,7 @@ from ..training.devices import (
 )
 from ..training.diagnostics import audit_step, profile_step
 from ..training.experiment import Experiment, choose_precision, describe_backend, dtypes_for
-from ..training.loop import Loop, Stopped, number
+from ..training.loop import Loop, Stopped
 from ..training.run_folder import RunFolder, fresh_folder_name, latest_run, tensorboard_writer_type
 from ..training.settings import (
     Settings,
@@ -191,12 +192,7 @@ def folder_name(text: str) -> str:
 
 
 def _report(summary: dict[str, Any]) -> None:
-    loss = f"held-out loss {number(summary['eval_loss'])}"
-    if "accuracy" in summary:
-        accuracy, majority = 100 * summary["accuracy"], 100 * summary["majority_accuracy"]
-        log.info("accuracy %.2f%% (majority class %.2f%%), %s", accuracy, majority, loss)
-    else:
-        log.info("%s (unigram baseline %.3f)", loss, summary["unigram_loss"])
+    log.info("%s", TASKS[summary["task"]].describe(summary))
     if summary["step_ms"]:
         speed = f"{summary['step_ms']:.1f} ms a step, {summary['tokens_per_s']:,.0f} tokens/s"
         log.info("%s, %d of %d steps skipped", speed, summary["skipped"], summary["steps"])

@@ -16,7 +16,8 @@ from collections.abc import Iterable
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 _MAX_WORD_CHARACTERS = 100  # WordPiece reads longer ones as [UNK]
-_CHINESE = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
+CHINESE = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"  # ranges, for a regex
+_CHINESE = re.compile(f"[{CHINESE}]")
 
 Pair = tuple[str, str]
 

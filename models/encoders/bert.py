@@ -1,77 +1,66 @@
-"""BERT as published: post-LayerNorm, exact GELU, a tied decoder.
-
-Weights are fp32, and activations are in the dtype of the policy's forward mode. A batch is a dict
-of int32 arrays:
-
-- `token_ids`, (batch, length);
-- `segment_ids`, optional: a token attends to those with its own id, and padding has id 0;
-- `positions` and `token_types`, optional;
-- `masked_positions`, (batch, predictions), for the masked language model.
-"""
+"""BERT as published: learned positions, a LayerNorm after each part, and a tied decoder."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
 import fp16gemm
-from fp16gemm import Policy
-from fp16gemm.backends import dropout
-from fp16gemm.backends.gemm import pad_to, round_up
 
-Batch: TypeAlias = Mapping[str, Any]
-_normal = nn.initializers.truncated_normal(stddev=0.02)
+from . import inputs
+from .config import EncoderConfig
+from .family import Family
+from .inputs import Batch
+from .modules import Encoder, Head, MaskedLM, Part, SequenceClassifier, TokenClassifier
+from .tensor_names import TensorNames
 
 
 @dataclasses.dataclass(frozen=True)
-class BertConfig:
-    vocab_size: int = 30522
-    hidden_size: int = 768
-    num_layers: int = 12
-    num_heads: int = 12
-    intermediate_size: int = 3072
-    max_positions: int = 512
-    type_vocab_size: int = 2
-    hidden_dropout: float = 0.1
-    attention_dropout: float = 0.1
-    layer_norm_eps: float = 1e-12
-    remat: bool = False  # Recompute each layer in the backward pass, to save memory.
+class BertConfig(EncoderConfig):
+    model_type = "bert"
+    names: ClassVar[Mapping[str, str]] = {
+        "vocab_size": "vocab_size",
+        "hidden_size": "hidden_size",
+        "num_layers": "num_hidden_layers",
+        "num_heads": "num_attention_heads",
+        "intermediate_size": "intermediate_size",
+        "max_positions": "max_position_embeddings",
+        "type_vocab_size": "type_vocab_size",
+        "hidden_dropout": "hidden_dropout_prob",
+        "attention_dropout": "attention_probs_dropout_prob",
+        "layer_norm_eps": "layer_norm_eps",
+        "classifier_dropout": "classifier_dropout",
+        "initializer_range": "initializer_range",
+    }
+    fixed: ClassVar[Mapping[str, object]] = {
+        "position_embedding_type": "absolute",
+        "hidden_act": "gelu",
+    }
 
 
-class _Part(nn.Module):
-    config: BertConfig
-    policy: Policy
+class Embeddings(Part):
+    @nn.compact
+    def __call__(self, batch: Batch, key: jax.Array | None) -> jax.Array:
+        """The first layer's input, (rows, length, width). `key` is for dropout, or None."""
+        config = self.config
+        inputs.check_batch(batch, config.max_positions)
+        x = inputs.look_up(self.table("word", config.vocab_size), batch["token_ids"])
+        x += self.positions(batch)
+        if config.type_vocab_size:
+            types, given = self.table("token_type", config.type_vocab_size), "token_types" in batch
+            x += inputs.look_up(types, batch["token_types"]) if given else types[None, :1]
+        return self.embedded(x, key, config.hidden_dropout, bias=True)
 
-    @property
-    def dtype(self) -> jnp.dtype:
-        return self.policy.forward.dtype
-
-    def linear(self, name: str, inputs: int, outputs: int) -> tuple[jax.Array, jax.Array]:
-        """The parameters of a Dense layer, for the fused functions."""
-        scope = self.scope.push(name)  # type: ignore[union-attr]
-        kernel = scope.param("kernel", _normal, (inputs, outputs), jnp.float32)
-        return kernel, scope.param("bias", nn.initializers.zeros, (outputs,), jnp.float32)
-
-    def norm(self, name: str, x: jax.Array, residual: jax.Array | None, **options: Any) -> Any:
-        scope = self.scope.push(name)  # type: ignore[union-attr]
-        scale = scope.param("scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
-        bias = scope.param("bias", nn.initializers.zeros, x.shape[-1:], jnp.float32)
-        epsilon = self.config.layer_norm_eps
-        return fp16gemm.add_layer_norm(x, residual, scale, bias, epsilon=epsilon, **options)
-
-    def dense(self, name: str, features: int) -> nn.Module:
-        return fp16gemm.linen.Dense(
-            features, dtype=self.dtype, precision=self.policy, kernel_init=_normal, name=name
-        )
-
-    def drop(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
-        rate = 0.0 if key is None else self.config.hidden_dropout
-        return dropout.apply(x, dropout.draw(key, rate, x.shape), rate)
+    def positions(self, batch: Batch) -> jax.Array:
+        table = self.table("position", self.config.max_positions)
+        if "positions" in batch:
+            return inputs.look_up(table, batch["positions"])
+        return table[None, : batch["token_ids"].shape[1]]
 
 
 def _dropout(rate: float, keys: jax.Array | None, index: int) -> dict[str, Any]:
@@ -84,27 +73,7 @@ def _take_tokens(x: jax.Array, positions: jax.Array | None) -> jax.Array:
     return jnp.take_along_axis(x, positions[..., None], axis=1, mode="clip")
 
 
-class Embeddings(_Part):
-    @nn.compact
-    def __call__(self, batch: Batch, key: jax.Array | None) -> jax.Array:
-        config, length = self.config, batch["token_ids"].shape[1]
-        if length > config.max_positions:
-            raise ValueError(f"{length} tokens exceed the model's {config.max_positions} positions")
-
-        def table(name: str, rows: int) -> jax.Array:
-            # Looked up in fp32, so that gradients of repeated tokens are summed in fp32.
-            return self.param(name, _normal, (rows, config.hidden_size), jnp.float32)
-
-        x = table("word", config.vocab_size)[batch["token_ids"]]
-        places = table("position", config.max_positions)
-        x += places[batch["positions"]] if "positions" in batch else places[None, :length]
-        types = table("token_type", config.type_vocab_size)
-        x += types[batch["token_types"]] if "token_types" in batch else types[None, :1]
-        x = x.astype(jnp.float64) if self.dtype == jnp.float64 else x
-        return self.drop(self.norm("norm", x, None), key).astype(self.dtype)
-
-
-class Layer(_Part):
+class Layer(Part):
     @nn.compact
     def __call__(
         self,
@@ -118,6 +87,11 @@ class Layer(_Part):
         config, policy = self.config, self.policy
         width, inner = config.hidden_size, config.intermediate_size
 
+        def add_norm(name: str, bias: jax.Array | None, index: int) -> Any:
+            options = _dropout(config.hidden_dropout, keys, index)
+            options |= {"epsilon": config.layer_norm_eps, "input_bias": bias, "fork": True}
+            return fp16gemm.add_layer_norm(x, residual, *self.norm_weights(name), **options)
+
         with jax.named_scope("attention"):
             qkv = fp16gemm.dense(x, *self.linear("qkv", width, 3 * width), precision=policy)
             x = fp16gemm.packed_attention(
@@ -130,80 +104,84 @@ class Layer(_Part):
             x, residual = _take_tokens(x, keep), _take_tokens(residual, keep)
             kernel, bias = self.linear("attention_output", width, width)
             x = fp16gemm.dense(x, kernel, precision=policy)
-        options = _dropout(config.hidden_dropout, keys, 1)
-        x, residual = self.norm(
-            "attention_norm", x, residual, input_bias=bias, fork=True, **options
-        )
+        x, residual = add_norm("attention_norm", bias, 1)
 
         with jax.named_scope("feed_forward"):
             up = self.linear("intermediate", width, inner)
             kernel, bias = self.linear("output", inner, width)
             x = fp16gemm.feed_forward(x, *up, kernel, precision=policy)
-        options = _dropout(config.hidden_dropout, keys, 2)
-        return self.norm("output_norm", x, residual, input_bias=bias, fork=True, **options)
+        return add_norm("output_norm", bias, 2)
 
 
-class Bert(_Part):
-    """The encoder. With `train`, it draws dropout from the "dropout" stream."""
+class Bert(Encoder):
+    key = "bert"
+    embeddings_class: ClassVar[type[Embeddings]] = Embeddings
 
     @nn.compact
     def __call__(
         self, batch: Batch, *, train: bool = False, keep: jax.Array | None = None
     ) -> jax.Array:
-        """Hidden states, (batch, length, hidden), or only at the positions in `keep`.
-
-        After the last attention, tokens no longer meet, so the others are dropped there.
-        """
         config, count = self.config, self.config.num_layers
-        keys: Any = [None] * (count + 1)
-        if train:
-            keys = jax.random.split(self.make_rng("dropout"), (count + 1, 3))
-        x = Embeddings(config, self.policy, name="embeddings")(batch, keys[0][0] if train else None)
-        residual = x
+        embedding_key, keys = self.dropout_keys(train)
+        x = self.embeddings_class(config, self.policy, name="embeddings")(batch, embedding_key)
+        residual, segments = x, inputs.segment_ids(batch)
         for i in range(count):
             layer = (nn.remat(Layer) if config.remat else Layer)(
                 config, self.policy, name=f"layer_{i}"
             )
             kept = keep if i == count - 1 else None
-            x, residual = layer(x, residual, batch.get("segment_ids"), kept, keys[i + 1])
+            x, residual = layer(x, residual, segments, kept, None if keys is None else keys[i])
         return x
 
 
-class BertForMaskedLM(_Part):
-    @nn.compact
-    def __call__(self, batch: Batch, *, train: bool = False, padded: bool = False) -> jax.Array:
-        """Logits in at least fp32, at `masked_positions` or, without them, everywhere.
-
-        With `padded`, the vocabulary is rounded up with impossible tokens, which speeds up a loss.
-        """
-        config = self.config
-        bert = Bert(config, self.policy, name="bert")
-        x = bert(batch, train=train, keep=batch.get("masked_positions"))
-        wide = jnp.promote_types(self.dtype, jnp.float32)
-        x = self.dense("transform", config.hidden_size)(x)
-        x = nn.gelu(x.astype(wide), approximate=False).astype(self.dtype)
-        x = self.norm("transform_norm", x, None)
-
-        words = bert.variables["params"]["embeddings"]["word"].astype(self.dtype)
-        bias = self.param("decoder_bias", nn.initializers.zeros, (config.vocab_size,), jnp.float32)
-        # Tensor cores need aligned rows, and 30,522 logits are not.
-        size = round_up(config.vocab_size, 256)
-        words, bias = pad_to(words, (size, config.hidden_size)), pad_to(bias, (size,), -1e30)
-        with jax.named_scope("decoder"):
-            logits = fp16gemm.einsum("bph,vh->bpv", x, words, precision=self.policy)
-        logits = logits.astype(wide) + bias[None, None].astype(wide)
-        return logits if padded else logits[..., : config.vocab_size]
+class BertForMaskedLM(MaskedLM):
+    encoder_class = Bert
 
 
-class BertForClassification(_Part):
-    num_labels: int
+class BertForClassification(SequenceClassifier):
+    encoder_class = Bert
 
-    @nn.compact
-    def __call__(self, batch: Batch, *, train: bool = False) -> jax.Array:
-        """Logits in at least fp32, (batch, num_labels), from each sequence's first token."""
-        first = jnp.zeros_like(batch["token_ids"][:, :1])
-        x = Bert(self.config, self.policy, name="bert")(batch, train=train, keep=first)[:, 0]
-        x = jnp.tanh(self.dense("pooler", self.config.hidden_size)(x))
-        x = self.drop(x, self.make_rng("dropout") if train else None)
-        logits = self.dense("classifier", self.num_labels)(x)
-        return logits.astype(jnp.promote_types(self.dtype, jnp.float32))
+    def features(self, x: jax.Array, train: bool) -> jax.Array:
+        return self.dropped(jnp.tanh(self.dense("pooler", self.config.hidden_size)(x)), train)
+
+
+class BertForTagging(TokenClassifier):
+    encoder_class = Bert
+
+
+TENSORS = TensorNames(
+    prefix="bert",
+    encoder={
+        "embeddings/word": "embeddings.word_embeddings",
+        "embeddings/position": "embeddings.position_embeddings",
+        "embeddings/token_type": "embeddings.token_type_embeddings",
+        "embeddings/norm": "embeddings.LayerNorm",
+    },
+    layers="encoder.layer",
+    layer={
+        "qkv": ("attention.self.query", "attention.self.key", "attention.self.value"),
+        "attention_output": ("attention.output.dense",),
+        "attention_norm": ("attention.output.LayerNorm",),
+        "intermediate": ("intermediate.dense",),
+        "output": ("output.dense",),
+        "output_norm": ("output.LayerNorm",),
+    },
+    heads={
+        Head.MASKED_LM: {
+            "transform": "cls.predictions.transform.dense",
+            "transform_norm": "cls.predictions.transform.LayerNorm",
+            "decoder_bias": "cls.predictions.bias",
+        },
+        Head.SEQUENCE: {"pooler": "bert.pooler.dense", "classifier": "classifier"},
+        Head.TOKEN: {"classifier": "classifier"},
+    },
+    decoder="cls.predictions.decoder",
+)
+
+BERT = Family(
+    architecture="Bert",
+    config=BertConfig,
+    models=(Bert, BertForMaskedLM, BertForClassification, BertForTagging),
+    tensors=TENSORS,
+    tokenizer_class="BertTokenizer",
+)

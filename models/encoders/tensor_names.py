@@ -1,88 +1,104 @@
-"""How this BERT's parameters are named and laid out in a Hugging Face checkpoint."""
+"""Parameter trees to and from the named tensors of a Hugging Face checkpoint."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from flax import traverse_util
 
-Path = tuple[str, ...]
-Tensors = dict[str, np.ndarray]
+from .modules import Head
 
-_IN_A_LAYER = {
-    "qkv": ("attention.self.query", "attention.self.key", "attention.self.value"),
-    "attention_output": ("attention.output.dense",),
-    "attention_norm": ("attention.output.LayerNorm",),
-    "intermediate": ("intermediate.dense",),
-    "output": ("output.dense",),
-    "output_norm": ("output.LayerNorm",),
-}
-_IN_A_HEAD = {
-    "transform": "cls.predictions.transform.dense",
-    "transform_norm": "cls.predictions.transform.LayerNorm",
-    "pooler": "bert.pooler.dense",
-    "classifier": "classifier",
-}
+Path: TypeAlias = tuple[str, ...]
+Tensors: TypeAlias = dict[str, np.ndarray]
+Params: TypeAlias = Mapping[str, Any]
+
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
-
-
-def current_name(name: str) -> str:
-    """A tensor's name as a model with a head spells it today."""
-    name = re.sub(r"(?<=LayerNorm\.)gamma$", "weight", name)
-    name = re.sub(r"(?<=LayerNorm\.)beta$", "bias", name)
-    if name == "cls.predictions.decoder.bias":  # one tensor under two names
-        return "cls.predictions.bias"
-    return f"bert.{name}" if name.startswith(("embeddings.", "encoder.", "pooler.")) else name
-
-
-def _names(path: Path) -> list[str]:
-    """The tensors that make up one parameter: three for the fused QKV, otherwise one."""
-    match path:
-        case ("decoder_bias",):
-            return ["cls.predictions.bias"]
-        case ("bert", "embeddings", "norm", leaf):
-            return [f"bert.embeddings.LayerNorm.{_LEAVES[leaf]}"]
-        case ("bert", "embeddings", table):
-            return [f"bert.embeddings.{table}_embeddings.weight"]
-        case ("bert", layer, part, leaf):
-            prefix = f"bert.encoder.layer.{layer.removeprefix('layer_')}"
-            return [f"{prefix}.{name}.{_LEAVES[leaf]}" for name in _IN_A_LAYER[part]]
-        case (part, leaf):
-            return [f"{_IN_A_HEAD[part]}.{_LEAVES[leaf]}"]
-    raise KeyError(path)
-
-
-def to_tensors(params: Mapping[str, Any]) -> Tensors:
-    tensors = {}
-    for path, value in traverse_util.flatten_dict(params).items():
-        names = _names(path)
-        parts = np.split(np.asarray(value, np.float32), len(names), axis=-1)
-        for name, part in zip(names, parts, strict=True):
-            tensors[name] = np.ascontiguousarray(part.T if path[-1] == "kernel" else part)
-    return tensors
 
 
 class Match(NamedTuple):
     found: dict[Path, np.ndarray]
-    missing: list[str]
+    missing: dict[Path, list[str]]
     surplus: list[str]
 
 
-def match_tensors(shapes: Mapping[str, Any], tensors: Tensors) -> Match:
-    """Arrange `tensors` as the parameters in `shapes`. A wrong shape is a ValueError."""
-    found, missing, unused = {}, [], set(tensors)
-    for path, wanted in traverse_util.flatten_dict(shapes).items():
-        names = _names(path)
-        if absent := [name for name in names if name not in tensors]:
-            missing += absent
-            continue
-        order = -1 if path[-1] == "kernel" else 1  # PyTorch stores (out, in)
-        shape = (*wanted.shape[:-1], wanted.shape[-1] // len(names))[::order]
-        for name in names:
-            if tensors[name].shape != shape:
-                raise ValueError(f"{name} has shape {tensors[name].shape}, not {shape}")
-        parts = [tensors[name].T if order < 0 else tensors[name] for name in names]
-        found[path] = np.concatenate(parts, axis=-1).astype(np.float32, order="C", copy=False)
-        unused -= set(names)
-    return Match(found, missing, sorted(unused))
+@dataclasses.dataclass(frozen=True)
+class TensorNames:
+    """A family's names for our modules. `kernel`, `scale` and `bias` are added to them here.
+
+    Attributes:
+        prefix: what the encoder's tensors start with in a model that has a head.
+        encoder: the name of each module or table outside the layers, by its path with slashes.
+        layers: what a layer's tensors start with, before its number.
+        layer: the names of each module in a layer; three for a fused QKV that they keep apart.
+        heads: for each head, the name of each module, and the whole name of `decoder_bias`.
+        decoder: the module whose weight is the word table again, and whose bias `decoder_bias`.
+    """
+
+    prefix: str
+    encoder: Mapping[str, str]
+    layers: str
+    layer: Mapping[str, tuple[str, ...]]
+    heads: Mapping[Head, Mapping[str, str]]
+    decoder: str
+
+    @property
+    def words(self) -> str:
+        return f"{self.prefix}.{self.encoder['embeddings/word']}.weight"
+
+    def current(self, name: str) -> str:
+        """A tensor's name as a model with a head spells it today."""
+        name = re.sub(r"(?<=LayerNorm\.)gamma$", "weight", name)
+        name = re.sub(r"(?<=LayerNorm\.)beta$", "bias", name)
+        if name == f"{self.decoder}.bias":  # one tensor under two names
+            return self.heads[Head.MASKED_LM]["decoder_bias"]
+        roots = {part.partition(".")[0] for part in (*self.encoder.values(), self.layers, "pooler")}
+        return f"{self.prefix}.{name}" if name.partition(".")[0] in roots else name
+
+    def in_encoder(self, path: Path, head: Head) -> bool:
+        return head is Head.NONE or path[0] not in self.heads[head]
+
+    def to_tensors(self, params: Params, head: Head) -> Tensors:
+        """The fp32 tensors of a model with `head`, in PyTorch's layout."""
+        tensors = {}
+        for path, value in traverse_util.flatten_dict(params).items():
+            names = self._names(path, head)
+            parts = np.split(np.asarray(value, np.float32), len(names), axis=-1)
+            for name, part in zip(names, parts, strict=True):
+                tensors[name] = np.ascontiguousarray(part.T if path[-1] == "kernel" else part)
+        return tensors
+
+    def match(self, shapes: Params, head: Head, tensors: Tensors) -> Match:
+        """Arrange `tensors` as the parameters in `shapes`. A wrong shape is a ValueError."""
+        found, missing, unused = {}, {}, set(tensors)
+        for path, wanted in traverse_util.flatten_dict(shapes).items():
+            names = self._names(path, head)
+            if absent := [name for name in names if name not in tensors]:
+                missing[path] = absent
+                continue
+            order = -1 if path[-1] == "kernel" else 1  # PyTorch stores (out, in)
+            shape = (*wanted.shape[:-1], wanted.shape[-1] // len(names))[::order]
+            for name in names:
+                if tensors[name].shape != shape:
+                    raise ValueError(f"{name} has shape {tensors[name].shape}, not {shape}")
+            parts = [tensors[name].T if order < 0 else tensors[name] for name in names]
+            found[path] = np.concatenate(parts, axis=-1).astype(np.float32, order="C", copy=False)
+            unused -= set(names)
+        return Match(found, missing, sorted(unused))
+
+    def _names(self, path: Path, head: Head) -> list[str]:
+        """The tensors that make up one parameter: three for a fused QKV, otherwise one."""
+        if not self.in_encoder(path, head):
+            name = self.heads[head][path[0]]
+            return [f"{name}.{_LEAVES[path[1]]}" if len(path) > 1 else name]
+        path = path if head is Head.NONE else path[1:]
+        if path[-1] not in _LEAVES:  # an embedding table
+            path = (*path, "kernel")
+        *module, leaf = path
+        if module[0].startswith("layer_"):
+            start = f"{self.layers}.{module[0].removeprefix('layer_')}"
+            names = [f"{start}.{name}" for name in self.layer[module[1]]]
+        else:
+            names = [self.encoder["/".join(module)]]
+        return [f"{self.prefix}.{name}.{_LEAVES[leaf]}" for name in names]

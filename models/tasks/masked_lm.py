@@ -1,40 +1,70 @@
-"""Batches for masked-LM training: packed documents with BERT's 80/10/10 masking."""
+"""Masked-LM training: packed documents with BERT's 80/10/10 masking."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 
+from ..data.corpus import Corpus
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
+from ..encoders.modules import Head
 from ..errors import InputError
-from ..training.settings import Settings
-from .task import EVAL_MASK_STREAM, MASK_STREAM, Batch, draw, in_batches, split
+from .task import EVAL_MASK_STREAM, MASK_STREAM, Batch, DataOptions, Task, draw, shown, split
 
 _PREDICTED_SHARE = 0.15
 _MAX_HELD_OUT_TOKENS = 2**19  # more would slow evaluation and barely sharpen it
 
 
-class MaskedLM:
-    """Each row is a window on the token stream, so short documents share a row."""
+class MaskedLM(Task):
+    name = "mlm"
+    head = Head.MASKED_LM
+    call_options: ClassVar[Mapping[str, bool]] = {"padded": True}
+    reads_text = True
 
+    def read(self, options: DataOptions) -> _Text:
+        return _Text(options)
+
+    def describe(self, summary: Mapping[str, Any]) -> str:
+        loss, baseline = shown(summary["eval_loss"]), summary["unigram_loss"]
+        return f"held-out loss {loss} (unigram baseline {baseline:.3f})"
+
+
+class _Text(Corpus):
     labels: tuple[str, ...] = ()
 
-    def __init__(self, stream: TokenStream, tokenizer: Tokenizer, settings: Settings) -> None:
+    def __init__(self, options: DataOptions) -> None:
+        super().__init__(options.text, options.text_column, options.read_options)
+        self._data_options = options
+
+    def dataset(self, stream: TokenStream, tokenizer: Tokenizer) -> MaskedWindows:
+        return MaskedWindows(stream, tokenizer, self._data_options)
+
+
+class MaskedWindows:
+    """Each row is a window on the token stream, so short documents share a row."""
+
+    def __init__(self, stream: TokenStream, tokenizer: Tokenizer, options: DataOptions) -> None:
+        if tokenizer.mask_id is None:
+            raise InputError("the tokenizer has no mask_token, which --task mlm needs")
+        self._mask_id = tokenizer.mask_id
         self._tokens = stream.tokens[:-2]  # every row brings its own last [SEP]
         self._tokenizer = tokenizer
-        self._settings = settings
+        self._options = options
         self._replacements = np.flatnonzero(stream.counts)
         self._total_tokens = int(stream.counts.sum())
         self.digest = stream.digest
 
-        windows = math.ceil(len(self._tokens) / (settings.seq_len - 2))
+        windows = math.ceil(len(self._tokens) / (options.seq_len - 2))
         if windows < 2:
             raise InputError(
                 f"the text has only {self._total_tokens} tokens, too few for a training and a "
-                f"held-out sequence of {settings.seq_len}; add text or lower --seq-len"
+                f"held-out sequence of {options.seq_len}; add text or lower --seq-len"
             )
-        wanted = min(round(windows * settings.held_out), _MAX_HELD_OUT_TOKENS // settings.seq_len)
+        wanted = min(round(windows * options.held_out), _MAX_HELD_OUT_TOKENS // options.seq_len)
         self._train, held_out = split(windows, max(wanted, 1))
         self.size = len(self._train)
 
@@ -47,12 +77,18 @@ class MaskedLM:
         return f"{self._total_tokens:,} tokens in {self.size:,} sequences and {held_out:,} held out"
 
     def batch(self, step: int) -> Batch:
-        seed = self._settings.seed
-        windows = self._train[draw(self.size, self._settings.batch_size, seed, step)]
+        seed = self._options.seed
+        windows = self._train[draw(self.size, self._options.batch_size, seed, step)]
         return self._masked(self._rows(windows), np.random.default_rng([MASK_STREAM, seed, step]))
 
     def eval_batches(self) -> Iterator[Batch]:
-        return in_batches(self._held_out, self._settings.batch_size)
+        """The last is filled up with rows that have nothing to predict."""
+        count, size = len(self._held_out["labels"]), self._options.batch_size
+        for start in range(0, count, size):
+            rows = np.arange(start, start + size)
+            batch = {key: x[np.minimum(rows, count - 1)] for key, x in self._held_out.items()}
+            batch["labels"][rows >= count] = -1
+            yield batch
 
     def _is_text(self, rows: np.ndarray) -> np.ndarray:
         special = self._tokenizer
@@ -60,7 +96,7 @@ class MaskedLM:
 
     def _rows(self, windows: np.ndarray) -> np.ndarray:
         """`[CLS] text [SEP]`, once for each document that a window touches."""
-        special, width = self._tokenizer, self._settings.seq_len - 2
+        special, width = self._tokenizer, self._options.seq_len - 2
         places = windows[:, None] * width + np.arange(-1, width + 1)
         rows = self._tokens[np.clip(places, 0, len(self._tokens) - 1)].astype(np.int32)
         rows[places >= len(self._tokens)] = special.sep_id
@@ -87,9 +123,9 @@ class MaskedLM:
         originals = np.take_along_axis(rows, chosen, axis=1)
 
         dice = random.random(chosen.shape)
-        shown = np.where(dice < 0.8, special.mask_id, random.choice(self._replacements, dice.shape))
+        visible = np.where(dice < 0.8, self._mask_id, random.choice(self._replacements, dice.shape))
         token_ids = rows.copy()
-        np.put_along_axis(token_ids, chosen, np.where(used & (dice < 0.9), shown, originals), 1)
+        np.put_along_axis(token_ids, chosen, np.where(used & (dice < 0.9), visible, originals), 1)
         batch = {
             "token_ids": token_ids,
             "segment_ids": np.cumsum(starts, axis=1) * real,

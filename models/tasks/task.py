@@ -1,20 +1,62 @@
-"""What the training loop needs from a task, and the order in which examples are drawn."""
+"""What the trainer and the commands need from a task, and the order of a run's examples."""
 
+from __future__ import annotations
+
+import abc
+import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Protocol
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
+import jax
 import numpy as np
 
-Batch = dict[str, np.ndarray]
+from ..data.table import ReadOptions
+from ..data.token_cache import Documents, TokenStream
+from ..data.tokenizer import Tokenizer
+from ..encoders import inputs
+from ..encoders.modules import Head, Model
+from ..encoders.tensor_names import Params
+from .scoring import summed_cross_entropy
+
+Batch: TypeAlias = dict[str, np.ndarray]
+Scores: TypeAlias = dict[str, float | None]  # None where a score is undefined
 
 # Independent random streams. The split ignores the run's seed, so that seeds can be compared.
 SPLIT_STREAM, ORDER_STREAM, MASK_STREAM, EVAL_MASK_STREAM = range(4)
 
 
-class Task(Protocol):
+@dataclasses.dataclass(frozen=True)
+class DataOptions:
+    """The settings that decide a task's rows and batches, under their names in `Settings`."""
+
+    text: tuple[str, ...] = ()
+    data: str | None = None
+    eval_data: str | None = None
+    text_column: str = "text"
+    pair_column: str | None = None
+    label_column: str = "label"
+    ignore_label: tuple[str, ...] = ()
+    read_options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+    held_out: float = 0.05
+    batch_size: int = 32
+    seq_len: int = 128
+    seed: int = 0
+
+    @classmethod
+    def of(cls, settings: object) -> Self:
+        return cls(*(getattr(settings, field.name) for field in dataclasses.fields(cls)))
+
+    @property
+    def text_columns(self) -> list[str]:
+        return [self.text_column, *filter(None, [self.pair_column])]
+
+
+class Dataset(Protocol):
+    """A run's examples as batches."""
+
     size: int  # training examples
-    labels: tuple[str, ...]  # the classes, if the task has any
     digest: str  # changes when the data does
     facts: dict[str, float]  # for the summary, such as the score of a model that reads no text
 
@@ -23,6 +65,87 @@ class Task(Protocol):
 
     def eval_batches(self) -> Iterator[Batch]:
         """The held-out examples, in batches of the training shape."""
+
+
+class TaskFiles(Documents, Protocol):
+    """A task's files, checked and ready to be tokenized."""
+
+    labels: tuple[str, ...]  # the names of the head's outputs, if it is a classifier
+
+    def dataset(self, stream: TokenStream, tokenizer: Tokenizer) -> Dataset:
+        """The batches, given the tokens of `pieces()`."""
+
+
+class Task(abc.ABC):
+    """Something to train for. It has no state, so one instance serves every run.
+
+    Logits and labels may have any leading axes. By default a label is a class number, and a
+    negative one marks a place that holds no example.
+    """
+
+    name: ClassVar[str]  # for --task
+    head: ClassVar[Head]
+    problem_type: ClassVar[str | None] = None  # for the exported config.json
+    fixed_labels: ClassVar[tuple[str, ...]] = ()  # its outputs' names, if no file decides them
+    call_options: ClassVar[Mapping[str, bool]] = {}  # for the model
+    reads_text: ClassVar[bool] = False  # whether it reads --text, or else --data
+    main_score: ClassVar[str | None] = None  # what --keep-best maximizes; None for the least loss
+
+    def for_data(self, options: DataOptions) -> Task:
+        """This task, unless the files show that a related one is meant."""
+        return self
+
+    @abc.abstractmethod
+    def read(self, options: DataOptions) -> TaskFiles:
+        """Open the files and refuse bad ones."""
+
+    def logits(
+        self, model: Model, params: Params, batch: inputs.Batch, key: jax.Array | None
+    ) -> jax.Array:
+        """The model's output as `loss` takes it. With a `key` for dropout, it is in training."""
+        rngs = {} if key is None else {"dropout": key}
+        options = {"train": key is not None, "rngs": rngs, **self.call_options}
+        return model.apply({"params": params}, batch, **options)  # type: ignore
+
+    def loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        """The loss, summed over the labels."""
+        return summed_cross_entropy(logits, labels)
+
+    def count(self, labels: jax.Array) -> jax.Array:
+        """How many terms that sum has."""
+        return (labels >= 0).sum()
+
+    def guess(self, logits: jax.Array) -> jax.Array:
+        """The labels that the logits predict, in the shape of the true ones."""
+        return logits.argmax(axis=-1)
+
+    def metrics(self, guesses: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> Scores:
+        """Scores beside the loss, from all guesses and labels, flattened."""
+        return {}
+
+    @abc.abstractmethod
+    def describe(self, summary: Mapping[str, Any]) -> str:
+        """A line that sums up a finished run, from its scores and its dataset's facts."""
+
+    def tally(self, logits: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
+        """What `scores` needs to know of one batch."""
+        sums = {"loss_sum": self.loss(logits, labels), "count": self.count(labels)}
+        return sums | {"guesses": self.guess(logits), "labels": labels}
+
+    def scores(self, tallies: Sequence[Mapping[str, np.ndarray]], names: Sequence[str]) -> Scores:
+        """`eval_loss` and the metrics of all batches. None are given if the loss is not finite."""
+        loss, count = (sum(part[key].item() for part in tallies) for key in ("loss_sum", "count"))
+        guesses, labels = (
+            np.concatenate([part[key].ravel() for part in tallies]) for key in ("guesses", "labels")
+        )
+        metrics = self.metrics(guesses, labels, names)
+        if not math.isfinite(loss):
+            return dict.fromkeys(["eval_loss", *metrics])
+        return {"eval_loss": loss / max(count, 1), **metrics}
+
+
+def shown(value: float | None, form: str = ".3f") -> str:
+    return "not finite" if value is None else format(value, form)
 
 
 def split(count: int, held_out: int) -> tuple[np.ndarray, np.ndarray]:
@@ -43,13 +166,3 @@ def draw(count: int, batch_size: int, seed: int, step: int) -> np.ndarray:
 @functools.lru_cache(maxsize=2)
 def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([ORDER_STREAM, seed, epoch]).permutation(count)
-
-
-def in_batches(examples: Batch, batch_size: int) -> Iterator[Batch]:
-    """Cut `examples` into equal batches. The last is filled up with rows labelled -1."""
-    count = len(examples["labels"])
-    for start in range(0, count, batch_size):
-        rows = np.arange(start, start + batch_size)
-        batch = {key: value[np.minimum(rows, count - 1)] for key, value in examples.items()}
-        batch["labels"][rows >= count] = -1
-        yield batch

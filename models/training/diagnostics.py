@@ -10,7 +10,6 @@ import fp16gemm
 
 from .experiment import Experiment
 from .loop import Loop
-from .step import summed_loss
 
 
 def profile_step(loop: Loop, directory: Path) -> str:
@@ -28,16 +27,16 @@ def profile_step(loop: Loop, directory: Path) -> str:
 
 def audit_step(experiment: Experiment, loop: Loop) -> str:
     """Audit the GEMMs behind one device's share of the next batch."""
-    settings, model = experiment.settings, experiment.model
+    settings, model, task = experiment.settings, experiment.model, experiment.task
     params, loss_scale = jax.device_get((loop.state.params, loop.state.loss_scale))
-    batch = experiment.task.batch(experiment.first_step)
-    count = max(int((batch["labels"] >= 0).sum()), 1)
+    batch = experiment.data.batch(experiment.first_step)
+    count = max(int(task.count(jnp.asarray(batch["labels"]))), 1)
     rows = settings.batch_size // (experiment.devices.count * settings.accumulation)
-    rngs = {"dropout": jax.random.key(settings.seed)}
+    key = jax.random.key(settings.seed)
 
     def scaled_loss(params: Any, batch: Any) -> jax.Array:
-        logits: Any = model.apply({"params": params}, batch, train=True, rngs=rngs)
-        return loss_scale.scale_loss(summed_loss(logits, batch["labels"]) / count)
+        logits = task.logits(model, params, batch, key)
+        return loss_scale.scale_loss(task.loss(logits, batch["labels"]) / count)
 
     share = {name: value[:rows] for name, value in batch.items()}
     return str(fp16gemm.audit(jax.grad(scaled_loss), params, share))

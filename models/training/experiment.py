@@ -3,29 +3,33 @@
 import dataclasses
 import logging
 import math
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from fp16gemm import LossScale, Mode, Policy, backends
-from fp16gemm.precision import Choice, parse_policy, resolve
+from fp16gemm.precision import Choice, Source, parse_policy, resolve
 
-from ..data.corpus import Corpus
-from ..data.labelled import LabelledTexts
 from ..data.token_cache import cache_root, learn_tokenizer, tokenize
 from ..data.tokenizer import Tokenizer
-from ..encoders.bert import BertConfig, BertForClassification, BertForMaskedLM
+from ..encoders import FAMILIES
+from ..encoders.config import EncoderConfig
 from ..errors import InputError
-from ..pretrained import SavedModel
-from ..tasks.classification import Classification
-from ..tasks.masked_lm import MaskedLM
-from ..tasks.task import Task
+from ..saved_model import SavedModel
+from ..tasks import TASKS
+from ..tasks.runner import check_pairs
+from ..tasks.task import DataOptions, TaskFiles
 from .checkpoint import Checkpoint
 from .devices import Devices, from_all_processes
 from .settings import Settings, to_values
-from .step import Model, OptimizerConfig, TrainState, init_state
+from .step import OptimizerConfig, TrainState, init_state
 
 log = logging.getLogger(__name__)
+
+_DEFAULT_FAMILY = "bert"  # also of a checkpoint that names none
+_CONFIG_KEY = "bert"  # where a checkpoint of format 1 holds the config, of whichever family
+_MAX_STEPS = 2**31 - 1  # the step is an int32
 
 
 def choose_precision(precision: str | None, resumed: str | None = None) -> Choice:
@@ -34,7 +38,7 @@ def choose_precision(precision: str | None, resumed: str | None = None) -> Choic
         choice = resolve(precision, default=Mode.FP16_ACC32)
     except ValueError as error:
         raise InputError(str(error)) from None
-    if resumed and choice.source == "the default":
+    if resumed and choice.source == Source.DEFAULT:
         return Choice(parse_policy(resumed), "the checkpoint")
     return choice
 
@@ -61,28 +65,30 @@ class Experiment:
         self.first_step = checkpoint.step if checkpoint else 0
         self._checkpoint = checkpoint
 
-        documents: Corpus | LabelledTexts
-        if settings.task == "classify":
-            documents = LabelledTexts(settings)
-        else:
-            documents = Corpus(settings.text, settings.text_column, settings.encoding)
+        options = DataOptions.of(settings)
+        self.task = TASKS[settings.task].for_data(options)
+        files = self.task.read(options)
+        self.labels = files.labels
         self._pretrained = None
         if settings.init_from and not checkpoint:
             self._pretrained = SavedModel(settings.init_from)
         config = self._model_config()
-
-        self.model: Model = BertForMaskedLM(config, policy)
-        if isinstance(documents, LabelledTexts):
-            self.model = BertForClassification(config, policy, len(documents.names))
-        parameters = _count_parameters(config)
+        self.model = FAMILIES[config.model_type].model(
+            self.task.head, config, policy, len(self.labels), self.task.problem_type
+        )
+        parameters = config.count_parameters()
         self.devices.check_model_fits(parameters)
         log.info(
             "model: %d layers, %d wide, %s parameters, on %s",
             *(config.num_layers, config.hidden_size, f"{parameters:,}", self.devices),
         )
 
-        self.tokenizer, self.task = self._prepare(documents, config.vocab_size)
-        log.info("data: %s: %s", documents, self.task)
+        root = cache_root(settings.cache_dir)
+        self.tokenizer = self._tokenizer(files, root)
+        if settings.pair_column:
+            check_pairs(self.model, self.tokenizer)
+        self.data = files.dataset(tokenize(files, self.tokenizer, root), self.tokenizer)
+        log.info("data: %s: %s", files, self.data)
         self._check_same_data()
         self.optimizer = self._optimizer_config()
 
@@ -91,16 +97,18 @@ class Experiment:
         return {
             "settings": to_values(self.settings),
             "precision": str(self.policy),
-            "bert": dataclasses.asdict(self.model.config),
-            "labels": self.task.labels,
-            "data_digest": self.task.digest,
+            "family": self.model.config.model_type,
+            _CONFIG_KEY: dataclasses.asdict(self.model.config),
+            "labels": self.labels,
+            "data_digest": self.data.digest,
+            "training_examples": self.data.size,
         }
 
     def starting_state(self) -> TrainState:
         model, seed = self.model, self.settings.seed
         if not self._checkpoint:
             pretrained, self._pretrained = self._pretrained, None  # frees its tensors
-            params = pretrained.params(model, self.task.labels, seed) if pretrained else None
+            params = pretrained.params(model, self.labels, seed) if pretrained else None
             return self.devices.replicate(init_state(model, self.optimizer, seed, params))
         template = jax.eval_shape(lambda: init_state(model, self.optimizer, seed))
         state = self._checkpoint.restore(template)
@@ -113,53 +121,53 @@ class Experiment:
             state = state.replace(loss_scale=fresh.replace(skipped=state.loss_scale.skipped))
         return self.devices.replicate(state)
 
-    def _model_config(self) -> BertConfig:
+    def _model_config(self) -> EncoderConfig:
         settings = self.settings
-        config = BertConfig(**dataclasses.asdict(settings.model))
+        shape = {k: v for k, v in dataclasses.asdict(settings.model).items() if v is not None}
+        family = shape.pop("family", _DEFAULT_FAMILY)
         if self._checkpoint:
-            config = BertConfig(**self._checkpoint.record["bert"])
+            record = self._checkpoint.record
+            config = FAMILIES[record.get("family", _DEFAULT_FAMILY)].config(**record[_CONFIG_KEY])
         elif self._pretrained:
             config = self._pretrained.config
+        else:
+            config = FAMILIES[family].config.from_scratch(**shape)
         if settings.seq_len > config.max_positions:
             raise InputError(
                 f"--seq-len {settings.seq_len} is past the model's {config.max_positions} "
                 "positions (max_positions)"
             )
-        if settings.pair_column and config.type_vocab_size < 2:
-            raise InputError("--pair-column needs a model with two token types; this one has one")
-        return dataclasses.replace(
-            config,
-            remat=settings.remat,
-            hidden_dropout=settings.model.hidden_dropout,
-            attention_dropout=settings.model.attention_dropout,
-        )
+        # A saved model keeps its own rates, unless the user sets them.
+        rates = {key: value for key, value in shape.items() if key.endswith("_dropout")}
+        return dataclasses.replace(config, remat=settings.remat, **rates)
 
-    def _prepare(self, documents: Corpus | LabelledTexts, size: int) -> tuple[Tokenizer, Task]:
-        root = cache_root(self.settings.cache_dir)
+    def _tokenizer(self, files: TaskFiles, cache: Path) -> Tokenizer:
         if self._checkpoint:
-            tokenizer = Tokenizer.load(self._checkpoint.path)
-        elif self._pretrained:
-            tokenizer = self._pretrained.tokenizer
-        else:
-            tokenizer = learn_tokenizer(documents, size, root)
-        stream = tokenize(documents, tokenizer, root)
-        if isinstance(documents, LabelledTexts):
-            return tokenizer, Classification(documents, stream, tokenizer, self.settings)
-        return tokenizer, MaskedLM(stream, tokenizer, self.settings)
+            return Tokenizer.restore(self._checkpoint.path)
+        if self._pretrained:
+            return self._pretrained.tokenizer
+        return learn_tokenizer(files, self.model.config.vocab_size, cache)
 
     def _check_same_data(self) -> None:
-        if self._checkpoint and self._checkpoint.record["data_digest"] != self.task.digest:
+        # The digest misses rows that moved between the training and the evaluation file.
+        now = {"data_digest": self.data.digest, "training_examples": self.data.size}
+        if self._checkpoint and any(self._checkpoint.record.get(k, v) != v for k, v in now.items()):
             raise InputError(
                 f"the data has changed since {self._checkpoint.path} was saved, so the run "
                 "cannot go on exactly; restore the data, or start a new run"
             )
-        if len(set(from_all_processes(int(self.task.digest[:8], 16)))) > 1:
+        if len(set(from_all_processes(int(self.data.digest[:8], 16)))) > 1:
             raise InputError("the processes read different data; give all of them the same files")
 
     def _optimizer_config(self) -> OptimizerConfig:
         settings = self.settings
-        steps_per_epoch = self.task.size / settings.batch_size
+        steps_per_epoch = self.data.size / settings.batch_size
         steps = settings.steps or math.ceil((settings.epochs or 1) * steps_per_epoch)
+        if steps > _MAX_STEPS:
+            raise InputError(
+                f"--epochs {settings.epochs:g} makes {steps:,} steps, "
+                f"past the limit of {_MAX_STEPS:,}"
+            )
         if steps < self.first_step:
             raise InputError(f"the run is already at step {self.first_step}; raise --steps")
         log.info(
@@ -173,11 +181,3 @@ class Experiment:
             weight_decay=settings.weight_decay,
             clip_norm=settings.clip_norm,
         )
-
-
-def _count_parameters(config: BertConfig) -> int:
-    """Without a head's last layer. Tracing the model would be too slow for an absurd one."""
-    width, inner = config.hidden_size, config.intermediate_size
-    embeddings = (config.vocab_size + config.max_positions + config.type_vocab_size + 2) * width
-    layer = 4 * width * width + 2 * width * inner + 9 * width + inner
-    return embeddings + config.num_layers * layer + width * width + width

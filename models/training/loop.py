@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import signal
 import statistics
 import threading
@@ -41,21 +40,21 @@ class Loop:
         self._tokens_per_step = experiment.settings.batch_size * experiment.settings.seq_len
         self._step_times: list[float] = []
 
-        model, devices = experiment.model, experiment.devices
+        model, task, devices = experiment.model, experiment.task, experiment.devices
         self.state = experiment.starting_state()
         log.info("compiling")
         step = make_train_step(
-            model, experiment.optimizer, devices.mesh, experiment.settings.accumulation
+            model, experiment.optimizer, devices.mesh, experiment.settings.accumulation, task
         )
         self.step = step.lower(self.state, self.batch(experiment.first_step)).compile()
         self._memory_bytes = devices.check_step_fits(self.step)
         # Now, because Ctrl-C also kills a GPU's compiler, and the run would end unsaved.
-        held_out = devices.split(next(experiment.task.eval_batches()))
-        evaluation = make_eval_step(model, devices.mesh).lower(self.state.params, held_out)
+        held_out = devices.split(next(experiment.data.eval_batches()))
+        evaluation = make_eval_step(model, devices.mesh, task).lower(self.state.params, held_out)
         self._eval_step = evaluation.compile()
 
     def batch(self, step: int) -> Any:
-        return self._experiment.devices.split(self._experiment.task.batch(step))
+        return self._experiment.devices.split(self._experiment.data.batch(step))
 
     def run(self, folder: RunFolder) -> dict[str, Any]:
         """Train to the last step, export the model, and return the summary."""
@@ -69,7 +68,7 @@ class Loop:
                 "check the model that the run started from, or lower --learning-rate"
             )
         if self._writes:
-            trained = Pretrained(run.model, params, run.tokenizer, run.task.labels)
+            trained = Pretrained(run.model, params, run.tokenizer, run.labels)
             folder.finish(lambda path: save_pretrained(path, trained), summary)
         return summary
 
@@ -133,16 +132,12 @@ class Loop:
             yield report
 
     def _evaluate(self, state: TrainState) -> dict[str, Any]:
-        task, devices = self._experiment.task, self._experiment.devices
-        parts = [
-            jax.device_get(self._eval_step(state.params, devices.split(batch)))
-            for batch in task.eval_batches()
+        run = self._experiment
+        tallies = [
+            jax.device_get(self._eval_step(state.params, run.devices.split(batch)))
+            for batch in run.data.eval_batches()
         ]
-        loss, correct, count = (
-            sum(part[name].item() for part in parts) for name in ("loss_sum", "correct", "count")
-        )
-        scores = {"eval_loss": loss / count if math.isfinite(loss) else None}
-        return scores | ({"accuracy": correct / count} if task.labels else {})
+        return run.task.scores(tallies, run.labels)
 
     def _save(self, folder: RunFolder, step: int) -> None:
         run = self._experiment
@@ -167,13 +162,13 @@ class Loop:
         step_ms = statistics.median(times) if times else None
         return {
             "format_version": 1,
-            "task": run.settings.task,
+            "task": run.task.name,
             "precision": str(run.policy),
             "backend": describe_backend(run.policy),
             "steps": run.optimizer.total_steps,
             "skipped": int(self.state.loss_scale.skipped),
             **scores,
-            **run.task.facts,
+            **run.data.facts,
             "step_ms": step_ms,
             "tokens_per_s": 1000 * self._tokens_per_step / step_ms if step_ms else None,
             "memory_bytes": self._memory_bytes,

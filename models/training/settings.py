@@ -14,11 +14,12 @@ from typing import Any
 from ..data.quoting import QUOTINGS
 from ..data.table import ReadOptions
 from ..data.textfile import TextFile
+from ..encoders import FAMILIES
 from ..errors import InputError, nearest_hint
+from ..tasks import TASKS
 
 _SHIPPED_CONFIGS = Path(__file__).parents[2] / "configs"
-_TASKS = ("mlm", "classify")
-_CHOICES = {"task": _TASKS, "quoting": QUOTINGS}
+_CHOICES = {"task": tuple(TASKS), "family": tuple(FAMILIES), "quoting": QUOTINGS}
 _PATHS = ("text", "data", "eval_data", "cache_dir", "init_from")
 _LISTS = {"text": "FILE", "columns": "NAME,NAME", "ignore_label": "LABEL"}  # and their metavars
 _LARGEST = 1e38  # what fp32 holds
@@ -39,8 +40,10 @@ class ModelSettings:
     num_heads: int = _setting(2, low=1, high=1024)
     intermediate_size: int = _setting(512, low=1, high=2**17)
     max_positions: int = _setting(512, low=8, high=2**17)
-    hidden_dropout: float = _setting(0.1, high=0.99)
-    attention_dropout: float = _setting(0.1, high=0.99)
+    # None leaves each of these to the model of `init_from`, or to the family's default.
+    hidden_dropout: float | None = _setting(None, high=0.99)
+    attention_dropout: float | None = _setting(None, high=0.99)
+    family: str | None = _setting(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Settings:
     """Each field but `model` is both a key of a config file and a flag."""
 
     precision: str | None = _setting(None, "a mode such as true_fp16, or a policy")
-    task: str = _setting("mlm", "mlm or classify")
+    task: str = _setting("mlm", ", ".join(TASKS))
     init_from: str | None = _setting(None, "a Hugging Face name or a folder to start from")
 
     text: tuple[str, ...] = _setting((), "files or folders for mlm (default: Python's own docs)")
@@ -256,12 +259,15 @@ def _check_together(settings: Settings) -> None:
             f"--weight-decay {settings.weight_decay:g} times --learning-rate "
             f"{settings.learning_rate:g} is above 1, so a step would shrink the weights past zero"
         )
-    if settings.task == "classify":
+    if not TASKS[settings.task].reads_text:
         if settings.text:
-            raise InputError("--task classify reads --data FILE, and no --text")
+            raise InputError(f"--task {settings.task} reads --data FILE, and no --text")
         if not settings.data:
-            raise InputError("--task classify needs --data FILE, a table of texts and labels")
+            raise InputError(f"--task {settings.task} needs --data FILE, with texts and labels")
         return
     for key in ("data", "eval_data", "pair_column", "ignore_label"):
         if getattr(settings, key):
-            raise InputError(f"{flag_name(key)} needs --task classify; mlm reads --text")
+            raise InputError(
+                f"{flag_name(key)} needs --task classify or another with labels; "
+                f"{settings.task} reads --text"
+            )

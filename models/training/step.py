@@ -12,17 +12,21 @@ import optax
 from flax import struct
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
+from jax.typing import ArrayLike
 
-from fp16gemm import LossScale
+from fp16gemm.loss_scale import LossScale, guarded_update
 
-from ..encoders.bert import Batch, BertForClassification, BertForMaskedLM
+from ..encoders.inputs import Batch
+from ..encoders.modules import Model
+from ..encoders.tensor_names import Params
+from ..tasks import TASKS
+from ..tasks.task import Task
 
-Model: TypeAlias = BertForMaskedLM | BertForClassification
 Metrics: TypeAlias = dict[str, jax.Array]
 DATA_AXIS = "data"
 
 
-def global_norm(tree: Any) -> jax.Array:
+def global_norm(tree: optax.Updates) -> jax.Array:
     """optax's norm, in one pass for each shape. A pass for each tensor costs 2% of a GPU's step."""
     squares: dict[tuple[int, ...], Any] = {}
     for leaf in jax.tree.leaves(tree):
@@ -40,13 +44,13 @@ class OptimizerConfig:
     weight_decay: float = 0.01
     clip_norm: float = 1.0
 
-    def schedule(self, updates: Any) -> jax.Array:
+    def schedule(self, updates: ArrayLike) -> jax.Array:
         rising = (updates + 1) / max(self.warmup_steps, 1)
         falling = (self.total_steps - updates) / max(self.total_steps - self.warmup_steps, 1)
         return self.learning_rate * jnp.clip(jnp.minimum(rising, falling), 0, 1)
 
     def build(self) -> optax.GradientTransformation:
-        def is_matrix(params: Any) -> Any:
+        def is_matrix(params: Params) -> Any:
             return jax.tree.map(lambda p: p.ndim > 1, params)
 
         def clip(grads: Any, _: Any) -> Any:
@@ -58,14 +62,14 @@ class OptimizerConfig:
 
 class TrainState(struct.PyTreeNode):
     step: jax.Array  # Skipped steps count too.
-    params: Any
-    opt_state: Any
+    params: Params
+    opt_state: optax.OptState
     loss_scale: LossScale
     key: jax.Array  # Raw key data. A step's dropout depends on it and on `step` alone.
 
 
 def init_state(
-    model: Model, optimizer: OptimizerConfig, seed: int, params: Any = None
+    model: Model, optimizer: OptimizerConfig, seed: int, params: Params | None = None
 ) -> TrainState:
     """A fresh state, with random weights unless `params` are given."""
     init_key, dropout_key = jax.random.split(jax.random.key(seed))
@@ -83,28 +87,8 @@ def init_state(
     )
 
 
-def _pick(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
-
-
-@jax.custom_jvp
-def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return jax.nn.logsumexp(logits, axis=-1) - _pick(logits, labels)
-
-
-@_cross_entropy.defjvp
-def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # Autodiff would scatter into an fp32 copy of the logits. This fuses into one pass.
-    logits, labels = primals
-    log_total = jax.nn.logsumexp(logits, axis=-1)
-    truth = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
-    slope = jnp.exp(logits - log_total[..., None]) - truth
-    return log_total - _pick(logits, labels), (slope * tangents[0]).sum(axis=-1)
-
-
-def summed_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """Cross-entropy, summed over the labels that are not -1."""
-    return jnp.where(labels >= 0, _cross_entropy(logits, labels), 0).sum()
+def _task_for(model: Model, task: Task | None) -> Task:
+    return task or next(task for task in TASKS.values() if task.head is model.head)
 
 
 def _data_parallel(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
@@ -125,27 +109,28 @@ def _total(tree: Any, axis: str | None) -> Any:
 
 
 def make_train_step(
-    model: Model, optimizer: OptimizerConfig, mesh: Mesh | None = None, accumulation: int = 1
-) -> Any:
+    model: Model,
+    optimizer: OptimizerConfig,
+    mesh: Mesh | None = None,
+    accumulation: int = 1,
+    task: Task | None = None,
+) -> jax.stages.Wrapped:
     """A jitted `(state, batch) -> (state, metrics)` that donates the state.
 
     The loss is the mean over all labels of the batch, however it is split among devices and
     `accumulation` passes. Every device sees the same summed gradients, so all skip together.
+    Without a `task`, it is the first in `TASKS` that has the model's head.
     """
-    transformation = optimizer.build()
-    options: Any = {"padded": True} if isinstance(model, BertForMaskedLM) else {}
+    transformation, task = optimizer.build(), _task_for(model, task)
 
     def step(state: TrainState, batch: Batch, axis: str | None) -> tuple[TrainState, Metrics]:
-        count = jnp.maximum(_total((batch["labels"] >= 0).sum(), axis), 1)
+        count = jnp.maximum(_total(task.count(batch["labels"]), axis), 1)
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
         if axis is not None:
             key = jax.random.fold_in(key, lax.axis_index(axis))
 
-        def scaled_loss(params: Any, part: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-            logits: Any = model.apply(
-                {"params": params}, part, train=True, rngs={"dropout": key}, **options
-            )
-            loss = summed_loss(logits, part["labels"]) / count
+        def scaled_loss(params: Params, part: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            loss = task.loss(task.logits(model, params, part, key), part["labels"]) / count
             return state.loss_scale.scale_loss(loss), loss.astype(jnp.float32)
 
         gradients = jax.grad(scaled_loss, has_aux=True)
@@ -160,35 +145,40 @@ def make_train_step(
             )
         grads, loss = _total(result, axis)
 
-        # `LossScale.apply_gradients`, but with the one norm that clipping takes too.
-        grads = state.loss_scale.unscale(grads)
-        finite = jnp.isfinite(norm := global_norm(grads))
-        updates, opt_state = transformation.update(grads, state.opt_state, state.params)
-        updated = optax.apply_updates(state.params, updates), opt_state
-        params, opt_state = optax.tree.where(finite, updated, (state.params, state.opt_state))
-        loss_scale = state.loss_scale.adjust(finite)
+        update = guarded_update(
+            state.loss_scale,
+            transformation,
+            grads,
+            state.opt_state,
+            state.params,
+            norm_fn=global_norm,  # which clipping takes too, so that one pass serves both
+        )
         metrics = {
             "loss": loss,
             "loss_scale": state.loss_scale.scale,
-            "skipped": ~finite,
-            "grad_norm": norm,
+            "skipped": update.skipped,
+            "grad_norm": update.grad_norm,
         }
-        return TrainState(state.step + 1, params, opt_state, loss_scale, state.key), metrics
+        params = optax.apply_updates(state.params, update.updates)
+        stepped = TrainState(state.step + 1, params, update.opt_state, update.loss_scale, state.key)
+        return stepped, metrics
 
     return jax.jit(_data_parallel(step, mesh), donate_argnums=0)
 
 
-def make_eval_step(model: Model, mesh: Mesh | None = None) -> Any:
-    """A jitted `(params, batch) -> {loss_sum, correct, count}`, without dropout."""
+def make_eval_step(
+    model: Model, mesh: Mesh | None = None, task: Task | None = None
+) -> jax.stages.Wrapped:
+    """A jitted `(params, batch) -> task.tally(...)` of the whole batch, without dropout."""
+    task = _task_for(model, task)
 
-    def step(params: Any, batch: Batch, axis: str | None) -> Metrics:
-        logits: Any = model.apply({"params": params}, batch)
-        labels = batch["labels"]
-        metrics = {
-            "loss_sum": summed_loss(logits, labels),
-            "correct": (logits.argmax(axis=-1) == labels).sum(),
-            "count": (labels >= 0).sum(),
+    def step(params: Params, batch: Batch, axis: str | None) -> Metrics:
+        tally = task.tally(task.logits(model, params, batch, None), batch["labels"])
+        if axis is None:
+            return tally
+        return {
+            name: lax.all_gather(x, axis, tiled=True) if x.ndim else lax.psum(x, axis)
+            for name, x in tally.items()
         }
-        return _total(metrics, axis)
 
     return jax.jit(_data_parallel(step, mesh))

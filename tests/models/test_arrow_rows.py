@@ -4,9 +4,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from fp16gemm.models.data.corpus import Corpus
-from fp16gemm.models.data.labelled import LabelledTexts
 from fp16gemm.models.data.table import Table
 from fp16gemm.models.errors import InputError
+from fp16gemm.models.tasks import TASKS
+from fp16gemm.models.tasks.task import DataOptions
 
 CLASSES = {"names": ["world", "sports", "business"], "_type": "ClassLabel"}
 
@@ -42,8 +43,8 @@ def test_each_format_gives_every_row_in_order(tmp_path, name, kind):
 
 def test_stored_classes_keep_their_numbers_and_hidden_labels_are_counted(tmp_path, caplog):
     path = write(tmp_path / "a.parquet", {"text": ["a", "b", "c", None], "label": [2, 0, -1, 0]})
-    texts = LabelledTexts([Table(path)], ["text"], "label")
-    assert (texts.names, texts.labels.tolist()) == (("world", "sports", "business"), [2, 0])
+    texts = TASKS["classify"].read(DataOptions(data=str(path)))
+    assert (texts.labels, texts.targets().tolist()) == (("world", "sports", "business"), [2, 0])
     assert "left out 2 row(s) with an empty value (the first: row 3, 'label')" in caplog.text
 
 

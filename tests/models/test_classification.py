@@ -1,11 +1,10 @@
 import pytest
-from fp16gemm.models.data.labelled import LabelledTexts
 from fp16gemm.models.data.token_cache import tokenize
 from fp16gemm.models.data.tokenizer import Tokenizer
 from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
 from fp16gemm.models.errors import InputError
-from fp16gemm.models.tasks.classification import Classification
-from fp16gemm.models.training.settings import Settings
+from fp16gemm.models.tasks import TASKS
+from fp16gemm.models.tasks.task import DataOptions
 
 TOKENIZER = Tokenizer.from_vocabulary([*SPECIAL_TOKENS, "a", "b"])
 PAD, _, CLS, SEP, _, A, B = range(7)
@@ -16,14 +15,14 @@ def make_task(tmp_path, train, test, **options):
     files = {"data": tmp_path / "train.csv", "eval_data": tmp_path / "test.csv"}
     for path, rows in zip(files.values(), (train, test), strict=True):
         path.write_text(header + rows, "utf-8")
-    settings = Settings(**{k: str(v) for k, v in files.items()}, seq_len=8, batch_size=4, **options)
-    texts = LabelledTexts(settings)
-    return Classification(texts, tokenize(texts, TOKENIZER, tmp_path), TOKENIZER, settings)
+    paths = {key: str(path) for key, path in files.items()}
+    source = TASKS["classify"].read(DataOptions(**paths, seq_len=8, batch_size=4, **options))
+    return source.labels, source.dataset(tokenize(source, TOKENIZER, tmp_path), TOKENIZER)
 
 
 def test_pairs_are_laid_out_and_cut_longest_first(tmp_path, caplog):
     test = "a,b b,x\na a a a a a,b,y\na a a a,b b b b b,y\n"
-    task = make_task(tmp_path, "a,b,x\nb,a,y\nb,a,y\n", test, pair_column="second")
+    _, task = make_task(tmp_path, "a,b,x\nb,a,y\nb,a,y\n", test, pair_column="second")
     (batch,) = task.eval_batches()
     assert batch["token_ids"][:3].tolist() == [
         [CLS, A, SEP, B, B, SEP, PAD, PAD],
@@ -32,14 +31,14 @@ def test_pairs_are_laid_out_and_cut_longest_first(tmp_path, caplog):
     ]
     assert batch["token_types"][0].tolist() == [0, 0, 0, 1, 1, 1, 0, 0]
     assert batch["segment_ids"][0].tolist() == [1, 1, 1, 1, 1, 1, 0, 0]
-    assert batch["labels"].tolist() == [0, 1, 1, -1]
+    assert batch["labels"][:, 0].tolist() == [0, 1, 1, -1]
     assert task.facts == {"majority_accuracy": 2 / 3, "truncated": 2}
     assert "truncated 2 of 6 examples to --seq-len 8; the longest has 12 tokens" in caplog.text
 
 
 def test_numeric_labels_sort_as_numbers_whatever_their_spelling(tmp_path):
-    task = make_task(tmp_path, "a,10\nb,2.0\nb, 2\na,-1\n", "a,10.0\n")
-    assert task.labels == ("-1", "2", "10")
+    labels, task = make_task(tmp_path, "a,10\nb,2.0\nb, 2\na,-1\n", "a,10.0\n")
+    assert labels == ("-1", "2", "10")
     assert next(task.eval_batches())["labels"][0] == 2
 
 

@@ -1,13 +1,13 @@
 import pytest
-from fp16gemm.models.data.labelled import LabelledTexts
-from fp16gemm.models.data.table import Table
 from fp16gemm.models.errors import InputError
+from fp16gemm.models.tasks import TASKS
+from fp16gemm.models.tasks.task import DataOptions
 
 
 def read(tmp_path, labels, ignore=()):
     rows = "".join(f'text {i},"{label}"\n' for i, label in enumerate(labels))
     (tmp_path / "a.csv").write_text("text,label\n" + rows, "utf-8")
-    return LabelledTexts([Table(tmp_path / "a.csv")], ["text"], "label", ignore)
+    return TASKS["classify"].read(DataOptions(data=str(tmp_path / "a.csv"), ignore_label=ignore))
 
 
 @pytest.mark.parametrize(
@@ -19,11 +19,11 @@ def read(tmp_path, labels, ignore=()):
 )
 def test_a_label_that_may_mean_none_is_named_and_can_be_left_out(tmp_path, caplog, classes, slip):
     labels = [*classes * 2, slip, slip, slip]
-    assert len(read(tmp_path, labels).names) == 3
+    assert len(read(tmp_path, labels).labels) == 3
     assert f"the label {slip!r} of 3 row(s)" in caplog.text and "--ignore-label" in caplog.text
 
     texts = read(tmp_path, labels, ignore=[slip])
-    assert (texts.names, texts.labels.tolist()) == (tuple(classes), [0, 1, 0, 1])
+    assert (texts.labels, texts.targets().tolist()) == (tuple(classes), [0, 1, 0, 1])
     assert [piece.text for piece in texts.pieces()] == [f"text {i}" for i in range(4)]
     assert f"3 labelled {slip!r}" in caplog.text
 
@@ -32,18 +32,18 @@ def test_a_label_that_may_mean_none_is_named_and_can_be_left_out(tmp_path, caplo
     "classes", [["Mild", "None", "Severe"], ["-1", "1"], ["+", "-"], ["-2", "-1", "0", "1", "2"]]
 )
 def test_real_classes_get_no_warning(tmp_path, caplog, classes):
-    assert read(tmp_path, classes * 2).names == tuple(classes)
+    assert read(tmp_path, classes * 2).labels == tuple(classes)
     assert not caplog.text
 
 
 def test_spellings_of_one_number_are_one_class(tmp_path):
     texts = read(tmp_path, ["1", "1.000", "01", "+1", "1,0", "1.0e+00", "0", "-0.0", "007", "007"])
-    assert texts.names == ("0", "1", "007")
-    assert texts.labels.tolist() == [1] * 6 + [0, 0, 2, 2]
+    assert texts.labels == ("0", "1", "007")
+    assert texts.targets().tolist() == [1] * 6 + [0, 0, 2, 2]
 
 
 def test_merged_fractions_are_announced(tmp_path, caplog):
-    assert read(tmp_path, ["1.1", "1.10", "2", "2"]).names == ("1.1", "2")
+    assert read(tmp_path, ["1.1", "1.10", "2", "2"]).labels == ("1.1", "2")
     assert "'1.1' and '1.10' are read as one" in caplog.text
 
 

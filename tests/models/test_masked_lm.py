@@ -7,9 +7,8 @@ from fp16gemm.models.data.token_cache import TokenStream
 from fp16gemm.models.data.tokenizer import Tokenizer
 from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
 from fp16gemm.models.errors import InputError
-from fp16gemm.models.tasks.masked_lm import MaskedLM
-from fp16gemm.models.tasks.task import draw
-from fp16gemm.models.training.settings import Settings
+from fp16gemm.models.tasks.masked_lm import MaskedWindows
+from fp16gemm.models.tasks.task import DataOptions, draw
 
 PAD, _, CLS, SEP, MASK = range(5)
 SIZE = 5000
@@ -20,7 +19,7 @@ def make_task(documents, **settings):
     tokens = np.array([token for document in documents for token in (*document, SEP, CLS)])
     counts = np.bincount([token for document in documents for token in document], minlength=SIZE)
     stream = TokenStream(tokens, np.flatnonzero(tokens == SEP), counts, "")
-    return MaskedLM(stream, TOKENIZER, Settings(**settings))
+    return MaskedWindows(stream, TOKENIZER, DataOptions(**settings))
 
 
 def unmasked(batch):

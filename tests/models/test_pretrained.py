@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from fp16gemm.models.commands import fill_mask
 from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
-from fp16gemm.models.encoders.bert import Bert
-from fp16gemm.models.encoders.tensor_names import current_name
+from fp16gemm.models.encoders.bert import TENSORS, Bert
 from fp16gemm.models.errors import InputError
 from fp16gemm.models.pretrained import load_pretrained, save_pretrained
 from safetensors.numpy import load_file, save_file
@@ -125,8 +124,8 @@ def test_old_names_no_prefix_and_bfloat16(tmp_path):
     loaded = load_pretrained(write_model(tmp_path, tensors))
     assert isinstance(loaded.model, Bert)
     np.testing.assert_equal(loaded.params["embeddings"]["norm"], {"scale": 2, "bias": 3})
-    assert current_name("adapter.gamma") == "adapter.gamma"
-    assert current_name("gamma_proj.LayerNorm.beta") == "gamma_proj.LayerNorm.bias"
+    assert TENSORS.current("adapter.gamma") == "adapter.gamma"
+    assert TENSORS.current("gamma_proj.LayerNorm.beta") == "gamma_proj.LayerNorm.bias"
 
 
 def test_a_new_head_and_an_unused_one_are_reported(tmp_path, caplog):
@@ -147,7 +146,7 @@ def test_a_classifier_is_kept_for_its_own_labels_only(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"model_type": "roberta"}, "is a roberta model"),
+        ({"model_type": "deberta-v2"}, "is a deberta-v2 model"),
         ({"hidden_act": "relu"}, "hidden_act='relu'"),
         ({"num_hidden_layers": 2}, r"lacks 16 tensor\(s\) \(bert.encoder.layer.1"),
         ({"intermediate_size": 32}, r"intermediate.dense.\w+ has shape"),

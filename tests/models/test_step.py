@@ -1,9 +1,12 @@
+import dataclasses
+
 import jax
 import numpy as np
 import optax
 import pytest
 from fp16gemm.models.encoders.bert import BertConfig, BertForMaskedLM
-from fp16gemm.models.training.step import OptimizerConfig, init_state, make_train_step, summed_loss
+from fp16gemm.models.tasks.scoring import summed_cross_entropy
+from fp16gemm.models.training.step import OptimizerConfig, init_state, make_train_step
 
 from fp16gemm import Policy
 from tests.oracle import assert_close, normal
@@ -38,7 +41,7 @@ def test_loss_is_optaxs():
             logits[labels >= 0], labels[labels >= 0]
         ).sum()
 
-    ours = jax.jit(jax.value_and_grad(summed_loss))(logits, labels)
+    ours = jax.jit(jax.value_and_grad(summed_cross_entropy))(logits, labels)
     assert_close(ours, jax.jit(jax.value_and_grad(expected))(logits), 1e-6)
 
 
@@ -46,10 +49,13 @@ def test_loss_is_optaxs():
 def test_optimizer_is_optaxs_clipped_adamw(size):
     shapes = [(3, 4), (4,), (3, 4), (4, 3), (4,)]
     params, grads = ([normal(i + j, *shape) for i, shape in enumerate(shapes)] for j in (0, 9))
-    adamw = optax.adamw(OPTIMIZER.schedule, eps=1e-6, weight_decay=0.0, mask=[True] * 5)
+    # A decay this strong shows in every update: matrices have it, and vectors do not.
+    config = dataclasses.replace(OPTIMIZER, weight_decay=0.5)
+    mask = [True, False, True, True, False]
+    adamw = optax.adamw(config.schedule, eps=1e-6, weight_decay=0.5, mask=mask)
     ours, theirs = (
         optimizer.update(optax.tree.scale(size, grads), optimizer.init(params), params)
-        for optimizer in (OPTIMIZER.build(), optax.chain(optax.clip_by_global_norm(1.0), adamw))
+        for optimizer in (config.build(), optax.chain(optax.clip_by_global_norm(1.0), adamw))
     )
     # Checkpoints name the state's arrays by their paths.
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)

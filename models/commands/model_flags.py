@@ -1,0 +1,64 @@
+"""What `predict` and `evaluate` share: the flags that name a model and a file."""
+
+import argparse
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from ..data.token_cache import cache_root
+from ..inference import Predictor
+from ..pretrained import from_saved
+from ..saved_model import SavedModel
+from ..tasks.task import DataOptions
+from ..training.devices import cache_compilations
+from ..training.experiment import choose_precision, describe_backend, dtypes_for
+from ..training.settings import Settings, add_flags, apply_values, given_flags
+
+log = logging.getLogger(__name__)
+
+_SETTINGS = (
+    "precision",
+    "text_column",
+    "pair_column",
+    "columns",
+    "quoting",
+    "encoding",
+    "cache_dir",
+)
+
+
+def add_model_flags(parser: argparse.ArgumentParser, *more_settings: str) -> None:
+    parser.add_argument(
+        "--model",
+        dest="source",
+        required=True,
+        metavar="NAME",
+        help="a Hugging Face name or name@revision, a folder, or a run's folder",
+    )
+    parser.add_argument(
+        "--data", required=True, metavar="FILE", help="a file or a folder of shards, as for train"
+    )
+    parser.add_argument(
+        "--seq-len",
+        dest="max_length",
+        type=int,
+        metavar="N",
+        help="cut texts to this many tokens (default: the most that the model takes)",
+    )
+    add_flags(parser, only=(*_SETTINGS, *more_settings))
+
+
+def data_options(arguments: argparse.Namespace) -> DataOptions:
+    return DataOptions.of(apply_values(Settings(), given_flags(arguments), None))
+
+
+@contextlib.contextmanager
+def loaded_predictor(arguments: argparse.Namespace) -> Iterator[Predictor]:
+    """The model that the flags name, in a context that has the dtypes of its precision."""
+    settings = apply_values(Settings(), given_flags(arguments), None)
+    policy = choose_precision(settings.precision).policy
+    cache_compilations(cache_root(settings.cache_dir))
+    with dtypes_for(policy):
+        log.info("precision: %s, back end: %s", policy, describe_backend(policy))
+        pretrained = from_saved(SavedModel(arguments.source), policy)
+        yield Predictor(*pretrained, arguments.max_length)

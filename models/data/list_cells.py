@@ -1,0 +1,36 @@
+"""Lists in a table's cells, which a CSV file can hold only as text."""
+
+import ast
+import json
+import unicodedata
+
+from ..errors import InputError
+from .table import Value
+
+
+def list_in_cell(cell: Value, where: str) -> tuple[str, ...] | None:
+    """The items of a list, also of one in JSON's or Python's notation. None for other text."""
+    if isinstance(cell, tuple):
+        return cell
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return None
+    try:
+        items = json.loads(cell)
+    except (ValueError, RecursionError):
+        items = _python_list(cell)
+    if items is None or not all(isinstance(item, str | int | float) for item in items):
+        raise InputError(f'{where}: {cell[:60]!r} is not a list like ["a", "b"]')
+    return tuple(unicodedata.normalize("NFC", str(item)).strip() for item in items)
+
+
+def _python_list(text: str) -> list[object] | None:
+    """pandas writes `['a', 'b']`. NumPy's `['a' 'b']` would be read as the one item "ab"."""
+    try:
+        items = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+    return (
+        items
+        if isinstance(items, list) and repr(items).replace(" ", "") == text.replace(" ", "")
+        else None
+    )

@@ -1,0 +1,90 @@
+"""DistilBERT: BERT's layers without token types, under other names and with other heads."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
+
+import jax
+from flax import linen as nn
+
+from . import bert
+from .config import EncoderConfig
+from .family import Family
+from .modules import Head, MaskedLM, SequenceClassifier, TokenClassifier
+from .tensor_names import TensorNames
+
+
+@dataclasses.dataclass(frozen=True)
+class DistilBertConfig(EncoderConfig):
+    num_layers: int = 6
+    type_vocab_size: int = 0
+    classifier_dropout: float | None = 0.2
+
+    model_type = "distilbert"
+    # sinusoidal_pos_embds only says how the position table began. The checkpoint holds the table.
+    names: ClassVar[Mapping[str, str]] = {
+        "vocab_size": "vocab_size",
+        "hidden_size": "dim",
+        "num_layers": "n_layers",
+        "num_heads": "n_heads",
+        "intermediate_size": "hidden_dim",
+        "max_positions": "max_position_embeddings",
+        "hidden_dropout": "dropout",
+        "attention_dropout": "attention_dropout",
+        "classifier_dropout": "seq_classif_dropout",
+        "initializer_range": "initializer_range",
+    }
+    fixed: ClassVar[Mapping[str, object]] = {"activation": "gelu"}
+
+
+class DistilBert(bert.Bert):
+    key = "encoder"
+
+
+class DistilBertForMaskedLM(MaskedLM):
+    encoder_class = DistilBert
+
+
+class DistilBertForClassification(SequenceClassifier):
+    encoder_class = DistilBert
+
+    def features(self, x: jax.Array, train: bool) -> jax.Array:
+        return self.dropped(nn.relu(self.dense("pooler", self.config.hidden_size)(x)), train)
+
+
+class DistilBertForTagging(TokenClassifier):
+    encoder_class = DistilBert
+
+    def features(self, x: jax.Array, train: bool) -> jax.Array:
+        return self.dropped(x, train, self.config.hidden_dropout)
+
+
+DISTILBERT = Family(
+    architecture="DistilBert",
+    config=DistilBertConfig,
+    models=(DistilBert, DistilBertForMaskedLM, DistilBertForClassification, DistilBertForTagging),
+    tensors=TensorNames(
+        prefix="distilbert",
+        encoder=bert.TENSORS.encoder,
+        layers="transformer.layer",
+        layer={
+            "qkv": ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+            "attention_output": ("attention.out_lin",),
+            "attention_norm": ("sa_layer_norm",),
+            "intermediate": ("ffn.lin1",),
+            "output": ("ffn.lin2",),
+            "output_norm": ("output_layer_norm",),
+        },
+        heads={
+            Head.MASKED_LM: {
+                "transform": "vocab_transform",
+                "transform_norm": "vocab_layer_norm",
+                "decoder_bias": "vocab_projector.bias",
+            },
+            Head.SEQUENCE: {"pooler": "pre_classifier", "classifier": "classifier"},
+            Head.TOKEN: {"classifier": "classifier"},
+        },
+        decoder="vocab_projector",
+    ),
+    tokenizer_class="BertTokenizer",
+)

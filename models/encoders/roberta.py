@@ -1,0 +1,119 @@
+"""RoBERTa and XLM-RoBERTa: BERT's layers, with positions that count on from the padding token."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from ..data.vocabulary import SPECIAL_TOKENS
+from . import bert, inputs
+from .config import EncoderConfig
+from .family import Family
+from .inputs import Batch
+from .modules import Head, MaskedLM, SequenceClassifier, TokenClassifier
+
+
+@dataclasses.dataclass(frozen=True)
+class RobertaConfig(EncoderConfig):
+    """The position table has `pad_token_id + 1` rows before the `max_positions` that are used."""
+
+    vocab_size: int = 50265
+    pad_token_id: int = 1
+
+    model_type = "roberta"
+    names: ClassVar[Mapping[str, str]] = {**bert.BertConfig.names, "pad_token_id": "pad_token_id"}
+    fixed: ClassVar[Mapping[str, object]] = bert.BertConfig.fixed
+
+    @property
+    def first_position(self) -> int:
+        return self.pad_token_id + 1
+
+    @classmethod
+    def from_scratch(cls, **shape: Any) -> Self:
+        return cls(**shape, pad_token_id=SPECIAL_TOKENS.index("[PAD]"))
+
+    @classmethod
+    def from_transformers(cls, fields: Mapping[str, Any]) -> Self:
+        config = super().from_transformers(fields)
+        usable = config.max_positions - config.first_position
+        return dataclasses.replace(config, max_positions=usable)
+
+    def to_transformers(self) -> dict[str, Any]:
+        rows = self.first_position + self.max_positions
+        return super().to_transformers() | {"max_position_embeddings": rows}
+
+
+@dataclasses.dataclass(frozen=True)
+class XLMRobertaConfig(RobertaConfig):
+    vocab_size: int = 30522
+
+    model_type = "xlm-roberta"
+
+
+class RobertaEmbeddings(bert.Embeddings):
+    config: RobertaConfig
+
+    def positions(self, batch: Batch) -> jax.Array:
+        config = self.config
+        table = self.table("position", config.first_position + config.max_positions)
+        if "positions" in batch:
+            return inputs.look_up(table, batch["positions"] + config.first_position)
+        is_token = (batch["token_ids"] != config.pad_token_id).astype(jnp.int32)
+        return inputs.look_up(table, is_token * jnp.cumsum(is_token, axis=1) + config.pad_token_id)
+
+
+class Roberta(bert.Bert):
+    key = "encoder"
+    embeddings_class = RobertaEmbeddings
+
+
+class RobertaForMaskedLM(MaskedLM):
+    encoder_class = Roberta
+
+    def transform(self, x: jax.Array) -> jax.Array:
+        x = self.dense("transform", self.config.hidden_size)(x)
+        return self.norm("transform_norm", self.activate(x, "gelu"))  # whatever the layers use
+
+
+class RobertaForClassification(SequenceClassifier):
+    encoder_class = Roberta
+
+    def features(self, x: jax.Array, train: bool) -> jax.Array:
+        x = self.dense("pooler", self.config.hidden_size)(self.dropped(x, train))
+        return self.dropped(jnp.tanh(x), train)
+
+
+class RobertaForTagging(TokenClassifier):
+    encoder_class = Roberta
+
+
+ROBERTA = Family(
+    architecture="Roberta",
+    config=RobertaConfig,
+    models=(Roberta, RobertaForMaskedLM, RobertaForClassification, RobertaForTagging),
+    tensors=dataclasses.replace(
+        bert.TENSORS,
+        prefix="roberta",
+        heads={
+            Head.MASKED_LM: {
+                "transform": "lm_head.dense",
+                "transform_norm": "lm_head.layer_norm",
+                "decoder_bias": "lm_head.bias",
+            },
+            Head.SEQUENCE: {"pooler": "classifier.dense", "classifier": "classifier.out_proj"},
+            Head.TOKEN: {"classifier": "classifier"},
+        },
+        decoder="lm_head.decoder",
+    ),
+    tokenizer_class="RobertaTokenizer",
+    token_fields={"bos_token_id": "cls_id", "eos_token_id": "sep_id"},
+)
+
+XLM_ROBERTA = dataclasses.replace(
+    ROBERTA,
+    architecture="XLMRoberta",
+    config=XLMRobertaConfig,
+    tokenizer_class="XLMRobertaTokenizer",
+)

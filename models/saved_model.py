@@ -1,0 +1,263 @@
+"""A model in Hugging Face's format, read without PyTorch and without pickle."""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax import traverse_util
+
+from .data import tokenizer_files
+from .data.head_labels import HeadLabels
+from .data.tokenizer import Tokenizer
+from .encoders import FAMILIES, Family
+from .encoders.modules import Head, Model
+from .encoders.tensor_names import Params, Tensors
+from .errors import InputError
+from .storage import read_json, warn_if_stale
+
+log = logging.getLogger(__name__)
+
+_PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
+_SENTENCE_FILES = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*Pooling/config.json",
+)
+_DOWNLOADS = (
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "adapter_config.json",
+    *tokenizer_files.FILES,
+    *_SENTENCE_FILES,
+)
+_WEIGHT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+_ONE_TOKEN = {"token_ids": np.zeros((1, 1), np.int32)}
+
+
+class SavedModel:
+    """A checkpoint's config, tokenizer and tensors, before they are fitted to a model.
+
+    Attributes:
+        head: the head that its tensors hold, of those that we have.
+        labels: that head's labels, in the order of its logits.
+        problem_type: what a sequence classifier's logits mean, if its config says.
+    """
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        """`source` is a folder, a run's folder, or a Hugging Face `name` or `name@revision`."""
+        self.name = os.fspath(source)
+        folder = Path(source).expanduser()
+        local = folder.exists() or self.name.startswith((".", "~")) or folder.is_absolute()
+        if not local:
+            folder = _download(self.name, ["config.json"])
+        elif (folder / "model" / "config.json").exists():  # a run's folder
+            folder /= "model"
+        if not (folder / "config.json").exists():
+            problem = "is not a model's folder: no config.json" if folder.exists() else "not found"
+            raise InputError(f"{self.name} {problem}")
+
+        if local:
+            warn_if_stale(folder)
+        fields = read_json(folder / "config.json")
+        self.family = self._family(fields)
+        try:
+            config = self.family.config.from_transformers(fields)
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from None
+        weights = fields.get("transformers_weights")
+        if not local:  # only now, when nothing in the config is refused
+            folder = _download(self.name, [*_DOWNLOADS, *filter(None, [weights])])
+        if (folder / "adapter_config.json").exists():
+            raise InputError(f"{self.name} has a PEFT adapter; merge it with merge_and_unload")
+        self.config = dataclasses.replace(config, sentence_files=_sentence_files(folder))
+        self.tokenizer = Tokenizer.load(
+            folder, self.family.tokenizer_class, fields.get("tokenizer_class")
+        )
+        if self.tokenizer.size > self.config.vocab_size:
+            raise InputError(
+                f"{self.name}: the tokenizer has {self.tokenizer.size} tokens, "
+                f"but the model only {self.config.vocab_size}"
+            )
+        self._tensors = self._read_tensors(folder, weights)
+        self._tied = fields.get("tie_word_embeddings", True)
+        self.head = self._head(fields)
+        self.labels = self._labels(fields)
+        self.problem_type = fields.get("problem_type") if self.head is Head.SEQUENCE else None
+        if self.problem_type not in (None, *_PROBLEM_TYPES):
+            raise InputError(
+                f"{self.name}: config.json has problem_type={self.problem_type!r}; "
+                f"it must be one of {', '.join(_PROBLEM_TYPES)}"
+            )
+
+    def head_rows(self, head: Head, labels: Sequence[str]) -> list[int] | None:
+        """Each label's row in the saved classifier, or None if that is for other labels."""
+        if head is not self.head or len(labels) != len(self.labels):
+            return None
+        if len(labels) == 1:  # one output, whatever its name
+            return [0]
+        rows = [row for row in map(HeadLabels(self.labels).find, labels) if row is not None]
+        return rows if len(set(rows)) == len(labels) else None
+
+    def params(self, model: Model, labels: Sequence[str] = (), seed: int = 0) -> Params:
+        """Parameters for `model`. What the checkpoint lacks of a head is drawn from `seed`."""
+        shapes = jax.eval_shape(model.init, jax.random.key(0), _ONE_TOKEN)["params"]
+        names = self.family.tensors
+        tensors, other_classifier = self._tensors_for(model.head, labels)
+        try:
+            found, missing, surplus = names.match(shapes, model.head, tensors)
+        except ValueError as error:
+            raise InputError(f"{self.name} does not fit its config.json: {error}") from None
+        in_encoder = [path for path in missing if names.in_encoder(path, model.head)]
+        if lost := [name for path in in_encoder for name in missing[path]]:
+            raise InputError(f"{self.name} lacks {_listed(lost)}")
+        if untrained := [name for absent in missing.values() for name in absent]:
+            log.warning("%s lacks %s; they start untrained", self.name, _listed(untrained))
+        if surplus := surplus + other_classifier:
+            log.warning("%s has %s that this model does not use", self.name, _listed(surplus))
+
+        random = np.random.default_rng(seed)
+        for path, wanted in traverse_util.flatten_dict(shapes).items():
+            if path in missing and path[-1] == "kernel":
+                drawn = random.normal(0, self.config.initializer_range, wanted.shape)
+                found[path] = drawn.astype(np.float32)
+            elif path in missing:
+                found[path] = np.full(wanted.shape, path[-1] == "scale", np.float32)
+        return traverse_util.unflatten_dict(found)
+
+    def _tensors_for(self, head: Head, labels: Sequence[str]) -> tuple[Tensors, list[str]]:
+        """The tensors that a model may use, and the names of a classifier for other labels."""
+        names, tensors = self.family.tensors, dict(self._tensors)
+        decoder = tensors.pop(f"{names.decoder}.weight", None)
+        tied = self._tied
+        if decoder is not None:
+            tied = np.array_equal(decoder, tensors.setdefault(names.words, decoder))
+        if head is Head.MASKED_LM and self.head is Head.MASKED_LM and not tied:
+            raise InputError(
+                f"{self.name}: a decoder that is not tied to the embeddings "
+                "(tie_word_embeddings) is unsupported"
+            )
+        # A checkpoint of an architecture that we lack, such as multiple choice, has one too.
+        last_layers = {names.heads[kind]["classifier"] for kind in (Head.SEQUENCE, Head.TOKEN)}
+        classifier = {
+            name: tensors.pop(name)
+            for name in list(tensors)
+            if name.rpartition(".")[0] in last_layers
+        }
+        if not labels or (rows := self.head_rows(head, labels)) is None:
+            return tensors, list(classifier)
+        return tensors | {name: value[rows] for name, value in classifier.items()}, []
+
+    def _family(self, fields: dict[str, Any]) -> Family:
+        architectures = _architectures(fields)
+        kind = fields.get("model_type")
+        if not kind:  # the oldest files
+            starts = {
+                name: (f"{family.architecture}For", f"{family.architecture}Model")
+                for name, family in FAMILIES.items()
+            }
+            named = ", ".join(architectures) or "BertModel"
+            kind = next((name for name in starts if named.startswith(starts[name])), named)
+        if str(kind) not in FAMILIES:
+            raise InputError(
+                f"{self.name} is a {kind} model; the families that load are {', '.join(FAMILIES)}"
+            )
+        return FAMILIES[kind]
+
+    def _head(self, fields: dict[str, Any]) -> Head:
+        heads = self.family.tensors.heads
+        for head in Head.SEQUENCE, Head.TOKEN:
+            named = any(name.endswith(head.value) for name in _architectures(fields))
+            if named and f"{heads[head]['classifier']}.weight" in self._tensors:
+                return head
+        has_transform = f"{heads[Head.MASKED_LM]['transform']}.weight" in self._tensors
+        # ModernBERT's other heads have that layer too.
+        others = ("ForQuestionAnswering", "ForMultipleChoice")
+        is_other = any(name.endswith(others) for name in _architectures(fields))
+        return Head.MASKED_LM if has_transform and not is_other else Head.NONE
+
+    def _labels(self, fields: dict[str, Any]) -> tuple[str, ...]:
+        if self.head not in (Head.SEQUENCE, Head.TOKEN):
+            return ()
+        count = len(self._tensors[f"{self.family.tensors.heads[self.head]['classifier']}.weight"])
+        numbers = [str(number) for number in range(count)]
+        names = fields.get("id2label") or {number: f"LABEL_{number}" for number in numbers}
+        if not isinstance(names, dict) or set(names) != set(numbers):
+            raise InputError(
+                f"{self.name}: id2label in config.json must name the classifier's {count} "
+                f'output(s), from "0" on; it is {json.dumps(names)[:80]}'
+            )
+        return tuple(str(names[number]) for number in numbers)
+
+    def _read_tensors(self, folder: Path, named_file: str | None) -> Tensors:
+        files, index = {named_file or "model.safetensors"}, folder / "model.safetensors.index.json"
+        if index.exists() and not named_file and not (folder / "model.safetensors").exists():
+            files = set(read_json(index).get("weight_map", {}).values())
+        tensors: Tensors = {}
+        for file in sorted(files):
+            if not (folder / file).exists():
+                raise InputError(
+                    f"{self.name} has no {file}; pickled weights such as pytorch_model.bin are "
+                    "never read, so convert them with transformers' save_pretrained"
+                )
+            try:
+                tensors |= safetensors.numpy.load_file(folder / file)
+            except safetensors.SafetensorError as error:
+                raise InputError(f"{folder / file} is damaged: {error}") from None
+            except (AttributeError, TypeError) as error:  # a dtype that NumPy lacks, such as fp8
+                raise InputError(f"{folder / file} holds quantized weights: {error}") from None
+        # Older checkpoints hold constants such as 0, 1, 2, ..., which are no weights.
+        constants = ("embeddings.position_ids", "embeddings.token_type_ids")
+        tensors = {
+            self.family.tensors.current(name): value
+            for name, value in tensors.items()
+            if not name.endswith(constants)
+        }
+        for name, value in tensors.items():
+            if name.endswith(".weight") and value.dtype not in _WEIGHT_DTYPES:
+                raise InputError(
+                    f"{self.name}: {name} is {value.dtype}; quantized weights are unsupported"
+                )
+        return tensors
+
+
+def _architectures(fields: dict[str, Any]) -> list[str]:
+    return list(map(str, fields.get("architectures") or ()))
+
+
+def _sentence_files(folder: Path) -> str:
+    """The texts of the files that say how sentence-transformers pools, by name, as JSON."""
+    paths = sorted(path for pattern in _SENTENCE_FILES for path in folder.glob(pattern))
+    return json.dumps(
+        {path.relative_to(folder).as_posix(): path.read_text("utf-8", "replace") for path in paths}
+    )
+
+
+def _download(source: str, files: list[str]) -> Path:
+    import huggingface_hub
+
+    name, _, revision = source.partition("@")
+    try:
+        if len(files) == 1:
+            path = huggingface_hub.hf_hub_download(name, files[0], revision=revision or None)
+            return Path(path).parent
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision or None, allow_patterns=files)
+        )
+    except Exception as error:  # the classes depend on the hub's version and its HTTP library
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(
+            f"{source} is no folder, and Hugging Face did not give it: {cause}"
+        ) from None
+
+
+def _listed(names: list[str]) -> str:
+    return f"{len(names)} tensor(s) ({', '.join(names[:8])}{', ...' if len(names) > 8 else ''})"

@@ -1,0 +1,113 @@
+"""One number for each text, or pair of texts, learned by the mean squared error."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..data.head_labels import HeadLabels
+from ..data.table import Value
+from ..errors import InputError
+from .labelled import ClassNumbers, LabelledFile, LabelledTask, Record
+from .task import Scores, shown
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+", re.ASCII)
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}", re.ASCII)
+_LARGEST = 1e15  # so that a batch's squared errors fit in fp32
+
+
+class Regression(LabelledTask):
+    name = "regress"
+    problem_type = "regression"
+    fixed_labels = ("LABEL_0",)  # transformers' name for the one output
+    no_label = np.nan
+    target_dtype = np.float32
+
+    def classes_in(self, label: Value) -> Iterable[str]:
+        _number(str(label))
+        return ()
+
+    def classes(
+        self, counts: Counter[str], first_seen: dict[str, str], file: LabelledFile
+    ) -> ClassNumbers:
+        return HeadLabels(self.fixed_labels)
+
+    def target(self, label: Value, classes: ClassNumbers) -> float:
+        return _number(str(label))
+
+    def baseline(self, train: np.ndarray, held_out: np.ndarray) -> dict[str, float]:
+        return {"mean_loss": float(np.square(held_out - train.mean(dtype=float)).mean())}
+
+    def describe_labels(self, names: Sequence[str]) -> str:
+        return "with a number for each"
+
+    def loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return jnp.square(jnp.where(jnp.isnan(labels), 0, logits[..., 0] - labels)).sum()
+
+    def count(self, labels: jax.Array) -> jax.Array:
+        return (~jnp.isnan(labels)).sum()
+
+    def guess(self, logits: jax.Array) -> jax.Array:
+        return logits[..., 0]
+
+    def metrics(self, guesses: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> Scores:
+        guesses, labels = guesses[~np.isnan(labels)], labels[~np.isnan(labels)]
+        return {
+            "pearson": _correlation(guesses, labels),
+            "spearman": _correlation(_ranks(guesses), _ranks(labels)),
+        }
+
+    def describe(self, summary: Mapping[str, Any]) -> str:
+        correlations = [
+            f"{name.title()} {summary[name]:.3f}, "
+            for name in ("pearson", "spearman")
+            if summary[name] is not None
+        ]
+        return (
+            f"{''.join(correlations)}held-out squared error {shown(summary['eval_loss'])} "
+            f"(of the mean label: {summary['mean_loss']:.3f})"
+        )
+
+    def record_keys(self, names: Sequence[str]) -> Sequence[str]:
+        return ("values",) if len(names) > 1 else ("value",)
+
+    def records(self, logits: np.ndarray, names: Sequence[str]) -> list[Record]:
+        if len(names) > 1:  # a model from elsewhere that predicts several numbers
+            return [{"values": dict(zip(names, row, strict=True))} for row in logits.tolist()]
+        return [{"value": value} for value in logits[:, 0].tolist()]
+
+
+def _number(label: str) -> float:
+    text = label.replace("\u2212", "-")  # a typeset minus
+    if _MAYBE_THOUSANDS.fullmatch(text):
+        raise InputError(
+            f"the comma in the label {label!r} may mark decimals or thousands; use '.'"
+        )
+    if _DECIMAL_COMMA.fullmatch(text):
+        text = text.replace(",", ".")
+    if not _NUMBER.fullmatch(text):
+        raise InputError(
+            f"the label {label[:60]!r} is not a number, which a regression needs; "
+            "--ignore-label leaves such rows out"
+        )
+    if abs(value := float(text)) > _LARGEST:
+        raise InputError(f"the label {label[:60]} is past {_LARGEST:g}; scale the labels down")
+    return value
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float | None:
+    """Pearson's, which is undefined where either side is constant."""
+    if not (np.isfinite(first).all() and np.ptp(first) and np.ptp(second)):
+        return None
+    return float(np.corrcoef(first, second)[0, 1])
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[groups]
