@@ -61,6 +61,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:with_precision cannot tell")  # jnp's arguments are a and b.
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_each_gemm_gets_its_mode(name):
     f = with_precision(PRODUCTS[name], "true_fp16,weight_grad=fp32")

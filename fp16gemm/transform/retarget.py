@@ -18,6 +18,7 @@ from ..core.primitive import Slot, bind_dot, dot_p
 from ..precision import AUTO, PrecisionLike, check_precision, is_unset
 from . import tracing
 from .rewrite import Rewriter, Site, sites
+from .weights import top_of
 
 Rules: TypeAlias = dict[str, PrecisionLike]
 _EVERYTHING = "*"
@@ -78,6 +79,14 @@ def _retarget(rules: Rules, settings: dict[Any, Arithmetic], site: Site) -> Jaxp
             raise ValueError(f"{problem}; give that path the rule 'auto' to keep it as it is")
         warnings.warn(f"{problem}; the rule 'auto' for that path accepts this", stacklevel=2)
         return None
+    if site.weight_is_a_guess and arithmetic.policy.input_grad != arithmetic.policy.weight_grad:
+        shapes = " by ".join(v.aval.str_short() for v in eqn.invars)
+        warnings.warn(
+            f"with_precision cannot tell which operand of the matmul at {path!r} ({shapes}) is the "
+            "weight, and takes the second; pass weights in an argument called `params`, `model` "
+            "or `w`, or give both gradients one mode",
+            stacklevel=2,
+        )
     slots = tuple(Slot(role, getattr(arithmetic.policy, role)) for role in site.roles)
     if site.is_ours and slots == eqn.params["slots"]:
         return None
@@ -104,7 +113,8 @@ class _Retargeter:
         return tracing.run(function, args, kwargs, self._evaluate)
 
     def _evaluate(self, jaxpr: ClosedJaxpr, inputs: list[Any]) -> Any:
-        paths = list(dict.fromkeys(site.place.path for site in sites(jaxpr)))
+        top = top_of(jaxpr)
+        paths = list(dict.fromkeys(site.place.path for site in sites(jaxpr, top)))
         _check_every_rule_is_used(self._rules, paths)
         # Settings are read now: a custom backward rule runs after any `with` block has ended.
         settings = {
@@ -113,8 +123,8 @@ class _Retargeter:
             for fp16 in (False, True)
         }
         rewriter = Rewriter(functools.partial(_retarget, self._rules, settings))
-        rewriter = self._rewriters.setdefault(tuple(settings.values()), rewriter)
-        return rewriter.evaluate(jaxpr, inputs)
+        key = tuple(settings.values()), tuple(top.roles.values())
+        return self._rewriters.setdefault(key, rewriter).evaluate(jaxpr, inputs, top)
 
 
 def with_precision(

@@ -23,7 +23,8 @@ from ..core.fusion import fused_p
 from ..core.primitive import dot_p
 from ..core.remat import SeeingOurDots
 from . import tracing
-from .scopes import TOP, Place
+from .scopes import Location, Roles
+from .weights import roles_by_side, top_of
 
 # What these compute is their jaxprs, so rewriting those is enough. Any other primitive that holds
 # a matmul, such as a Pallas kernel, is sealed.
@@ -39,7 +40,7 @@ class Site:
     """One matmul: an equation of `dot_p`, of `lax.dot_general_p`, or a sealed one."""
 
     eqn: JaxprEqn
-    place: Place
+    place: Location
 
     @property
     def is_ours(self) -> bool:
@@ -60,17 +61,25 @@ class Site:
             return tuple(slot.role for slot in self.eqn.params["slots"])
         if self.is_sealed:
             return ("gradient" if self.place.backward else "forward",)
-        (summed, _), (batch, _) = self.dims
-        # A batched product is taken for one of attention's, which have no weight.
-        left, right = "input_grad", "input_grad" if batch else "weight_grad"
-        if self.place.operands_swapped:
-            left, right = right, left
-        if not self.place.backward:
-            return "forward", left, right
-        # JAX puts the cotangent first. Its last axes are the right operand's, and the gradient of
-        # the left operand sums over them.
-        is_left = self.eqn.invars[0].aval.ndim - 1 in summed  # type: ignore[attr-defined]
-        return (left, "forward", right) if is_left else (right, "forward", left)
+        return self._stock_roles[:3]
+
+    @property
+    def _stock_roles(self) -> Roles:
+        found = self.place.roles.get((self.eqn.outvars[0], self.place))
+        if found is not None:
+            return found
+        # A custom derivative, which JAX traces later. Its function shows if the convention holds.
+        by_side = roles_by_side(self.eqn, self.place)
+        is_guess = any(
+            roles.left_grad == "weight_grad" and not (place.backward or place.operands_swapped)
+            for (_, place), roles in self.place.roles.items()
+            if place.path == self.place.path
+        )
+        return by_side._replace(is_guess=is_guess)
+
+    @property
+    def weight_is_a_guess(self) -> bool:
+        return not (self.is_ours or self.is_sealed) and self._stock_roles.is_guess
 
     @property
     def is_only_in_twin(self) -> bool:
@@ -113,17 +122,18 @@ class Rewriter:
         # jit knows a program by its jaxpr's identity, so the same one must give the same result.
         self._done: Any = weakref.WeakKeyDictionary()
 
-    def __call__(self, jaxpr: Any, place: Place = TOP) -> Any:
+    def __call__(self, jaxpr: Any, place: Location | None = None) -> Any:
+        place = place or top_of(jaxpr)
         done = self._done.setdefault(jaxpr, {})
         if place not in done:
             new = self._rewrite(jaxpr, place)
             done[place] = None if new is jaxpr else new  # A value must not keep its key alive.
         return done[place] or jaxpr
 
-    def evaluate(self, jaxpr: ClosedJaxpr, inputs: list[Any], place: Place = TOP) -> Any:
+    def evaluate(self, jaxpr: ClosedJaxpr, inputs: list[Any], place: Location) -> Any:
         return jaxpr_as_fun(self(jaxpr, place))(*inputs)
 
-    def _rewrite(self, jaxpr: Any, place: Place) -> Any:
+    def _rewrite(self, jaxpr: Any, place: Location) -> Any:
         if not isinstance(jaxpr, Jaxpr):  # Before JAX 0.11, a ClosedJaxpr wraps a Jaxpr.
             inner = self._rewrite(jaxpr.jaxpr, place)
             return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
@@ -135,7 +145,7 @@ class Rewriter:
             return jaxpr
         return jaxpr.replace(eqns=eqns, effects=effects)
 
-    def _equation(self, eqn: JaxprEqn, outer: Place) -> JaxprEqn:
+    def _equation(self, eqn: JaxprEqn, outer: Location) -> JaxprEqn:
         if not _TRANSPARENT.fullmatch(eqn.primitive.name):
             return (_holds_matmul(eqn) and self._visit(Site(eqn, outer.enter(eqn)))) or eqn
         place, effects = outer.enter(eqn), set(eqn.effects)
@@ -153,7 +163,7 @@ class Rewriter:
 
         changes = {k: new for k, old in eqn.params.items() if (new := rewritten(old)) is not old}
         if changes and eqn.primitive is fused_p:
-            old, new = (sites(params["twin"]) for params in (eqn.params, changes))
+            old, new = (sites(params["twin"], place) for params in (eqn.params, changes))
             if all(a.eqn is b.eqn for a, b in zip(old, new, strict=False)) and len(old) == len(new):
                 return eqn
             changes["stage"] = "plain"  # Its kernels would not follow the twin.
@@ -162,7 +172,7 @@ class Rewriter:
         changes |= self._derivative_rules(eqn, place)
         return eqn.replace(params=eqn.params | changes, effects=effects) if changes else eqn
 
-    def _derivative_rules(self, eqn: JaxprEqn, place: Place) -> dict[str, Any]:
+    def _derivative_rules(self, eqn: JaxprEqn, place: Location) -> dict[str, Any]:
         """Custom derivatives are traced only when needed, so their rewriting waits too."""
 
         def traced_later(rule: Any, *args: Any) -> Any:
@@ -186,9 +196,9 @@ class Rewriter:
         }
 
 
-def sites(jaxpr: Any, place: Place = TOP) -> list[Site]:
+def sites(jaxpr: Any, place: Location | None = None) -> list[Site]:
     """Every float matmul of a jaxpr, in order."""
-    found = []
+    found, place = [], place or top_of(jaxpr)
     for eqn in jaxpr.eqns:
         if _TRANSPARENT.fullmatch(eqn.primitive.name):
             for inner in jaxprs_in_params(eqn.params):

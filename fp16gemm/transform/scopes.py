@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from ..core.dot import AUTO_SCOPE
 from ..core.fusion import fused_p
@@ -34,19 +35,36 @@ def _without_echo(stack: tuple[Any, ...]) -> tuple[Any, ...]:
     return stack
 
 
+class Roles(NamedTuple):
+    """Which of a layer's three GEMMs give a product's result and its operands' gradients."""
+
+    result: str
+    left_grad: str
+    right_grad: str
+    is_guess: bool = False  # Whether nothing but its side marked the weight.
+
+
 @dataclasses.dataclass(frozen=True)
-class Place:
+class Location:
+    """What surrounds an equation: modules, transforms, loops and fused kernels."""
+
     scopes: tuple[str, ...] = ()
     backward: bool = False
     repeats: int = 1  # The product of the lengths of the scans around it.
     fused: tuple[str, str] | None = None  # The back end and stage of the kernels around it.
+    mapped: bool = False  # Whether it is under vmap.
+    # Of the whole program's stock dots, by result and location. `weights.top_of` finds them.
+    roles: Mapping[tuple[Var, Location], Roles] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
 
-    def enter(self, eqn: JaxprEqn) -> Place:
+    def enter(self, eqn: JaxprEqn) -> Location:
         """The place of an equation of a jaxpr that is here, and of what that equation holds."""
-        scopes, backward = list(self.scopes), self.backward
+        scopes, backward, mapped = list(self.scopes), self.backward, self.mapped
         for entry in _without_echo(eqn.source_info.name_stack.stack):
             if _is_transform(entry):
                 backward |= entry.name == "transpose"
+                mapped |= entry.name == "vmap"
             elif entry.name == _RECOMPUTED:
                 backward = False
             else:
@@ -55,7 +73,7 @@ class Place:
         fused = self.fused
         if eqn.primitive is fused_p and eqn.params["stage"] in ("forward", "backward"):
             fused = eqn.params["op"].backend, eqn.params["stage"]
-        return Place(tuple(scopes), backward, repeats, fused)
+        return Location(tuple(scopes), backward, repeats, fused, mapped, self.roles)
 
     @property
     def path(self) -> str:
@@ -80,12 +98,13 @@ class Place:
         return next(marks, None)
 
     @property
+    def in_einsum(self) -> bool:
+        return any(map(_is_subscripts, self.scopes[-1:]))
+
+    @property
     def operands_swapped(self) -> bool:
         """Whether `jnp.einsum` put its second operand on the left, as it does for most orders."""
         inputs, arrow, output = "".join(self.scopes[-1:]).replace(" ", "").partition("->")
         if not arrow or inputs.count(",") != 1:
             return False
         return output != "".join(label for label in inputs if label in output)
-
-
-TOP = Place()

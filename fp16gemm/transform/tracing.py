@@ -6,6 +6,7 @@ record no module paths for them.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -45,8 +46,35 @@ def _pick(
     return [leaves[i] for i in places], refill
 
 
-def run_pure(function: Callable[..., Any], args: Any, evaluate: Evaluate) -> Any:
-    """`function(*args)` by way of a jaxpr. Only arrays are traced; the rest passes as it is."""
+def _array_names(args: Any, names: Any) -> tuple[str, ...]:
+    """A name for each array in `args`, such as ``params['kernel']``. `names` is a prefix of it."""
+    found: list[str] = []
+
+    def collect(name: str, part: Any) -> None:
+        leaves = jax.tree.leaves_with_path(part)
+        found.extend(name + jax.tree_util.keystr(path) for path, x in leaves if _is_array(x))
+
+    jax.tree.map(collect, names, args)
+    return tuple(found)
+
+
+def _positional_names(call: functools.partial[Any]) -> tuple[str, ...]:
+    """The function's names for the positional arguments of a call made by `unbind`."""
+    if call.func is _call_method:
+        names, function = ["", ""], getattr(*call.args[:2])
+    else:
+        names, function = [""], call.args[0]
+    with contextlib.suppress(ValueError):  # A builtin may have no signature.
+        parameters = inspect.signature(function).parameters.values()
+        names += [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return tuple(names + [""] * len(call.args))[: len(call.args)]
+
+
+def run_pure(function: Callable[..., Any], args: Any, evaluate: Evaluate, names: Any = "") -> Any:
+    """`function(*args)` by way of a jaxpr. Only arrays are traced; the rest passes as it is.
+
+    `names` is a pytree prefix of `args`. The jaxpr's inputs are named after it.
+    """
     inputs, with_inputs = _pick(args, _is_array)
     with_outputs = []
 
@@ -55,7 +83,9 @@ def run_pure(function: Callable[..., Any], args: Any, evaluate: Evaluate) -> Any
         with_outputs.append(refill)
         return outputs
 
-    outputs = evaluate(jax.make_jaxpr(flat)(*inputs), inputs)
+    traced = jax.make_jaxpr(flat)(*inputs)
+    info = traced.jaxpr.debug_info._replace(arg_names=_array_names(args, names))
+    outputs = evaluate(ClosedJaxpr(traced.jaxpr.replace(debug_info=info), traced.consts), inputs)
     return None if outputs is None else with_outputs[0](outputs)
 
 
@@ -168,7 +198,8 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any, evaluate: Evaluate
         with nnx.split_context(_TAG) as context:
             graph, state = context.split(nodes)
         placeholders = with_nodes([_Node(i) for i in range(len(nodes))])
-        outcome = run_pure(functools.partial(pure, graph), (state, *placeholders), evaluate)
+        names = "variables", _positional_names(call), ""
+        outcome = run_pure(functools.partial(pure, graph), (state, *placeholders), evaluate, names)
         if outcome is None:
             return None
         result, graph, state = outcome

@@ -21,7 +21,7 @@ from ...core.fusion import fused_p
 from ...core.primitive import Slot, dot_p
 from ...precision import Mode
 from ...transform.rewrite import Rewriter, Site
-from ...transform.scopes import Place
+from ...transform.scopes import Location
 from . import health
 from .health import Health
 
@@ -89,7 +89,7 @@ def _is_cast_to_fp16(eqn: Any) -> bool:
 class _RewriterOfCasts(Rewriter):
     """A model with fp16 activations loses values at its casts, before any GEMM sees them."""
 
-    def _equation(self, eqn: JaxprEqn, outer: Place) -> JaxprEqn:
+    def _equation(self, eqn: JaxprEqn, outer: Location) -> JaxprEqn:
         if _is_cast_to_fp16(eqn):
             return self._visit(Site(eqn, outer.enter(eqn))) or eqn
         return super()._equation(eqn, outer)
