@@ -7,11 +7,13 @@ Every other name is forwarded, so that ``from fp16gemm import linen as nn`` is t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 from flax.linen.dtypes import promote_dtype
 from jax.typing import DTypeLike
@@ -19,6 +21,7 @@ from jax.typing import DTypeLike
 from .core import dot
 from .core.einsum import einsum, spell_out
 from .layers import hooks
+from .layers.projection import add_bias, project, uncast_bias
 from .precision import AUTO, PrecisionLike, check_precision
 
 __all__ = [
@@ -40,6 +43,8 @@ def __getattr__(name: str) -> Any:
 
 
 class _Checked:
+    """Rejects a bad precision where the layer is built."""
+
     def __post_init__(self: Any) -> None:
         check_precision(self.precision)
         for hook in "dot_general", "qkv_dot_general", "out_dot_general":
@@ -48,31 +53,91 @@ class _Checked:
         super().__post_init__()  # type: ignore[misc]
 
 
-class Dense(_Checked, nn.Dense):
-    """`flax.linen.Dense` in a mode or a policy."""
+def _promote(
+    layer: nn.Dense | nn.DenseGeneral | nn.Einsum,
+    inputs: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    promoted: Any = layer.promote_dtype(inputs, kernel, bias, dtype=layer.dtype)
+    inputs, kernel, cast_bias = promoted
+    return inputs, kernel, uncast_bias(bias, cast_bias, layer.promote_dtype is promote_dtype)
 
-    precision: Any = None
-    dot_general: Any = dot.dot_general
+
+def _hook(layer: nn.Dense | nn.DenseGeneral) -> Callable[..., jax.Array]:
+    return layer.dot_general_cls() if layer.dot_general_cls else layer.dot_general  # type: ignore[return-value]
+
+
+class Dense(_Checked, nn.Dense):
+    """`flax.linen.Dense` in a mode or a policy, fused with its bias."""
+
+    precision: PrecisionLike = None  # type: ignore[assignment]
+    dot_general: hooks.ArrayFn | None = dot.dot_general
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        shape = jnp.shape(inputs)[-1], self.features
+        kernel, bias = self.param("kernel", self.kernel_init, shape, self.param_dtype), None
+        if self.use_bias:
+            bias = self.param("bias", self.bias_init, shape[1:], self.param_dtype)
+        operands = _promote(self, inputs, kernel, bias)  # type: ignore[arg-type]
+        return project(*operands, hook=_hook(self), precision=self.precision)
+
+
+def _as_tuple(sizes: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(int, np.atleast_1d(sizes)))
+
+
+def _dense_general(layer: nn.DenseGeneral, inputs: jax.Array) -> jax.Array:
+    features, axis, batch_dims = map(_as_tuple, (layer.features, layer.axis, layer.batch_dims))
+    if sorted(batch_dims) != list(range(len(batch_dims))):
+        raise ValueError(
+            f"batch_dims {batch_dims} must be consecutive leading dimensions starting from 0."
+        )
+    batch = inputs.shape[: len(batch_dims)]
+    summed = tuple(inputs.shape[a] for a in sorted(a + inputs.ndim if a < 0 else a for a in axis))
+
+    def param(name: str, init: nn.initializers.Initializer, *groups: tuple[int, ...]) -> jax.Array:
+        """As in Flax, the initializer sees each group of axes as one, for its fan-in and -out."""
+
+        def grouped(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+            flat = init(key, tuple(map(math.prod, groups)), dtype)
+            return jax.tree.map(lambda x: jnp.reshape(x, shape), flat)  # It may be in a box.
+
+        return layer.param(name, grouped, sum(groups, ()), layer.param_dtype)
+
+    kernel = param("kernel", layer.kernel_init, batch + summed, features)
+    bias = param("bias", layer.bias_init, batch + features) if layer.use_bias else None
+    return project(
+        *_promote(layer, inputs, kernel, bias),
+        axis=axis,
+        batch_axes=len(batch),
+        hook=_hook(layer),
+        precision=layer.precision,
+    )
 
 
 class DenseGeneral(_Checked, nn.DenseGeneral):
-    """`flax.linen.DenseGeneral` in a mode or a policy."""
+    """`flax.linen.DenseGeneral` in a mode or a policy, fused with its bias."""
 
-    precision: Any = None
-    dot_general: Any = dot.dot_general
+    precision: PrecisionLike = None  # type: ignore[assignment]
+    dot_general: hooks.ArrayFn | None = dot.dot_general
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        return _dense_general(self, inputs)
 
 
 class Einsum(_Checked, nn.Einsum):
     """`flax.linen.Einsum` in a mode or a policy."""
 
-    precision: Any = None
+    precision: PrecisionLike = None  # type: ignore[assignment]
 
     # Flax's layer has no hook for its product.
     @nn.compact
     def __call__(self, inputs: jax.Array, einsum_str: str | None = None) -> jax.Array:
-        subscripts = nn.merge_param("einsum_str", self.einsum_str, einsum_str)
-        if "->" not in subscripts or subscripts.count(",") != 1:
-            raise ValueError(f"einsum_str needs two operands and a '->'; got {subscripts!r}")
+        subscripts = nn.merge_param("einsum_str", self.einsum_str, einsum_str).replace(" ", "")
+        hooks.check_einsum_str(subscripts)
         kernel = self.param("kernel", self.kernel_init, self.shape, self.param_dtype)
         (_, kernel_labels), output = spell_out(subscripts, [inputs.shape, kernel.shape])
         sizes = dict(zip(kernel_labels, kernel.shape, strict=True))
@@ -80,20 +145,23 @@ class Einsum(_Checked, nn.Einsum):
         if self.use_bias:
             shape = [sizes[label] for label in output if label in sizes]
             bias = self.param("bias", self.bias_init, shape, self.param_dtype)
-        *operands, bias = self.promote_dtype(inputs, kernel, bias, dtype=self.dtype)
+        inputs, kernel, bias = _promote(self, inputs, kernel, bias)  # type: ignore[arg-type]
         out = einsum(
             subscripts,
-            *operands,  # type: ignore[arg-type]
+            inputs,
+            kernel,
             precision=self.precision,
             preferred_element_type=self.preferred_element_type,
         )
-        return out if bias is None else out + bias.reshape([sizes.get(c, 1) for c in output])
+        if bias is None:
+            return out
+        return add_bias(out, bias.reshape([sizes.get(c, 1) for c in output]), kernel.dtype)
 
 
 class Embed(_Checked, nn.Embed):
     """`flax.linen.Embed` with a `precision` for `attend`. Look-ups sum their gradient in fp32."""
 
-    precision: Any = None
+    precision: PrecisionLike = None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         rows = hooks.look_up(self.embedding, inputs)
@@ -122,12 +190,25 @@ def dot_product_attention(
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
     attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
+    einsum_dot_general: Callable[..., jax.Array] | None = None,
 ) -> jax.Array:
-    """`flax.linen.dot_product_attention` in a mode or a policy. Build an `attention_fn` on it."""
+    """`flax.linen.dot_product_attention` in a mode or a policy. Build an `attention_fn` on it.
+
+    The arguments are Flax's, but `einsum_dot_general` comes last. Products of your own run in the
+    mode too, inside Flax's attention rather than a fused one.
+    """
     query, key, value = promote_dtype(query, key, value, dtype=dtype)
-    has_own_products = qk_attn_weights_einsum or attn_weights_value_einsum
-    if has_own_products and (policy := dot.Arithmetic.of(precision, query).policy) != AUTO:
-        raise ValueError(f"attention cannot run both in {policy} and on einsums of your own")
+    if precision and (qk_attn_weights_einsum or attn_weights_value_einsum) and precision != "auto":
+        raise ValueError(
+            "precision/einsum_dot_general and qk_attn_weights_einsum/attn_weights_value_einsum "
+            "are mutually exclusive. Please specify only one of them."
+        )
+    policy = dot.Arithmetic.of(precision, query).policy
+    own_products = {
+        "qk_attn_weights_einsum": hooks.wrap_product(qk_attn_weights_einsum, policy),
+        "attn_weights_value_einsum": hooks.wrap_product(attn_weights_value_einsum, policy),
+        "einsum_dot_general": hooks.wrap_product(einsum_dot_general, policy),
+    }
     options: dict[str, Any] = {
         "bias": bias,
         "mask": mask,
@@ -141,10 +222,11 @@ def dot_product_attention(
         *(query, key, value),
         module=module,
         force_fp32_for_softmax=force_fp32_for_softmax,
-        qk_attn_weights_einsum=qk_attn_weights_einsum,
-        attn_weights_value_einsum=attn_weights_value_einsum,
+        **own_products,
         **options,
     )
+    if policy != AUTO and any(own_products.values()):
+        return flax_attention()
     return hooks.attend(
         flax_attention,
         (query, key, value),
@@ -155,13 +237,33 @@ def dot_product_attention(
     )
 
 
+def _with_our_projections(call: hooks.ArrayFn) -> hooks.ArrayFn:
+    """Flax's attention builds its own DenseGenerals, so their calls are intercepted."""
+
+    @functools.wraps(call)  # This copies the marks that tell Flax that `call` is ready to use.
+    def intercepted(attention: nn.Module, *args: Any, **kwargs: Any) -> jax.Array:
+        def interceptor(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            layer = context.module
+            is_projection = type(layer) is nn.DenseGeneral and layer.parent is attention
+            if is_projection and context.method_name == "__call__":
+                return _dense_general(layer, *args, **kwargs)
+            return method(*args, **kwargs)
+
+        with nn.intercept_methods(interceptor):
+            return call(attention, *args, **kwargs)
+
+    return intercepted
+
+
 class MultiHeadDotProductAttention(_Checked, nn.MultiHeadDotProductAttention):
     """`flax.linen.MultiHeadDotProductAttention` with all six matmuls in a mode or a policy."""
 
-    precision: Any = None
-    attention_fn: Any = dot_product_attention
-    qkv_dot_general: Any = dot.dot_general
-    out_dot_general: Any = dot.dot_general
+    precision: PrecisionLike = None  # type: ignore[assignment]
+    attention_fn: hooks.ArrayFn = dot_product_attention
+    qkv_dot_general: hooks.ArrayFn | None = dot.dot_general
+    out_dot_general: hooks.ArrayFn | None = dot.dot_general
+
+    __call__ = _with_our_projections(nn.MultiHeadDotProductAttention.__call__)
 
     def __post_init__(self) -> None:
         held = hooks.wrap_attention_fn(self.attention_fn, dot_product_attention, is_linen=True)
@@ -175,3 +277,5 @@ class MultiHeadAttention(MultiHeadDotProductAttention):
 
 class SelfAttention(MultiHeadDotProductAttention, nn.SelfAttention):
     """`flax.linen.SelfAttention` in a mode or a policy."""
+
+    __call__ = _with_our_projections(nn.SelfAttention.__call__)

@@ -8,7 +8,7 @@ are plain functions: a `functools.partial` would make equal models unequal, and 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,9 +16,10 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
-from .core.dot import dot_general
-from .core.einsum import einsum
+from .core.dot import ShardingLike, dot_general
+from .core.einsum import einsum, matmul, spell_out
 from .layers import hooks
+from .layers.projection import add_bias, project, uncast_bias
 from .precision import PrecisionLike, check_precision
 
 __all__ = [
@@ -26,6 +27,8 @@ __all__ = [
     "Embed",
     "Linear",
     "LinearGeneral",
+    "LoRA",
+    "LoRALinear",
     "MultiHeadAttention",
     "dot_product_attention",
 ]
@@ -37,25 +40,65 @@ def __getattr__(name: str) -> Any:
     return getattr(nnx, name)
 
 
+def _adopt(layer: nnx.Module, ours: type[nnx.Module]) -> None:
+    """Makes ours of a layer that Flax built inside another, where it takes no class to use."""
+    object.__setattr__(layer, "__class__", ours)
+
+
 def _with_hooks(options: dict[str, Any], **hooks: Callable[..., jax.Array]) -> dict[str, Any]:
     check_precision(options.get("precision"))
     return options | {name: hook for name, hook in hooks.items() if options.get(name) is None}
 
 
+def _operands(
+    layer: nnx.Linear | nnx.LinearGeneral | nnx.Einsum, inputs: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The inputs, the kernel and the bias, as `project` takes them."""
+    bias = None if layer.bias is None else layer.bias[...]
+    operands = inputs, layer.kernel[...], bias
+    inputs, kernel, cast_bias = layer.promote_dtype(operands, dtype=layer.dtype)
+    return inputs, kernel, uncast_bias(bias, cast_bias, layer.promote_dtype is dtypes.promote_dtype)
+
+
+def _hook_options(
+    layer: nnx.Linear | nnx.LinearGeneral | nnx.Einsum, out_sharding: ShardingLike
+) -> dict[str, Any]:
+    """What Flax passes to a hook, which need not know `preferred_element_type` unless it is set."""
+    options = {"precision": layer.precision, "out_sharding": out_sharding}
+    if layer.preferred_element_type is not None:
+        options["preferred_element_type"] = layer.preferred_element_type
+    return options
+
+
 class Linear(nnx.Linear):
-    """`flax.nnx.Linear` in a mode or a policy."""
+    """`flax.nnx.Linear` in a mode or a policy, fused with its bias."""
 
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
         options = _with_hooks(options, dot_general=dot_general)
         super().__init__(in_features, out_features, **options)
 
+    def __call__(self, inputs: jax.Array, out_sharding: ShardingLike = None) -> jax.Array:
+        options = _hook_options(self, out_sharding)
+        return project(*_operands(self, inputs), hook=self.dot_general, **options)
+
 
 class LinearGeneral(nnx.LinearGeneral):
-    """`flax.nnx.LinearGeneral` in a mode or a policy."""
+    """`flax.nnx.LinearGeneral` in a mode or a policy, fused with its bias."""
 
-    def __init__(self, in_features: Any, out_features: Any, **options: Any) -> None:
+    def __init__(
+        self, in_features: int | Sequence[int], out_features: int | Sequence[int], **options: Any
+    ) -> None:
         options = _with_hooks(options, dot_general=dot_general)
         super().__init__(in_features, out_features, **options)
+
+    def __call__(self, inputs: jax.Array, out_sharding: ShardingLike = None) -> jax.Array:
+        return project(
+            *_operands(self, inputs),
+            axis=self.axis,
+            batch_axes=len(self.batch_axis),
+            hook=self.dot_general_cls() if self.dot_general_cls else self.dot_general,  # type: ignore[arg-type]
+            **_hook_options(self, out_sharding),
+        )
 
 
 class Einsum(nnx.Einsum):
@@ -63,6 +106,46 @@ class Einsum(nnx.Einsum):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **_with_hooks(options, einsum_op=einsum))
+
+    def __call__(
+        self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: ShardingLike = None
+    ) -> jax.Array:
+        subscripts = (self.einsum_str if einsum_str is None else einsum_str).replace(" ", "")
+        hooks.check_einsum_str(subscripts)
+        inputs, kernel, bias = _operands(self, inputs)
+        out = self.einsum_op(subscripts, inputs, kernel, **_hook_options(self, out_sharding))
+        if bias is None:
+            return out
+        (_, kernel_labels), output = spell_out(subscripts, [inputs.shape, kernel.shape])
+        sizes = dict(zip(kernel_labels, kernel.shape, strict=True))
+        return add_bias(out, bias.reshape([sizes.get(c, 1) for c in output]), kernel.dtype)
+
+
+class LoRA(nnx.LoRA):
+    """`flax.nnx.LoRA` with a `precision` for its two products."""
+
+    def __init__(self, *args: Any, precision: PrecisionLike = None, **options: Any) -> None:
+        check_precision(precision)
+        super().__init__(*args, **options)
+        self.precision = precision
+
+    def __call__(self, x: jax.Array, **kwargs: Any) -> jax.Array:
+        x, a, b = self.promote_dtype((x, self.lora_a[...], self.lora_b[...]), dtype=self.dtype)
+        out = matmul(matmul(x, a, precision=self.precision), b, precision=self.precision)
+        if self.base_module is None:
+            return out
+        if not callable(self.base_module):
+            raise ValueError("`self.base_module` must be callable.")
+        return out + self.base_module(x, **kwargs)
+
+
+class LoRALinear(nnx.LoRALinear, Linear):
+    """`flax.nnx.LoRALinear` with all three products in a mode or a policy."""
+
+    def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
+        super().__init__(in_features, out_features, **options)
+        _adopt(self.lora, LoRA)
+        self.lora.precision = self.precision  # type: ignore[attr-defined]
 
 
 class Embed(nnx.Embed):
@@ -75,11 +158,11 @@ class Embed(nnx.Embed):
         super().__init__(num_embeddings, features, **options)
         self.precision = precision
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+    def __call__(self, inputs: jax.Array, out_sharding: ShardingLike = None) -> jax.Array:
         rows = hooks.look_up(self.embedding[...], inputs, out_sharding)
         return self.promote_dtype((rows,), dtype=self.dtype, inexact=False)[0]
 
-    def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
+    def attend(self, query: jax.Array, out_sharding: ShardingLike = None) -> jax.Array:
         """The product of `query` with every row of the table, as in a tied decoder."""
         operands = self.promote_dtype((query, self.embedding[...]), dtype=self.dtype)
         return einsum(
@@ -142,3 +225,5 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             given, dot_product_attention, is_linen=False
         )
         super().__init__(*args, **options)
+        for projection in self.query, self.key, self.value, self.out:
+            _adopt(projection, LinearGeneral)

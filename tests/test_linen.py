@@ -40,6 +40,7 @@ CASES = {
     "DenseGeneral": (lambda nn, **o: nn.DenseGeneral((2, 3), (1, 2), **NOISY, **o), [X], {}),
     "batched": (lambda nn, **o: nn.DenseGeneral(3, batch_dims=(0,), **NOISY, **o), [X], {}),
     "Einsum": (lambda nn, **o: nn.Einsum((3, 8, 4), "...ti,hio->...oth", **NOISY, **o), [X], {}),
+    "spaces": (lambda nn, **o: nn.Einsum((8, 3), "b t i, io - > bto", **NOISY, **o), [X], {}),
     "Embed": (lambda nn, **o: nn.Embed(6, 8, **o), [IDS], {}),
     "attend": (lambda nn, **o: nn.Embed(6, 8, **o), [X], {"method": "attend"}),
     "cross": (attention, [X, MEMORY], {"mask": np.arange(7) < 4}),
@@ -149,11 +150,11 @@ def test_changing_the_import_keeps_a_models_parameter_names():
     [
         (linen.Einsum((8, 3), "ti,io->to"), r"shapes \[\(2, 5, 8\), \(8, 3\)\]"),
         (linen.Einsum((4, 3), "bti,io->bto"), r"shapes \[\(2, 5, 8\), \(4, 3\)\]"),
-        (linen.Einsum((8, 3), "bti,io"), "two operands and a '->'"),
+        (linen.Einsum((8, 3), "bti,io"), "must be explicit and include"),
         (linen.Embed(6, 8), r"integer ids; got float32 of shape \(2, 5, 8\)"),
         (
             attention(linen, precision="tf32", qk_attn_weights_einsum_cls=lambda: jnp.einsum),
-            "both in tf32 and on einsums of your own",
+            "mutually exclusive",
         ),
     ],
 )

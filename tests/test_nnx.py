@@ -44,6 +44,8 @@ CASES = {
         lambda lib, **o: lib.Einsum("bti,hio->both", (3, 8, 4), (4, 3), **NOISY, **o),
         lambda m: m(X),
     ),
+    "LoRA": (lambda lib, **o: lib.LoRA(8, 2, 3, **o), lambda m: m(X)),
+    "LoRALinear": (lambda lib, **o: lib.LoRALinear(8, 3, lora_rank=2, **o), lambda m: m(X)),
     "Embed": (lambda lib, **o: lib.Embed(6, 8, **o), lambda m: m(IDS)),
     "attend": (lambda lib, **o: lib.Embed(6, 8, **o), lambda m: m.attend(X)),
     "cross": (attention, lambda m: m(X, MEMORY, mask=jnp.arange(7)[None, None, None] < 4)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from ..backends.choice import Request
 from ..backends.gemm import DimensionNumbers
 from ..precision import AUTO, ROLES, Mode, Policy, PrecisionLike, resolve
 from .primitive import Slot, bind_dot, vary_alike
+
+ShardingLike: TypeAlias = NamedSharding | PartitionSpec | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +86,7 @@ def _check_shapes(lhs: tuple[int, ...], rhs: tuple[int, ...], dims: DimensionNum
             )
 
 
-def canonical_sharding(sharding: Any) -> NamedSharding | None:
+def canonical_sharding(sharding: ShardingLike) -> NamedSharding | None:
     if isinstance(sharding, PartitionSpec):
         return NamedSharding(jax.sharding.get_abstract_mesh(), sharding)
     return None if sharding is None else NamedSharding(sharding.mesh.abstract_mesh, sharding.spec)
@@ -97,11 +99,17 @@ def dot_general(
     precision: PrecisionLike | Arithmetic = None,
     preferred_element_type: DTypeLike | None = None,
     *,
-    out_sharding: Any = None,
+    out_sharding: ShardingLike = None,
 ) -> jax.Array:
-    """`lax.dot_general` in a mode or a policy, for which `rhs` is the weight.
+    """`lax.dot_general` in a mode or a policy. Integer, bool and complex dots pass through.
 
-    The mode never changes the result's dtype. Integer, bool and complex dots pass through.
+    Args:
+        lhs: the left operand.
+        rhs: the right one. For a policy, this is the weight.
+        dimension_numbers: `((lhs_summed, rhs_summed), (lhs_batch, rhs_batch))`, as in lax.
+        precision: a mode or a policy. It never changes the result's dtype.
+        preferred_element_type: the result's dtype. It does not change the arithmetic.
+        out_sharding: the result's sharding under an explicit mesh.
     """
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
     dims = _canonical_dims(dimension_numbers)

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import functools
 import string
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from ..precision import PrecisionLike
-from .dot import Arithmetic, canonical_sharding, dot_general
+from ..precision import AUTO, PrecisionLike
+from .dot import Arithmetic, ShardingLike, auto_precision_scope, canonical_sharding, dot_general
 
 
 class _Term(NamedTuple):
@@ -51,8 +53,15 @@ def spell_out(subscripts: str, shapes: list[tuple[int, ...]]) -> tuple[list[str]
 
 
 def _multiply(
-    left: _Term, right: _Term, needed: str, output: str, sharding: Any, **options: Any
+    left: _Term,
+    right: _Term,
+    needed: str,
+    output: str,
+    sharding: NamedSharding | None,
+    **options: Any,
 ) -> _Term:
+    """One product, which sums over every label that is not `needed` later."""
+
     def trimmed(term: _Term, other: _Term) -> _Term:
         def stays(label: str) -> bool:
             if label not in other.labels:
@@ -81,21 +90,49 @@ def _multiply(
     return _Term(product, labels)
 
 
+def _from_sublists(*args: Any) -> tuple[str, tuple[ArrayLike, ...]]:
+    """Reads NumPy's other form, ``einsum(a, [0, 1], b, [1, 2], [0, 2])``."""
+
+    def labels(axes: Sequence[Any]) -> str:
+        return "".join("..." if a is Ellipsis else sorted(string.ascii_letters)[a] for a in axes)
+
+    if len(args) < 2 or not all(isinstance(axes, list | tuple) for axes in args[1::2]):
+        raise TypeError(f"einsum takes its subscripts first, such as 'ij,jk'; got {args[0]!r}")
+    output = "->" + labels(args[-1]) if len(args) % 2 else ""
+    return ",".join(map(labels, args[1::2])) + output, args[:-1:2]
+
+
 def einsum(
-    subscripts: str,
-    *operands: ArrayLike,
+    subscripts: str | ArrayLike,
+    *operands: ArrayLike | Sequence[int],
+    out: None = None,
+    optimize: str | bool | list[tuple[int, ...]] = "auto",
     precision: PrecisionLike | Arithmetic = None,
     preferred_element_type: DTypeLike | None = None,
-    out_sharding: Any = None,
+    out_sharding: ShardingLike = None,
 ) -> jax.Array:
-    """`jnp.einsum` in a mode or a policy. In each product the later operand is the weight."""
+    """`jnp.einsum` in a mode or a policy. In each product the later operand is the weight.
+
+    Args:
+        subscripts: as in ``"bi,io->bo"``. NumPy's form with lists of axes works too.
+        *operands: the arrays.
+        out: must be None, as in JAX.
+        optimize: how to order the products of three or more operands, as in `jnp.einsum`.
+        precision: a mode or a policy.
+        preferred_element_type: the result's dtype. It does not change the arithmetic.
+        out_sharding: the result's sharding under an explicit mesh.
+    """
+    if out is not None:
+        raise NotImplementedError("The 'out' argument to einsum is not supported.")
     if not isinstance(subscripts, str):
-        raise TypeError(f"einsum takes its subscripts as a string, such as 'ij,jk': {subscripts!r}")
+        subscripts, operands = _from_sublists(subscripts, *operands)
     arrays = [jnp.asarray(x) for x in operands]
     if any(x.weak_type for x in arrays):  # As in jnp, a Python number takes the others' dtype.
         arrays = [x.astype(jnp.result_type(*arrays)) if x.weak_type else x for x in arrays]
     arithmetic = Arithmetic.of(precision, *arrays)
-    stock = functools.partial(jnp.einsum, subscripts, preferred_element_type=preferred_element_type)
+    stock = functools.partial(
+        jnp.einsum, subscripts, optimize=optimize, preferred_element_type=preferred_element_type
+    )
     if len(arrays) < 2:
         return stock(*arrays, out_sharding=out_sharding)
     shapes = [x.shape for x in arrays]
@@ -105,9 +142,14 @@ def einsum(
         dtype = jax.eval_shape(stock, *unsharded).dtype
     except (TypeError, ValueError) as error:
         raise ValueError(f"einsum {subscripts!r} of shapes {shapes}: {error}") from None
+    if arithmetic.policy == AUTO:
+        with auto_precision_scope(arithmetic):
+            return stock(*arrays, out_sharding=out_sharding)
     terms, sharding = list(map(_Term, arrays, labels)), canonical_sharding(out_sharding)
     options = {"precision": arithmetic, "preferred_element_type": dtype}
-    path = [(0, 1)] if len(arrays) == 2 else jnp.einsum_path(subscripts, *arrays)[0]
+    path: list[tuple[int, ...]] = [(0, 1)]
+    if len(arrays) > 2:
+        path = jnp.einsum_path(subscripts, *arrays, optimize=optimize)[0]
     for step in path:
         group = [terms[i] for i in sorted(step)]
         terms = [term for i, term in enumerate(terms) if i not in step]
@@ -126,8 +168,17 @@ def matmul(
     *,
     precision: PrecisionLike | Arithmetic = None,
     preferred_element_type: DTypeLike | None = None,
+    out_sharding: ShardingLike = None,
 ) -> jax.Array:
-    """`jnp.matmul` in a mode or a policy, for which `b` is the weight."""
+    """`jnp.matmul` in a mode or a policy.
+
+    Args:
+        a: (batch..., M, K), or (K,).
+        b: (batch..., K, N), or (K,). For a policy, this is the weight.
+        precision: a mode or a policy.
+        preferred_element_type: the result's dtype. It does not change the arithmetic.
+        out_sharding: the result's sharding under an explicit mesh.
+    """
     a, b = jnp.asarray(a), jnp.asarray(b)
     batches = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
     clash = any(i != j and 1 not in (i, j) for i, j in batches)
@@ -136,5 +187,10 @@ def matmul(
     rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
     subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
     return einsum(
-        subscripts, a, b, precision=precision, preferred_element_type=preferred_element_type
+        subscripts,
+        a,
+        b,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
     )

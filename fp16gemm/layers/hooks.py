@@ -2,34 +2,61 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from flax import linen
 from jax.typing import DTypeLike
 
-from ..core.dot import Arithmetic, auto_precision_scope
+from ..core.dot import Arithmetic, ShardingLike, auto_precision_scope
 from ..ops.attention import dot_product_attention
-from ..precision import AUTO, PrecisionLike, use_precision
+from ..precision import AUTO, Mode, Policy, PrecisionLike, use_precision
 from ..transform.retarget import with_precision
 from ..transform.tracing import is_stateful
 
+ArrayFn: TypeAlias = Callable[..., jax.Array]
 
-def look_up(table: jax.Array, ids: jax.Array, out_sharding: Any = None) -> jax.Array:
+
+def look_up(table: jax.Array, ids: jax.Array, out_sharding: ShardingLike = None) -> jax.Array:
     """Rows of `table` in at least fp32, so that the gradients of repeated ids add up in fp32."""
     if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise ValueError(f"Embed takes integer ids; got {ids.dtype} of shape {ids.shape}")
+        raise ValueError(
+            "Input type must be an integer or unsigned integer. "
+            f"Embed takes integer ids; got {ids.dtype} of shape {ids.shape}"
+        )
     table = jnp.asarray(table)
     if jnp.issubdtype(table.dtype, jnp.floating) and table.dtype.itemsize < 4:
         table = table.astype(jnp.float32)
     if len(table) == 1:
         return jnp.broadcast_to(table[0], ids.shape + table.shape[1:])
     return table.at[ids].get(mode="fill", out_sharding=out_sharding)
+
+
+def check_einsum_str(subscripts: str) -> None:
+    """Raises as Flax's Einsum does, in the words that programs may be matching."""
+    if "->" not in subscripts:
+        raise ValueError('`einsum_str` equation must be explicit and include "->".')
+    if subscripts.count(",") != 1:
+        raise ValueError(
+            "`einsum_str` equation must have exactly two operands and therefore, "
+            f"exactly one comma character, instead of {subscripts.count(',')}"
+        )
+
+
+def _shapes_agree(query: jax.Array, key: jax.Array, value: jax.Array) -> bool:
+    return (
+        query.ndim == key.ndim == value.ndim >= 3
+        and query.shape[:-3] == key.shape[:-3]
+        and key.shape[:-1] == value.shape[:-1]
+        and query.shape[-1] == key.shape[-1]
+        and query.shape[-2] % max(key.shape[-2], 1) == 0
+    )
 
 
 def attend(
@@ -48,6 +75,13 @@ def attend(
     if arithmetic.policy == AUTO:
         with auto_precision_scope(arithmetic):
             return flax_attention()
+    if any(map(jnp.iscomplexobj, operands)):  # Complex products have no mode but full precision.
+        is_full = arithmetic.policy.forward in (Mode.FP32, Mode.FP64)
+        full = jax.default_matmul_precision("highest") if is_full else contextlib.nullcontext()
+        with full, auto_precision_scope(arithmetic):
+            return flax_attention()
+    if not _shapes_agree(*operands):
+        jax.eval_shape(flax_attention)  # So that the exception is Flax's, where it has one.
     return dot_product_attention(
         *operands,
         precision=arithmetic,
@@ -69,7 +103,9 @@ class _Sower:
 
 @dataclasses.dataclass(frozen=True)
 class _InMode:
-    function: Callable[..., jax.Array]
+    """A user's `attention_fn`, run under `with_precision` in the mode that its layer passes."""
+
+    function: ArrayFn
     is_linen: bool
 
     @property
@@ -97,7 +133,19 @@ class _InMode:
         return out
 
 
-def wrap_attention_fn(function: Any, ours: Callable[..., jax.Array], *, is_linen: bool) -> Any:
+def wrap_product(function: ArrayFn | None, policy: Policy) -> ArrayFn | None:
+    """Holds a user's own einsum or dot_general to a mode."""
+    if function is None or policy == AUTO:
+        return function
+    if isinstance(function, linen.Module):
+        raise ValueError(
+            f"attention cannot run both in {policy} and on a {type(function).__name__} module of "
+            "your own; give the layer precision='auto'"
+        )
+    return with_precision(function, policy)
+
+
+def wrap_attention_fn(function: ArrayFn, ours: ArrayFn, *, is_linen: bool) -> ArrayFn:
     """Holds a user's `attention_fn` to its layer's mode, which it may know nothing of.
 
     A module is left alone: it has variables, and so must stay where Flax can find it.

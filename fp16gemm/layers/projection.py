@@ -1,0 +1,106 @@
+"""What Flax's Dense, DenseGeneral, Linear and LinearGeneral compute, given their parameters."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ..core.dot import Arithmetic, dot_general
+from ..ops.blocks import dense
+from ..precision import AUTO, PrecisionLike, widen
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`x` with the values of `dtype`, in its own dtype. Its gradient is not rounded."""
+    return x.astype(dtype).astype(x.dtype)
+
+
+_rounded.defjvp(lambda dtype, primals, tangents: (_rounded(*primals, dtype), *tangents))
+
+
+def _is_16_bit(x: jax.Array) -> bool:
+    return x.dtype in (jnp.float16, jnp.bfloat16)
+
+
+def uncast_bias(
+    stored: jax.Array | None, promoted: jax.Array | None, is_plain_cast: bool
+) -> jax.Array | None:
+    """The bias to add. A cast to 16 bits is left out, since its gradient could overflow there."""
+    if stored is None or promoted is None or not (is_plain_cast and _is_16_bit(promoted)):
+        return promoted
+    return jnp.asarray(stored)
+
+
+def add_bias(out: jax.Array, bias: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`out + bias.astype(dtype)`, with the bias's gradient summed in fp32, across devices too."""
+    if dtype not in (jnp.float16, jnp.bfloat16):
+        return out + bias
+    return (widen(out) + _rounded(widen(bias), dtype)).astype(jnp.result_type(out, dtype))
+
+
+def _is_split_past_batch(inputs: jax.Array, kernel: jax.Array) -> bool:
+    """Whether an explicit mesh splits an axis that `dense` would have to merge with another."""
+    inputs_spec, kernel_spec = (jax.typeof(x).sharding.spec.partitions for x in (inputs, kernel))
+    return any(inputs_spec[1:]) or any(kernel_spec)
+
+
+def project(
+    inputs: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    *,
+    axis: Sequence[int] = (-1,),
+    batch_axes: int = 0,
+    hook: Callable[..., jax.Array],
+    precision: PrecisionLike,
+    **hook_options: Any,
+) -> jax.Array:
+    """A Flax layer's product and bias, as one fused operation where it can be.
+
+    Args:
+        inputs: in the layer's dtype.
+        kernel: (batch..., summed..., features...), in that dtype.
+        bias: (batch..., features...), from `uncast_bias`.
+        axis: the axes of `inputs` that are summed.
+        batch_axes: how many leading axes `inputs` shares with the kernel.
+        hook: the layer's `dot_general`.
+        precision: the layer's.
+        **hook_options: NNX's `out_sharding` and `preferred_element_type`.
+    """
+    summed = tuple(sorted(a + inputs.ndim if a < 0 else a for a in axis))
+    kept = inputs.ndim - len(summed)
+    features = kernel.shape[batch_axes + len(summed) :]
+    if (
+        hook is dot_general
+        and all(option is None for option in hook_options.values())
+        and batch_axes == 0
+        and summed == tuple(range(kept, inputs.ndim))
+        and inputs.shape[kept:] == kernel.shape[: len(summed)]
+        and inputs.dtype == kernel.dtype
+        and jnp.issubdtype(inputs.dtype, jnp.floating)
+        and Arithmetic.of(precision, inputs, kernel).policy != AUTO
+        and not _is_split_past_batch(inputs, kernel)
+    ):
+        depth, width = math.prod(inputs.shape[kept:]), math.prod(features)
+        out = dense(
+            inputs.reshape(*inputs.shape[:kept], depth),
+            kernel.reshape(depth, width),
+            None if bias is None else bias.reshape(width),
+            precision=precision,
+        )
+        return out.reshape(inputs.shape[:kept] + features)
+
+    batch = tuple(range(batch_axes))
+    dims = (summed, tuple(range(batch_axes, batch_axes + len(summed)))), (batch, batch)
+    out = hook(inputs, kernel, dims, precision=precision, **hook_options)
+    if bias is None:
+        return out
+    shape = inputs.shape[:batch_axes] + (1,) * (kept - batch_axes) + features
+    return add_bias(out, bias.reshape(shape), kernel.dtype)
