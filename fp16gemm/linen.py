@@ -6,7 +6,9 @@ Every other name is forwarded, so that ``from fp16gemm import linen as nn`` is t
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,18 +22,24 @@ from jax.typing import DTypeLike
 
 from .core import dot
 from .core.einsum import einsum, spell_out
-from .layers import hooks
+from .layers import hooks, normalization
+from .layers.linen_blocks import MLP, Transformer, TransformerBlock
 from .layers.projection import add_bias, project, uncast_bias
 from .precision import AUTO, PrecisionLike, check_precision
 
 __all__ = [
+    "MLP",
     "Dense",
     "DenseGeneral",
     "Einsum",
     "Embed",
+    "LayerNorm",
     "MultiHeadAttention",
     "MultiHeadDotProductAttention",
+    "RMSNorm",
     "SelfAttention",
+    "Transformer",
+    "TransformerBlock",
     "dot_product_attention",
 ]
 
@@ -172,6 +180,46 @@ class Embed(_Checked, nn.Embed):
         """The product of `query` with every row of the table, as in a tied decoder."""
         operands: Any = self.promote_dtype(query, self.embedding, dtype=self.dtype)
         return einsum("...d,vd->...v", *operands, precision=self.precision)
+
+
+def _vector(
+    layer: nn.LayerNorm | nn.RMSNorm, name: str, wanted: bool, x: jax.Array
+) -> jax.Array | None:
+    if not wanted:
+        return None
+    return layer.param(name, getattr(layer, f"{name}_init"), [x.shape[-1]], layer.param_dtype)
+
+
+class LayerNorm(_Checked, nn.LayerNorm):
+    """`flax.linen.LayerNorm`, on our kernel once a mode is set, as by its own `precision`."""
+
+    precision: PrecisionLike = dataclasses.field(default=None, kw_only=True)
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        if not normalization.is_ours_to_run(self, self.precision, x, mask):
+            # Unwrapped, or scopes, interceptors and captured intermediates would see two calls.
+            return inspect.unwrap(nn.LayerNorm.__call__)(self, x, mask=mask)
+        scale = _vector(self, "scale", self.use_scale, x)
+        bias = _vector(self, "bias", self.use_bias, x)
+        return normalization.normalize(
+            x, scale, bias, kind="layer", epsilon=self.epsilon, dtype=self.dtype
+        )
+
+
+class RMSNorm(_Checked, nn.RMSNorm):
+    """`flax.linen.RMSNorm`, on our kernel once a mode is set, as by its own `precision`."""
+
+    precision: PrecisionLike = dataclasses.field(default=None, kw_only=True)
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        if not normalization.is_ours_to_run(self, self.precision, x, mask):
+            return inspect.unwrap(nn.RMSNorm.__call__)(self, x, mask=mask)
+        scale = _vector(self, "scale", self.use_scale, x)
+        return normalization.normalize(
+            x, scale, None, kind="rms", epsilon=self.epsilon, dtype=self.dtype
+        )
 
 
 def dot_product_attention(

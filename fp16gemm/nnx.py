@@ -16,20 +16,27 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
+from .backends.specs import NormKind
 from .core.dot import ShardingLike, dot_general
 from .core.einsum import einsum, matmul, spell_out
-from .layers import hooks
+from .layers import hooks, normalization
+from .layers.nnx_blocks import MLP, Transformer, TransformerBlock
 from .layers.projection import add_bias, project, uncast_bias
 from .precision import PrecisionLike, check_precision
 
 __all__ = [
+    "MLP",
     "Einsum",
     "Embed",
+    "LayerNorm",
     "Linear",
     "LinearGeneral",
     "LoRA",
     "LoRALinear",
     "MultiHeadAttention",
+    "RMSNorm",
+    "Transformer",
+    "TransformerBlock",
     "dot_product_attention",
 ]
 
@@ -168,6 +175,48 @@ class Embed(nnx.Embed):
         return einsum(
             "...d,vd->...v", *operands, precision=self.precision, out_sharding=out_sharding
         )
+
+
+def _normalize(layer: LayerNorm | RMSNorm, x: jax.Array, kind: NormKind) -> jax.Array:
+    parameters = layer.scale, getattr(layer, "bias", None)
+    scale, bias = (None if each is None else each[...] for each in parameters)
+    if layer.promote_dtype is not dtypes.promote_dtype:
+        x, scale, bias = layer.promote_dtype((x, scale, bias), dtype=layer.dtype)
+    return normalization.normalize(
+        x, scale, bias, kind=kind, epsilon=layer.epsilon, dtype=layer.dtype
+    )
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`flax.nnx.LayerNorm`, on our kernel once a mode is set, as by its own `precision`."""
+
+    def __init__(
+        self, num_features: int, *, precision: PrecisionLike = None, **options: Any
+    ) -> None:
+        check_precision(precision)
+        super().__init__(num_features, **options)
+        self.precision = precision
+
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        if normalization.is_ours_to_run(self, self.precision, x, mask):
+            return _normalize(self, x, "layer")
+        return super().__call__(x, mask=mask)
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`flax.nnx.RMSNorm`, on our kernel once a mode is set, as by its own `precision`."""
+
+    def __init__(
+        self, num_features: int, *, precision: PrecisionLike = None, **options: Any
+    ) -> None:
+        check_precision(precision)
+        super().__init__(num_features, **options)
+        self.precision = precision
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        if normalization.is_ours_to_run(self, self.precision, x, mask):
+            return _normalize(self, x, "rms")
+        return super().__call__(x, mask=mask)
 
 
 def dot_product_attention(

@@ -41,6 +41,10 @@ CASES = {
     "batched": (lambda nn, **o: nn.DenseGeneral(3, batch_dims=(0,), **NOISY, **o), [X], {}),
     "Einsum": (lambda nn, **o: nn.Einsum((3, 8, 4), "...ti,hio->...oth", **NOISY, **o), [X], {}),
     "spaces": (lambda nn, **o: nn.Einsum((8, 3), "b t i, io - > bto", **NOISY, **o), [X], {}),
+    "LayerNorm": (lambda nn, **o: nn.LayerNorm(**NOISY, **o), [X], {}),
+    "RMSNorm": (lambda nn, **o: nn.RMSNorm(epsilon=0.1, **o), [X], {}),
+    "other axes": (lambda nn, **o: nn.LayerNorm(reduction_axes=(1, 2), **o), [X], {}),
+    "masked norm": (lambda nn, **o: nn.RMSNorm(**o), [X], {"mask": X > -1}),
     "Embed": (lambda nn, **o: nn.Embed(6, 8, **o), [IDS], {}),
     "attend": (lambda nn, **o: nn.Embed(6, 8, **o), [X], {"method": "attend"}),
     "cross": (attention, [X, MEMORY], {"mask": np.arange(7) < 4}),
@@ -80,7 +84,9 @@ def assert_close(ours, theirs, tolerance):
     jax.tree.map(functools.partial(check, strict=True), ours, theirs)
 
 
-@pytest.mark.parametrize("case", ["Dense", "DenseGeneral", "Einsum", "Embed", "normalize_qk"])
+@pytest.mark.parametrize(
+    "case", ["Dense", "DenseGeneral", "Einsum", "Embed", "normalize_qk", "LayerNorm"]
+)
 def test_the_same_key_gives_flaxs_parameters(case):
     build, inputs, _ = CASES[case]
     ours, theirs = build(linen, precision="true_fp16"), build(flax.linen)
@@ -98,7 +104,7 @@ def test_outputs_and_gradients_match_flax(case):
         assert_close(in_fp32, expected, 1e-5)
 
 
-@pytest.mark.parametrize("case", ["Dense", "Einsum", "Embed", "attend", "sown"])
+@pytest.mark.parametrize("case", ["Dense", "Einsum", "Embed", "attend", "sown", "LayerNorm"])
 def test_a_mode_leaves_dtypes_as_in_flax(case):
     build, inputs, call = CASES[case]
     expected = jax.eval_shape(lambda: results(build(flax.linen, dtype="float16"), inputs, call))

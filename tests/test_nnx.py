@@ -46,6 +46,9 @@ CASES = {
     ),
     "LoRA": (lambda lib, **o: lib.LoRA(8, 2, 3, **o), lambda m: m(X)),
     "LoRALinear": (lambda lib, **o: lib.LoRALinear(8, 3, lora_rank=2, **o), lambda m: m(X)),
+    "LayerNorm": (lambda lib, **o: lib.LayerNorm(8, use_scale=False, **o), lambda m: m(X)),
+    "RMSNorm": (lambda lib, **o: lib.RMSNorm(8, epsilon=0.1, **o), lambda m: m(X)),
+    "masked norm": (lambda lib, **o: lib.LayerNorm(8, **o), lambda m: m(X, mask=X > -1)),
     "Embed": (lambda lib, **o: lib.Embed(6, 8, **o), lambda m: m(IDS)),
     "attend": (lambda lib, **o: lib.Embed(6, 8, **o), lambda m: m.attend(X)),
     "cross": (attention, lambda m: m(X, MEMORY, mask=jnp.arange(7)[None, None, None] < 4)),
@@ -104,7 +107,7 @@ def test_outputs_and_gradients_match_flax(case):
         assert_close(fp32, expected, 1e-5)
 
 
-@pytest.mark.parametrize("case", ["Linear", "Einsum", "Embed", "attend", "sown"])
+@pytest.mark.parametrize("case", ["Linear", "Einsum", "Embed", "attend", "sown", "RMSNorm"])
 def test_a_mode_leaves_dtypes_as_in_flax(case):
     run = functools.partial(results, *CASES[case], dtype=jnp.float16)
     expected = jax.eval_shape(lambda: run(flax.nnx))

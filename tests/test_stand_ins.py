@@ -55,7 +55,14 @@ def test_every_argument_of_the_original_is_taken(ours, theirs):
 _COMMON = "dtype param_dtype promote_dtype precision kernel_init bias_init "
 _HOOKS = "dot_general dot_general_cls "
 _NNX = "preferred_element_type rngs kernel_metadata bias_metadata "
+_NORM = (
+    "epsilon dtype param_dtype use_bias use_scale bias_init scale_init reduction_axes feature_axes "
+    "axis_name axis_index_groups use_fast_variance force_float32_reductions num_features "
+    "promote_dtype rngs bias_metadata scale_metadata"
+)
 HONOURED = {
+    **dict.fromkeys([flax.linen.LayerNorm, flax.linen.RMSNorm], _NORM),
+    **dict.fromkeys([flax.nnx.LayerNorm, flax.nnx.RMSNorm], _NORM),
     flax.linen.Dense: _COMMON + _HOOKS + "features use_bias",
     flax.linen.DenseGeneral: _COMMON + _HOOKS + "features use_bias axis batch_dims",
     flax.linen.Einsum: _COMMON + "shape einsum_str use_bias preferred_element_type",
@@ -150,6 +157,20 @@ def test_bad_shapes_raise_flaxs_exception(ours, theirs, key):
     with pytest.raises(expected.type) as found:
         ours.dot_product_attention(Q, key, V, precision="fp32")
     assert str(found.value) == str(expected.value)
+
+
+def test_a_norm_is_ours_only_in_a_mode():
+    for norm in linen.RMSNorm(use_scale=False).bind({}), nnx.LayerNorm(4, rngs=nnx.Rngs(0)):
+        assert not explain(norm, Q).operations
+        with use_precision("bf16"):
+            assert [op.name for op in explain(norm, Q).operations] == ["norm"]
+
+
+def test_each_projection_of_attention_is_a_dense_with_its_bias():
+    layer = linen.MultiHeadAttention(2, precision="bf16")
+    found = explain(layer.apply, jax.eval_shape(layer.init, KEY, Q[0]), Q[0]).operations
+    assert [op.name for op in found] == ["dense"] * 3 + ["attention", "dense"]
+    assert found[0].path == "MultiHeadAttention/query"
 
 
 def test_lora_follows_the_mode():

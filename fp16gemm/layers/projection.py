@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..core.dot import Arithmetic, dot_general
-from ..ops.blocks import dense
+from ..ops.dense import dense
 from ..precision import AUTO, PrecisionLike, widen
 
 

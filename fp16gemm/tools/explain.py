@@ -15,7 +15,7 @@ from ..backends.gemm import Gemm
 from ..core.fusion import Decision, decide, fused_p
 from ..core.unfused import unfused_p
 from ..transform.rewrite import Site, sites
-from ..transform.scopes import TOP, Place
+from ..transform.scopes import Location
 from ..transform.tracing import jaxpr_of
 from .columns import align
 
@@ -139,7 +139,7 @@ def _row(site: Site, fused: Decision | None) -> Matmul:
     )
 
 
-def _operations_in(jaxpr: Any, outer: Place = TOP) -> Iterator[tuple[JaxprEqn, Place]]:
+def _operations_in(jaxpr: Any, outer: Location) -> Iterator[tuple[JaxprEqn, Location]]:
     for eqn in jaxpr.eqns:
         if eqn.primitive in (fused_p, unfused_p):
             yield eqn, outer.enter(eqn)
@@ -151,7 +151,7 @@ def _operations_in(jaxpr: Any, outer: Place = TOP) -> Iterator[tuple[JaxprEqn, P
 def explain_jaxpr(jaxpr: Any) -> Explanation:
     """`explain` for a program that is already traced."""
     operations, decisions = [], {}
-    for eqn, place in _operations_in(jaxpr):
+    for eqn, place in _operations_in(jaxpr, Location()):
         params, backend = eqn.params, None
         if eqn.primitive is unfused_p:
             name, stage, why = params["operation"], "forward", params["reason"]

@@ -1,0 +1,314 @@
+"""`MLP`, `TransformerBlock` and `Transformer` for NNX: parameters around the shared forward pass.
+
+The options, the parameters' names and their shapes are those of the linen layers.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from ..backends.specs import Activation, NormKind
+from ..core.dot import Arithmetic
+from ..precision import PrecisionLike
+from . import spec as specs
+from .block import Tokens, run_mlp
+from .cache import Cache, empty_cache
+from .spec import BlockSpec, BlockWeights, Linear, Norm, Window
+from .stack import run_lone_block, run_stacked
+
+
+def _zeros(shape: tuple[int, ...], wanted: bool) -> nnx.Param[jax.Array] | None:
+    return nnx.Param(jnp.zeros(shape, jnp.float32)) if wanted else nnx.data(None)
+
+
+class _LinearWeights(nnx.Module):
+    def __init__(self, shape: tuple[int, ...], use_bias: bool, rngs: nnx.Rngs) -> None:
+        self.kernel = nnx.Param(specs.kernel_init(rngs.params(), shape))
+        self.bias = _zeros((*shape[:-2], shape[-1]), use_bias)
+
+    def read(self) -> Linear:
+        return Linear(self.kernel[...], None if self.bias is None else self.bias[...])
+
+
+class _NormWeights(nnx.Module):
+    def __init__(self, shape: tuple[int, ...], use_bias: bool) -> None:
+        self.scale = nnx.Param(jnp.ones(shape, jnp.float32))
+        self.bias = _zeros(shape, use_bias)
+
+    def read(self) -> Norm:
+        return Norm(self.scale[...], None if self.bias is None else self.bias[...])
+
+
+class MLP(nnx.Module):
+    """Two dense layers with an activation between them, from (..., features) to the same shape.
+
+    Args:
+        features: the width of the input and of the result.
+        mlp_features: the width of the hidden layer.
+        activation: "gelu", which is the exact one, "gelu_tanh", "relu" or "silu".
+        gated: whether the activation gates a second projection, as in SwiGLU and GeGLU.
+        use_bias: whether both layers have a bias.
+        precision: a mode or a policy.
+        dtype: of the activations and the result. None is the mode's. Parameters are fp32.
+        rngs: for the parameters.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        mlp_features: int,
+        *,
+        activation: Activation = "gelu",
+        gated: bool = False,
+        use_bias: bool = True,
+        precision: PrecisionLike = None,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        specs.check_mlp_options(mlp_features, activation, precision, dtype)
+        up_shape, down_shape = specs.mlp_shapes(features, mlp_features, gated)
+        self.features, self.activation, self.gated = features, activation, gated
+        self.precision, self.dtype = precision, dtype
+        self.up = _LinearWeights(up_shape, use_bias, rngs)
+        self.down = _LinearWeights(down_shape, use_bias, rngs)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x, arithmetic = specs.cast_input(x, self.precision, self.dtype, features=self.features)
+        return run_mlp(x, self.up.read(), self.down.read(), self.activation, self.gated, arithmetic)
+
+
+class _Blocks(nnx.Module):
+    """The options and the state that a block and a stack have in common."""
+
+    def __init__(
+        self,
+        features: int,
+        num_heads: int,
+        mlp_features: int,
+        *,
+        num_kv_heads: int | None = None,
+        norm: NormKind = "layer",
+        norm_first: bool = False,
+        epsilon: float = 1e-6,
+        use_bias: bool = True,
+        activation: Activation = "gelu",
+        gated: bool = False,
+        rope_theta: float | None = None,
+        causal: bool = False,
+        window: Window | None = None,
+        dropout_rate: float = 0.0,
+        attention_dropout_rate: float = 0.0,
+        decode: bool = False,
+        precision: PrecisionLike = None,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        specs.check_mlp_options(mlp_features, activation, precision, dtype)
+        self.spec = spec = BlockSpec(
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            norm=norm,
+            norm_first=norm_first,
+            epsilon=epsilon,
+            activation=activation,
+            gated=gated,
+            rope_theta=rope_theta,
+            causal=causal,
+            window=window,
+            dropout_rate=dropout_rate,
+            attention_dropout_rate=attention_dropout_rate,
+        )
+        if decode:
+            spec.check_decoding()
+        self.features, self.precision, self.dtype = features, precision, dtype
+        self.decode, self.deterministic = decode, True
+
+        layers, shapes = self._layer_axis(), spec.kernel_shapes(features, mlp_features)
+        self.qkv, self.attention_output, self.mlp_up, self.mlp_down = (
+            _LinearWeights((*layers, *shape), use_bias, rngs) for shape in shapes.values()
+        )
+        self.attention_norm = _NormWeights((*layers, features), use_bias and norm == "layer")
+        self.mlp_norm = _NormWeights((*layers, features), use_bias and norm == "layer")
+        self.rngs = rngs.dropout.fork() if spec.has_dropout else nnx.data(None)
+        self.cache: nnx.Dict | None = nnx.data(None)
+
+    def _layer_axis(self) -> tuple[int, ...]:
+        return ()
+
+    def _layers(self) -> int:
+        return (*self._layer_axis(), 1)[0]
+
+    def init_cache(self, input_shape: tuple[int, ...], dtype: DTypeLike | None = None) -> None:
+        """Makes an empty cache for decoding.
+
+        Args:
+            input_shape: (batch, max_length, features), of all the inputs to come put together.
+            dtype: of the cached keys and values. By default that of the activations.
+        """
+        self.spec.check_decoding()
+        _, dtype = specs.resolve_dtype(self.precision, self.dtype if dtype is None else dtype)
+        empty = empty_cache(self.spec, self._layers(), tuple(input_shape), dtype)
+        self.cache = nnx.Dict({name: nnx.Cache(x) for name, x in empty._asdict().items()})
+
+    def set_view(
+        self,
+        deterministic: bool | None = None,
+        decode: bool | None = None,
+        batch_size: int | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """What `nnx.view` calls.
+
+        Args:
+            deterministic: whether dropout is off.
+            decode: whether calls use the cache.
+            batch_size: with `max_length`, the size of a new cache.
+            max_length: likewise.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+        if decode is not None:
+            self.decode = decode
+        if self.decode and batch_size is not None and max_length is not None:
+            self.init_cache((batch_size, max_length, self.features))
+
+    def _run(
+        self,
+        weights: BlockWeights,
+        x: jax.Array,
+        tokens: Tokens,
+        dropout_keys: jax.Array | None,
+        cache: Cache | None,
+        precision: Arithmetic,
+    ) -> tuple[jax.Array, Cache | None]:
+        raise NotImplementedError
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        segment_ids: jax.Array | None = None,
+        positions: jax.Array | None = None,
+        deterministic: bool | None = None,
+    ) -> jax.Array:
+        """Maps `x` of shape (batch, length, features) to that shape.
+
+        Args:
+            x: the tokens' vectors.
+            segment_ids: integers, (batch, length). A token sees only those with its own id, so
+                give padding and each packed sequence an id of its own.
+            positions: integers, (batch, length), for RoPE. By default they count up from 0, or
+                from where the cache ends.
+            deterministic: whether dropout is off. By default it is, until `train()` is called.
+        """
+        x, arithmetic = specs.cast_input(
+            x, self.precision, self.dtype, features=self.features, is_sequence=True
+        )
+        keys, cache = None, None
+        deterministic = self.deterministic if deterministic is None else deterministic
+        if self.rngs is not None and not deterministic:
+            keys = jax.random.split(self.rngs(), (self._layers(), 3))
+        if self.decode:
+            if self.cache is None:
+                raise ValueError(
+                    "decode=True needs a cache: call init_cache((batch, max_length, features))"
+                )
+            cache = Cache(*(self.cache[name][...] for name in Cache._fields))
+        weights = BlockWeights(*(getattr(self, name).read() for name in BlockWeights._fields))
+        y, cache = self._run(weights, x, Tokens(segment_ids, positions), keys, cache, arithmetic)
+        if self.cache is not None and cache is not None:
+            for name, value in cache._asdict().items():
+                self.cache[name][...] = value
+        return y
+
+
+class TransformerBlock(_Blocks):
+    """Self-attention and an MLP, each with a residual connection and a norm, on fused kernels.
+
+    It takes `features`, the width of its input, then the options of `linen.TransformerBlock`, and
+    `rngs`. With `decode`, call `init_cache` first. `Transformer` is faster than a row of these,
+    since it also fuses across their borders.
+    """
+
+    def _run(
+        self,
+        weights: BlockWeights,
+        x: jax.Array,
+        tokens: Tokens,
+        dropout_keys: jax.Array | None,
+        cache: Cache | None,
+        precision: Arithmetic,
+    ) -> tuple[jax.Array, Cache | None]:
+        return run_lone_block(
+            self.spec,
+            weights,
+            x,
+            tokens,
+            dropout_keys=dropout_keys,
+            cache=cache,
+            precision=precision,
+        )
+
+
+class Transformer(_Blocks):
+    """A stack of `TransformerBlock`s. With `norm_first` it ends in a norm.
+
+    The parameters are a block's, each with a leading axis for the layer, and `final_norm`.
+
+    Args:
+        features: the width of the input and of the result.
+        num_layers: how many blocks.
+        num_heads: each block's query heads.
+        mlp_features: the width of each MLP's hidden layer.
+        remat: whether the backward pass recomputes each block, to save memory.
+        unroll: False runs the blocks in a loop, which compiles in the time of one. True compiles
+            each, and spares a GPU the loop's copies. None is True on a GPU without `remat`.
+        **options: those of `TransformerBlock`, and `rngs`.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        num_layers: int,
+        num_heads: int,
+        mlp_features: int,
+        *,
+        remat: bool = False,
+        unroll: bool | None = None,
+        **options: Any,
+    ) -> None:
+        specs.check_count("num_layers", num_layers)
+        self.num_layers, self.remat, self.unroll = num_layers, remat, unroll
+        super().__init__(features, num_heads, mlp_features, **options)
+        self.final_norm: _NormWeights | None = nnx.data(None)
+        if self.spec.norm_first:
+            self.final_norm = _NormWeights((features,), self.mlp_norm.bias is not None)
+
+    def _layer_axis(self) -> tuple[int, ...]:
+        return (self.num_layers,)
+
+    def _run(
+        self,
+        weights: BlockWeights,
+        x: jax.Array,
+        tokens: Tokens,
+        dropout_keys: jax.Array | None,
+        cache: Cache | None,
+        precision: Arithmetic,
+    ) -> tuple[jax.Array, Cache | None]:
+        return run_stacked(
+            self.spec,
+            weights,
+            x,
+            tokens,
+            final_norm=None if self.final_norm is None else self.final_norm.read(),
+            dropout_keys=dropout_keys,
+            cache=cache,
+            remat=self.remat,
+            unroll=self.unroll,
+            precision=precision,
+        )

@@ -1,0 +1,52 @@
+"""What Flax's LayerNorm and RMSNorm compute in a mode, in linen and in NNX."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen, nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from ..backends.specs import NormKind
+from ..core.dot import Arithmetic
+from ..ops.norm import norm
+from ..precision import AUTO, PrecisionLike
+
+
+def is_ours_to_run(
+    layer: linen.LayerNorm | linen.RMSNorm | nnx.LayerNorm | nnx.RMSNorm,
+    precision: PrecisionLike,
+    x: ArrayLike,
+    mask: ArrayLike | None,
+) -> bool:
+    """Whether a mode is set, and the norm is the common one: of real numbers, on the last axis."""
+    x = jnp.asarray(x)
+    dtypes = x.dtype, layer.param_dtype, x.dtype if layer.dtype is None else layer.dtype
+    axes = (np.atleast_1d(each).tolist() for each in (layer.reduction_axes, layer.feature_axes))
+    return (
+        mask is None
+        and layer.axis_name is None
+        and all(each in ([-1], [x.ndim - 1]) for each in axes)
+        and all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+        and Arithmetic.resolve(precision, fp16_operands=jnp.dtype(dtypes[-1]) == jnp.float16).policy
+        != AUTO
+    )
+
+
+def normalize(
+    x: ArrayLike,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    *,
+    kind: NormKind,
+    epsilon: float,
+    dtype: DTypeLike | None,
+) -> jax.Array:
+    """As in Flax, the result has `dtype`, or else the widest of the arguments' dtypes."""
+    x = jnp.asarray(x)
+    if dtype is None:
+        dtype = jnp.result_type(*(each for each in (x, scale, bias) if each is not None))
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    x = x.astype(dtype) if dtype == jnp.float64 else x
+    return norm(x, scale, bias, kind=kind, epsilon=epsilon, dtype=dtype)

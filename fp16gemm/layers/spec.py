@@ -1,0 +1,203 @@
+"""The options and the weights of a transformer block, apart from any Flax API."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from ..backends.specs import Activation, NormKind
+from ..core.dot import Arithmetic
+from ..ops.mlp import check_activation
+from ..ops.norm import check_kind
+from ..precision import AUTO, PrecisionLike, check_precision
+
+Window: TypeAlias = tuple[int | None, int | None]
+Shape: TypeAlias = tuple[int, int]
+
+
+class Linear(NamedTuple):
+    kernel: jax.Array  # (inputs, outputs)
+    bias: jax.Array | None = None  # (outputs,)
+
+
+class Norm(NamedTuple):
+    scale: jax.Array  # (features,)
+    bias: jax.Array | None = None  # (features,)
+
+
+class BlockWeights(NamedTuple):
+    """Each norm follows its part of the block or, with `norm_first`, comes before it."""
+
+    attention_norm: Norm | None  # None only in a pre-norm stack's first block.
+    qkv: Linear  # Its outputs are all queries, then all keys, then all values.
+    attention_output: Linear
+    mlp_norm: Norm | None
+    mlp_up: Linear  # If gated, its outputs are the gate and then what the gate multiplies.
+    mlp_down: Linear
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
+
+
+def kernel_init(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Flax's default, for a shape (inputs, outputs) after any axis for the layer."""
+    init = jax.nn.initializers.lecun_normal(batch_axis=tuple(range(len(shape) - 2)))
+    return init(key, shape, jnp.float32)
+
+
+def mlp_shapes(features: int, mlp_features: int, gated: bool) -> tuple[Shape, Shape]:
+    """Of the up and the down kernel."""
+    check_count("features", features)
+    return (features, mlp_features * (2 if gated else 1)), (mlp_features, features)
+
+
+def check_mlp_options(
+    mlp_features: int, activation: str, precision: PrecisionLike, dtype: DTypeLike | None
+) -> None:
+    check_count("mlp_features", mlp_features)
+    check_activation(activation)
+    check_precision(precision)
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"dtype must be a float type, or None for the mode's; got {dtype!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockSpec:
+    """What a block computes. `linen.TransformerBlock` describes the options."""
+
+    num_heads: int
+    num_kv_heads: int | None = None
+    norm: NormKind = "layer"
+    norm_first: bool = False
+    epsilon: float = 1e-6
+    activation: Activation = "gelu"
+    gated: bool = False
+    rope_theta: float | None = None
+    causal: bool = False
+    window: Window | None = None
+    dropout_rate: float = 0.0
+    attention_dropout_rate: float = 0.0
+    attention_output_dropout_rate: float | None = None  # If it is not `dropout_rate`.
+
+    def __post_init__(self) -> None:
+        check_count("num_heads", self.num_heads)
+        check_count("num_kv_heads", self.key_heads)
+        if self.num_heads % self.key_heads:
+            raise ValueError(
+                f"num_heads={self.num_heads} must be a multiple of num_kv_heads={self.key_heads}, "
+                "since each key head serves a group of query heads"
+            )
+        check_kind(self.norm)
+        check_activation(self.activation)
+        for name in "epsilon", *(["rope_theta"] if self.rope_theta is not None else []):
+            self._set_number(name, "above 0", lambda x: 0 < x < math.inf)
+        for name in "dropout_rate", "attention_dropout_rate":
+            self._set_number(name, "from 0 to 1", lambda x: 0 <= x <= 1)
+        if self.window is not None:
+            if not isinstance(self.window, tuple | list) or len(self.window) != 2:
+                raise ValueError(
+                    "window must be (left, right), the numbers of tokens that each one sees on "
+                    f"either side, such as (128, 0); got {self.window!r}"
+                )
+            for side in self.window:
+                check_count("each side of window", 0 if side is None else side, least=0)
+            object.__setattr__(self, "window", tuple(self.window))
+
+    def _set_number(self, name: str, rule: str, holds: Callable[[float], bool]) -> None:
+        """Checks a field, and makes a Python float of it so that the spec can be hashed."""
+        value = getattr(self, name)
+        is_number = isinstance(value, numbers.Real | jax.Array) and not isinstance(value, bool)
+        if not (is_number and holds(float(value))):
+            raise ValueError(f"{name} must be a number {rule}; got {value!r}")
+        object.__setattr__(self, name, float(value))
+
+    @classmethod
+    def of(cls, layer: object) -> Self:
+        """From the like-named attributes of a Flax layer."""
+        names = [field.name for field in dataclasses.fields(cls) if hasattr(layer, field.name)]
+        return cls(**{name: getattr(layer, name) for name in names})
+
+    @property
+    def key_heads(self) -> int:
+        return self.num_heads if self.num_kv_heads is None else self.num_kv_heads
+
+    @property
+    def has_dropout(self) -> bool:
+        rates = self.dropout_rate, self.attention_dropout_rate, self.attention_output_dropout_rate
+        return any(rates)
+
+    def head_dim(self, features: int) -> int:
+        """The size of each head, for a model of this width."""
+        check_count("features", features)
+        if features % self.num_heads:
+            raise ValueError(
+                f"the {features} features must be a multiple of num_heads={self.num_heads}"
+            )
+        dim = features // self.num_heads
+        if self.rope_theta is not None and dim % 2:
+            raise ValueError(
+                f"rope_theta turns pairs of features, but {features} features in "
+                f"num_heads={self.num_heads} heads give each head {dim}, an odd number"
+            )
+        return dim
+
+    def kernel_shapes(self, features: int, mlp_features: int) -> dict[str, Shape]:
+        """(inputs, outputs) of each `Linear` in `BlockWeights`."""
+        qkv = (self.num_heads + 2 * self.key_heads) * self.head_dim(features)
+        up, down = mlp_shapes(features, mlp_features, self.gated)
+        return {
+            "qkv": (features, qkv),
+            "attention_output": (features, features),
+            "mlp_up": up,
+            "mlp_down": down,
+        }
+
+    def check_decoding(self) -> None:
+        if not self.causal:
+            raise ValueError(
+                "decode=True needs causal=True: a cache holds only earlier tokens, so it cannot "
+                "give the result of attention that also looks ahead"
+            )
+
+
+def resolve_dtype(
+    precision: PrecisionLike, dtype: DTypeLike | None, input_dtype: DTypeLike = jnp.float32
+) -> tuple[Arithmetic, np.dtype]:
+    """A call's arithmetic, and its activations' dtype: `dtype`, or else the mode's."""
+    is_fp16 = dtype is not None and jnp.dtype(dtype) == jnp.float16
+    arithmetic = Arithmetic.resolve(precision, fp16_operands=is_fp16)
+    if dtype is None and arithmetic.policy == AUTO:  # As in Flax, with fp32 parameters.
+        dtype = jnp.promote_types(input_dtype, jnp.float32)
+    elif dtype is None:
+        dtype = arithmetic.policy.forward.activation_dtype
+    return arithmetic, jax.dtypes.canonicalize_dtype(dtype)
+
+
+def cast_input(
+    x: ArrayLike,
+    precision: PrecisionLike,
+    dtype: DTypeLike | None,
+    *,
+    features: int | None = None,
+    is_sequence: bool = False,
+) -> tuple[jax.Array, Arithmetic]:
+    """A layer's input, checked and in the activations' dtype, and the call's arithmetic."""
+    x = jnp.asarray(x)
+    expected = f"({'batch, length' if is_sequence else '...'}, {features or 'features'})"
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"x must be floats of shape {expected}; got {x.dtype}. Embed ids first")
+    has_rank = x.ndim == 3 if is_sequence else x.ndim > 0
+    if not has_rank or features not in (None, x.shape[-1]):
+        raise ValueError(f"x must have the shape {expected}; got {x.shape}")
+    arithmetic, dtype = resolve_dtype(precision, dtype, x.dtype)
+    return x.astype(dtype), arithmetic

@@ -1,0 +1,133 @@
+"""A model's output projection and its softmax cross-entropy, without fp32 logits."""
+
+from __future__ import annotations
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from ..backends.card import default_card
+from ..backends.gemm import pad_to, round_up
+from ..core.dot import Arithmetic
+from ..precision import AUTO, PrecisionLike, widen
+from .dense import dense
+
+# Tensor cores need aligned rows, and a vocabulary such as BERT's 30,522 is not.
+_ALIGNMENT = 256
+# How many logits may exist at once: on a GPU in 16 bits (2 GiB), and where they pass through fp32.
+_MOST_NARROW_LOGITS, _MOST_WIDE_LOGITS = 2**30, 2**22
+_MOST_PIECES = 16  # More would leave each GEMM too small to be fast.
+
+
+def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == labels[..., None]
+
+
+@jax.custom_jvp
+def _loss_terms(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's log-sum-exp, and its label's logit, which is 0 for a label out of range."""
+    wide = widen(logits)
+    return jax.nn.logsumexp(wide, axis=-1), jnp.where(_is_label(logits, labels), wide, 0).sum(-1)
+
+
+@_loss_terms.defjvp
+def _loss_terms_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+    # Written so that the backward pass is one elementwise pass from logits to their gradient.
+    (logits, labels), direction = primals, widen(tangents[0])
+    log_total, picked = _loss_terms(logits, labels)
+    softmax = jnp.exp(widen(logits) - log_total[..., None])
+    picked_direction = jnp.where(_is_label(logits, labels), direction, 0).sum(-1)
+    return (log_total, picked), ((softmax * direction).sum(-1), picked_direction)
+
+
+def _count_pieces(rows: int, classes: int, dtype: np.dtype) -> int:
+    """Into how many pieces to cut the classes. With more than one, logits are computed twice."""
+    if not isinstance(rows, int):  # A symbolic batch.
+        return 1
+    stays_narrow = dtype.itemsize == 2 and default_card().is_nvidia
+    most = _MOST_NARROW_LOGITS if stays_narrow else _MOST_WIDE_LOGITS
+    return max(min(math.ceil(rows * classes / most), _MOST_PIECES, classes // _ALIGNMENT), 1)
+
+
+def _check(x: jax.Array, kernel: jax.Array, labels: jax.Array, bias: jax.Array | None) -> None:
+    if x.ndim == 0 or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"x must be a float array of shape (..., features); got {jax.typeof(x)}")
+    if kernel.ndim != 2 or len(kernel) != x.shape[-1] or kernel.shape[1] == 0:
+        raise ValueError(
+            f"with x of shape {x.shape}, kernel must be ({x.shape[-1]}, classes); got "
+            f"{kernel.shape}. For a tied embedding table, pass its transpose"
+        )
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"labels must hold the classes' numbers as integers; got {labels.dtype}")
+    if labels.shape != x.shape[:-1]:
+        raise ValueError(
+            f"with x of shape {x.shape}, labels must be {x.shape[:-1]}: {labels.shape}"
+        )
+    if bias is not None and bias.shape != kernel.shape[1:]:
+        raise ValueError(f"bias must be (classes,) = {kernel.shape[1:]}; got {bias.shape}")
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    precision: PrecisionLike | Arithmetic = None,
+) -> jax.Array:
+    """The softmax cross-entropy of the logits `x @ kernel + bias`, for each row.
+
+    The logits are in the mode's dtype, and the softmax is in fp32. Where they would take much
+    memory, they are made for a piece of the classes at a time, and again in the backward pass. The
+    pieces' shares of the gradient of `x` are then added in fp32.
+
+    Args:
+        x: (..., features).
+        kernel: (features, classes). For a tied embedding table, its transpose.
+        labels: integers, (...). A negative label leaves its row out.
+        bias: (classes,).
+        precision: a mode or a policy, for the projection and its two gradients.
+
+    Returns:
+        The losses, (...), in at least fp32: 0 where the label is negative, and NaN where it is
+        not one of the classes.
+    """
+    x, kernel, labels = jnp.asarray(x), jnp.asarray(kernel), jnp.asarray(labels)
+    bias = None if bias is None else jnp.asarray(bias)
+    _check(x, kernel, labels, bias)
+    arithmetic = Arithmetic.of(precision, x)
+    dtype = x.dtype if arithmetic.policy == AUTO else arithmetic.policy.forward.activation_dtype
+    (features, classes), labels = kernel.shape, labels.astype(jnp.int32)
+    pieces = _count_pieces(math.prod(labels.shape), classes, dtype)
+    width = classes if classes < _ALIGNMENT else round_up(-(-classes // pieces), _ALIGNMENT)
+    pieces = -(-classes // width)
+    kernel = pad_to(kernel.astype(dtype), (features, pieces * width))
+    if pieces * width > classes:  # No softmax gives the added classes any share.
+        bias = jnp.zeros(classes, jnp.float32) if bias is None else widen(bias)
+        bias = pad_to(bias, (pieces * width,), max(float(jnp.finfo(dtype).min) / 2, -1e30))
+
+    def terms(
+        x: jax.Array, kernel: jax.Array, bias: jax.Array | None, first_class: ArrayLike
+    ) -> tuple[jax.Array, jax.Array]:
+        logits = dense(x.astype(dtype), kernel, bias, precision=arithmetic)
+        return _loss_terms(logits, labels - first_class)
+
+    if pieces == 1:
+        log_total, picked = terms(x, kernel, bias, 0)
+    else:
+        kernels = kernel.reshape(features, pieces, width).swapaxes(0, 1)
+        biases = None if bias is None else bias.reshape(pieces, width)
+        wide, recomputed = widen(x), jax.checkpoint(terms, prevent_cse=False)
+        log_totals, picks = lax.map(
+            lambda piece: recomputed(wide, *piece),
+            (kernels, biases, width * jnp.arange(pieces, dtype=jnp.int32)),
+        )
+        log_total, picked = jax.nn.logsumexp(log_totals, axis=0), picks.sum(axis=0)
+    loss = jnp.where(labels < classes, log_total - picked, jnp.nan)
+    return jnp.where(labels < 0, 0, loss)
