@@ -220,7 +220,10 @@ def test_decoding_equals_the_full_pass(name, options):
         return layer.apply({"params": params, **cache}, *args, mutable="cache")
 
     model = nnx.view(as_nnx(name, params, **options), decode=True, batch_size=2, max_length=LENGTH)
-    with_nnx, cache = nnx.jit(lambda model, *args: model(*args)), jax.jit(lambda: layer.apply({"params": params}, X, mutable="cache")[1])()
+    with_nnx, cache = (
+        nnx.jit(lambda model, *args: model(*args)),
+        jax.jit(lambda: layer.apply({"params": params}, X, mutable="cache")[1])(),
+    )
     steps = [(X[:, :PROMPT], LEFT_PADDED[:, :PROMPT])]
     steps += [(X[:, t : t + 1],) for t in range(PROMPT, LENGTH)]
     from_linen, from_nnx = [], []
