@@ -7,6 +7,7 @@ from .core.einsum import einsum, matmul
 from .core.remat import dots_saveable
 from .loss_scale import LossScale, scale_loss, with_loss_scale
 from .ops.attention import dot_product_attention, packed_attention
+from .ops.cross_entropy import linear_cross_entropy
 from .ops.dense import dense
 from .ops.mlp import feed_forward
 from .ops.norm import add_layer_norm
@@ -29,6 +30,7 @@ __all__ = [
     "explain",
     "feed_forward",
     "interleaved",
+    "linear_cross_entropy",
     "linen",
     "matmul",
     "nnx",

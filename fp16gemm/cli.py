@@ -8,9 +8,11 @@ from .names import unknown_name
 
 # A command's module, which has a `main(argv)`, and its line of help.
 _COMMANDS = {
-    "train": ("models.commands.train", "train or fine-tune BERT"),
+    "train": ("models.commands.train", "pretrain or fine-tune an encoder"),
+    "evaluate": ("models.commands.evaluate", "score a trained model on a labelled file"),
+    "predict": ("models.commands.predict", "write a model's answer for each row of a file"),
     "compare": ("models.commands.compare", "train in several modes and show what each costs"),
-    "fill-mask": ("models.commands.fill_mask", "let a pretrained BERT fill a [MASK]"),
+    "fill-mask": ("models.commands.fill_mask", "let a pretrained model fill a [MASK]"),
     "doctor": ("tools.doctor.command", "check which arithmetic each mode runs on this machine"),
     "bench": ("models.commands.bench.command", "measure the speed of each mode"),
 }

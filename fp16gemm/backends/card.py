@@ -110,7 +110,7 @@ def card_for(platform: str) -> Card:
     try:
         card = card_of(jax.local_devices(backend=platform)[0])
     except RuntimeError:
-        card = Card(platform)
+        card = Card("absent" if platform == "cuda" else platform)
     if platform == "cuda" and not card.is_nvidia:
         card = default_card() if default_card().is_nvidia else H100
     return card.limited_to(capability_limit())

@@ -1,0 +1,69 @@
+// The gradients of norm.cu in one pass over memory. A block goes through many rows, and keeps its
+// share of the sums that are the vectors' gradients in registers.
+//
+// Constants: those of norm.cuh, and BLOCKS.
+#include "norm.cuh"
+
+struct Arguments : NormArguments {
+  Array<const total_t> total;            // Where the forward pass kept it, in place of its inputs.
+  Array<const float> statistics;         // (ROWS, 2)
+  Array<const cotangent_t> cotangent;    // (ROWS, WIDTH), like the next four.
+  Array<const cotangent_t> cotangent_2;  // Of the result's second use.
+  Array<const total_t> total_cotangent;
+  Array<x_grad_t> x_grad;
+  Array<residual_grad_t> residual_grad;  // Absent if it would equal `x_grad`.
+  Array<float> input_bias_sums;          // (BLOCKS, WIDTH), like the next two.
+  Array<float> scale_sums;
+  Array<float> bias_sums;
+};
+
+DEVICE void run(const Arguments& args) {
+  Eight input_bias_sums[CHUNKS] = {}, scale_sums[CHUNKS] = {}, bias_sums[CHUNKS] = {};
+#pragma unroll 1
+  for (int turn = 0; (blockIdx.x + turn * BLOCKS) * GROUPS < ROWS; turn++) {
+    const int wanted = (blockIdx.x + turn * BLOCKS) * GROUPS + threadIdx.x / ROW_THREADS;
+    const bool is_real = ROWS % GROUPS == 0 || wanted < ROWS;
+    const int row = is_real ? wanted : ROWS - 1;
+    const auto [mean, inverse] = load_global<Pair>(args.statistics.at(row));
+    Eight normal[CHUNKS], grads[CHUNKS];
+    u32 kept[CHUNKS];
+    Pair sums = {};
+    FOR_CHUNKS(c) {
+      const OwnColumns columns = own_columns(c);
+      grads[c] = columns.load(args.cotangent.at(row));
+      if (HAS_COTANGENT_2) grads[c] += columns.load(args.cotangent_2.at(row));
+      kept[c] = kept_bits(args, row, columns);
+      normal[c] = HAS_TOTAL ? columns.load(args.total.at(row)) : add_inputs(args, row, columns, kept[c]);
+      FOR_EIGHT(e) {
+        normal[c][e] = (normal[c][e] - mean) * inverse;
+        if (is_real) scale_sums[c][e] += grads[c][e] * normal[c][e];
+      }
+      if (is_real) bias_sums[c] += grads[c];
+      if (HAS_SCALE) grads[c] *= columns.load(args.scale.data);
+      FOR_EIGHT(e) sums = {sums.low + grads[c][e], sums.high + grads[c][e] * normal[c][e]};
+    }
+    // The norm's gradient is what is left of the cotangent without its mean, and without its part
+    // along the normalised row.
+    const auto [level, along] = row_means(sums, turn);
+    if (!is_real) continue;
+    FOR_CHUNKS(c) {
+      const OwnColumns columns = own_columns(c);
+      FOR_EIGHT(e) {
+        grads[c][e] = (grads[c][e] - (IS_CENTRED ? level : 0.f) - normal[c][e] * along) * inverse;
+      }
+      if (HAS_TOTAL) grads[c] += columns.load(args.total_cotangent.at(row));
+      if (HAS_RESIDUAL_GRAD) columns.store(args.residual_grad.at(row), grads[c]);
+      drop(grads[c], kept[c]);
+      columns.store(args.x_grad.at(row), grads[c]);
+      input_bias_sums[c] += grads[c];
+    }
+  }
+  FOR_CHUNKS(c) {
+    auto store = [&](const Array<float>& to, const Eight& sums) {
+      store_column_sums<ROW_THREADS, GROUPS>(to.at(blockIdx.x), own_columns(c), sums);
+    };
+    if (HAS_INPUT_BIAS_SUMS) store(args.input_bias_sums, input_bias_sums[c]);
+    if (HAS_SCALE_SUMS) store(args.scale_sums, scale_sums[c]);
+    if (HAS_BIAS_SUMS) store(args.bias_sums, bias_sums[c]);
+  }
+}

@@ -1,0 +1,114 @@
+"""LayerNorm and RMSNorm with what comes before them, in one pass over memory each way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import dropout
+from ..card import target_card
+from ..dropout import DropoutSeeds
+from ..gemm import round_up
+from ..specs import NormInputs, NormSpec
+from .launch import Constant, Kernel
+
+# Going forward, a thread holds up to this many times eight columns, and a warp most rows whole.
+_FORWARD_CHUNKS = 4
+# Going back it also keeps three sums for each column, so a row takes more threads: this many at most.
+_WIDEST_BACKWARD = 512
+_BLOCK_THREADS = 256
+# The backward kernel's blocks stay for many rows. This many threads fit a core's registers.
+_BACKWARD_THREADS_PER_CORE = 640
+
+
+def _constants(spec: NormSpec, x: jax.Array, row_threads: int) -> dict[str, Constant]:
+    rows, width = x.shape
+    return {
+        "ROWS": rows,
+        "WIDTH": width,
+        "ROW_THREADS": row_threads,
+        "CHUNKS": -(-width // (8 * row_threads)),
+        "IS_CENTRED": spec.kind == "layer",
+        "EPSILON": spec.epsilon,
+        "DROPOUT_THRESHOLD": int(dropout.threshold(spec.dropout_rate)),
+        "DROPOUT_GAIN": dropout.gain(spec.dropout_rate),
+    }
+
+
+def _row_threads(width: int, chunks: int) -> int:
+    return round_up(-(-width // (8 * chunks)), 32)
+
+
+def _seeds(seeds: DropoutSeeds | None) -> dict[str, jax.Array | None]:
+    return {"row_seeds": seeds and seeds.rows, "column_seeds": seeds and seeds.columns}  # type: ignore[dict-item]
+
+
+def forward(spec: NormSpec, inputs: NormInputs, seeds: DropoutSeeds | None) -> list[Any]:
+    """The normalised rows, their argument if the spec asks for it, and their statistics."""
+    x = inputs.x
+    row_threads = _row_threads(x.shape[1], _FORWARD_CHUNKS)
+    groups = max(_BLOCK_THREADS // 2 // row_threads, 1)
+    threads, constants = groups * row_threads, _constants(spec, x, row_threads)
+    kernel = Kernel("norm", constants, -(-len(x) // groups), threads, shared_bytes=threads // 2)
+    outputs = {
+        "out": jax.ShapeDtypeStruct(x.shape, spec.dtype),
+        "total": jax.ShapeDtypeStruct(x.shape, inputs.sum_dtype) if spec.returns_sum else None,
+        "statistics": jax.ShapeDtypeStruct((len(x), 2), jnp.float32),
+    }
+    return kernel({**inputs._asdict(), **_seeds(seeds)}, outputs)
+
+
+def backward(
+    spec: NormSpec,
+    inputs: NormInputs,
+    seeds: DropoutSeeds | None,
+    total: jax.Array | None,
+    statistics: jax.Array,
+    cotangents: tuple[jax.Array, ...],
+    total_cotangent: jax.Array | None,
+) -> NormInputs:
+    """The gradients of `inputs`, for the sum of one or two `cotangents` of the normalised rows."""
+    (x, residual, *vectors), (rows, width) = inputs, inputs.x.shape
+    row_threads = _row_threads(width, -(-width // (8 * _WIDEST_BACKWARD)))
+    groups = max(_BLOCK_THREADS // row_threads, 1)
+    threads = groups * row_threads
+    per_core = max(_BACKWARD_THREADS_PER_CORE // threads, 1)
+    blocks = min(-(-rows // groups), per_core * target_card().cores)
+    constants = {**_constants(spec, x, row_threads), "BLOCKS": blocks}
+    kernel = Kernel("norm_grad", constants, blocks, threads, 32 * threads, per_core)
+
+    # With their sum at hand the inputs are not read, so XLA need not keep them.
+    terms = {name: getattr(inputs, name) if total is None else None for name in inputs._fields[:3]}
+    arrays = {
+        **terms,
+        **_seeds(seeds),
+        "scale": inputs.scale,
+        "total": total,
+        "statistics": statistics,
+        "cotangent": cotangents[0],
+        "cotangent_2": cotangents[1] if len(cotangents) > 1 else None,
+        "total_cotangent": total_cotangent,
+    }
+    residual_type = None  # Without dropout, one array is the gradient of both terms.
+    if residual is not None and (seeds is not None or residual.dtype != x.dtype):
+        residual_type = jax.ShapeDtypeStruct(x.shape, residual.dtype)
+    sums_type = jax.ShapeDtypeStruct((blocks, width), jnp.float32)
+    outputs = {
+        "x_grad": jax.ShapeDtypeStruct(x.shape, x.dtype),
+        "residual_grad": residual_type,
+        **{
+            f"{name}_sums": None if vector is None else sums_type
+            for name, vector in zip(inputs._fields[2:], vectors, strict=True)
+        },
+    }
+    results: list[Any] = kernel(arrays, outputs)
+    x_grad, residual_grad, *sums = results
+    if residual is not None and residual_grad is None:
+        residual_grad = x_grad
+    vector_grads = (
+        None if vector is None else own.sum(axis=0).astype(vector.dtype)
+        for vector, own in zip(vectors, sums, strict=True)
+    )
+    return NormInputs(x_grad, residual_grad, *vector_grads)

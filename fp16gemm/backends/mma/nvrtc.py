@@ -1,0 +1,56 @@
+"""Compiles CUDA C++ to PTX with NVRTC, which comes with JAX's CUDA extras."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import cuda_libraries
+from ..card import Capability
+
+SOURCES = Path(__file__).parent / "cuda"
+# A driver refuses PTX that is newer than itself, and pip's NVRTC often is. The kernels use nothing
+# beyond this version, which every driver that JAX supports can read.
+_PTX_VERSION = "8.0"
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    return {file.name: file.read_text(encoding="utf-8") for file in SOURCES.glob("*.cu*")}
+
+
+def _strings(texts: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+def _read(library: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
+    size = ctypes.c_size_t()
+    getattr(library, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+    text = ctypes.create_string_buffer(size.value)
+    getattr(library, f"nvrtcGet{what}")(program, text)
+    return text.value.decode()
+
+
+@functools.lru_cache(maxsize=256)
+def compile_to_ptx(source: str, capability: Capability) -> str:
+    """PTX for cards of that capability and all later ones. `source` may include our files."""
+    if (library := cuda_libraries.load("nvrtc")) is None:
+        raise RuntimeError("the mma kernels need NVRTC: pip install 'jax[cuda13]' brings it")
+    files, program = _sources(), ctypes.c_void_p()
+    headers = len(files), _strings(list(files.values())), _strings(list(files))
+    if status := library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, *headers):
+        raise RuntimeError(f"nvrtcCreateProgram failed with status {status}")
+    try:
+        options = ["-arch=compute_{}{}".format(*capability), "-std=c++17"]
+        if library.nvrtcCompileProgram(program, len(options), _strings(options)):
+            raise RuntimeError(f"NVRTC failed: {_read(library, program, 'ProgramLog')}")
+        ptx = _read(library, program, "PTX")
+    finally:
+        library.nvrtcDestroyProgram(ctypes.byref(program))
+    # Each call in a program carries its own copy, so comments and indentation count.
+    ptx = re.sub(r"[ \t]+", " ", re.sub(r"//.*", "", ptx))
+    ptx = re.sub(r"\s*\n\s*", "\n", ptx)
+    return re.sub(r"\.version \S+", f".version {_PTX_VERSION}", ptx, count=1)

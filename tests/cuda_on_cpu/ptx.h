@@ -1,0 +1,87 @@
+// The functions of the kernels' ptx.cuh, for a CPU. Including this first keeps that file out.
+#define FP16GEMM_PTX
+
+#define __device__
+#define __global__
+#define __launch_bounds__(...)
+#define DEVICE inline
+
+#include "runtime.h"
+#include "types.cuh"
+
+template <typename To, typename From>
+To same_bits(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline u32 __float_as_uint(float x) { return same_bits<u32>(x); }
+inline float __uint_as_float(u32 x) { return same_bits<float>(x); }
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
+inline float fast_exp2(float x) { return __builtin_exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+#define __log2f __builtin_log2f
+#define fabsf __builtin_fabsf
+#define fmaxf __builtin_fmaxf
+#define ceilf __builtin_ceilf
+
+inline void __syncthreads() { meet({Meeting::BLOCK}); }
+inline void __syncwarp() { meet({Meeting::WARP}); }
+
+template <typename T>
+T load_shared(u32 offset) { return *static_cast<T*>(shared_memory(offset, sizeof(T), false)); }
+
+template <typename T>
+void store_shared(u32 offset, T value) { *static_cast<T*>(shared_memory(offset, sizeof(T), true)) = value; }
+
+template <typename T>
+T load_global(const void* from) {
+  T value;
+  __builtin_memcpy(&value, global_memory(from, sizeof(T), false), sizeof(T));
+  return value;
+}
+
+template <typename T>
+void store_global(void* to, T value) { __builtin_memcpy(global_memory(to, sizeof(T), true), &value, sizeof(T)); }
+
+template <bool ALWAYS_REAL>
+void copy_async(u32 to, const void* from, bool is_real) { start_copy(to, ALWAYS_REAL || is_real ? from : nullptr); }
+
+template <int PENDING>
+void wait_for_copies() { finish_copies(PENDING); }
+
+template <bool TRANSPOSE>
+Words<4> load_matrices(u32 offset) {
+  Words<4> result;
+  meet({TRANSPOSE ? Meeting::LOAD_TRANSPOSED : Meeting::LOAD, {offset}, result.words});
+  return result;
+}
+
+template <typename T, typename Sum, int COUNT>
+void mma(Sum (&sum)[COUNT], const Words<4>& a, u32 b0, u32 b1) {
+  const auto kind = COUNT == 2 ? Meeting::MMA_F16_IN_F16 : is_same<T, f16> ? Meeting::MMA_F16 : Meeting::MMA_BF16;
+  meet({kind, {a[0], a[1], a[2], a[3], b0, b1}, sum});
+}
+
+inline float shuffle_xor(float value, int mask) {
+  meet({Meeting::SHUFFLE, {__float_as_uint(value), u32(mask)}, &value});
+  return value;
+}
+
+template <typename T>
+u32 pack(float low, float high) {
+  return round_to_16_bits(low, is_same<T, bf16>) | round_to_16_bits(high, is_same<T, bf16>) << 16;
+}
+
+template <typename T>
+Pair unpack(u32 word) {
+  return {from_16_bits(word & 0xffff, is_same<T, bf16>), from_16_bits(word >> 16, is_same<T, bf16>)};
+}
+
+inline u32 multiply_halves(u32 a, u32 b) {
+  const Pair x = unpack<f16>(a), y = unpack<f16>(b);
+  return pack<f16>(x.low * y.low, x.high * y.high);
+}
