@@ -16,7 +16,7 @@ from .launch import Constant, Kernel
 
 # Going forward, a thread holds up to this many times eight columns, and a warp most rows whole.
 _FORWARD_CHUNKS = 4
-# Going back it also keeps three sums for each column, so a row takes more threads: this many at most.
+# Going back it also keeps three sums for each column, so more threads share a row: up to these.
 _WIDEST_BACKWARD = 512
 _BLOCK_THREADS = 256
 # The backward kernel's blocks stay for many rows. This many threads fit a core's registers.
