@@ -8,7 +8,7 @@ from fp16gemm.cli import main
 def test_help_lists_the_commands(capsys):
     assert main([]) == 0
     listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]]
-    assert listed == ["train", "compare", "fill-mask", "doctor", "bench"]
+    assert listed == ["train", "evaluate", "predict", "compare", "fill-mask", "doctor", "bench"]
 
 
 def test_an_unknown_command_gets_the_nearest(capsys):
