@@ -49,7 +49,7 @@ def _build(source, *flags):
 
 @functools.cache
 def _runtime():
-    runtime = ctypes.CDLL(_build('#include "runtime.cpp"', "-O2"), ctypes.RTLD_GLOBAL)
+    runtime = ctypes.CDLL(_build('#include "runtime.cpp"', "-O3"), ctypes.RTLD_GLOBAL)
     runtime.launch.restype = ctypes.c_char_p
     return runtime
 

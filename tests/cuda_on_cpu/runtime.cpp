@@ -23,7 +23,7 @@ struct Buffer { char* data; uint64_t bytes, is_output; };
 struct Copy { unsigned to; char bytes[16]; };
 
 struct Thread {
-  static constexpr size_t STACK_BYTES = 1 << 16;
+  static constexpr size_t STACK_BYTES = 65 * 1024 + 192;  // Uneven, or all would share cache sets.
   std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
   jmp_buf resume;
   bool started;

@@ -1,4 +1,4 @@
-"""On a Hopper GPU these run the fused kernels, and elsewhere the plain path."""
+"""Attention against a plain reference, in values and gradients, on every implementation."""
 
 import functools
 
@@ -9,7 +9,8 @@ import pytest
 
 from fp16gemm import Mode, Policy, dot_product_attention, packed_attention
 from tests import oracle
-from tests.oracle import TOLERANCE, assert_close, in_fp32, normal, value_and_grads
+from tests.families import HOPPER, MMA, MMA_ON_CPU, REFERENCE, on
+from tests.oracle import TOLERANCE, assert_close, in_fp32, normal
 
 HALF_MODES = [Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16]
 
@@ -19,62 +20,96 @@ def operands(dtype, queries, keys, dim=64, key_heads=2):
     return [normal(i, *shape, dtype=dtype) for i, shape in enumerate(shapes)]
 
 
-def check(precision, args, options, **reference):
+def check(family, precision, args, options, **reference):
+    family.need(precision)
     ours = functools.partial(dot_product_attention, precision=precision, **options)
     expected = in_fp32(functools.partial(oracle.attention, **reference), *args)
-    assert_close(value_and_grads(ours, *args), expected, 1.5 * TOLERANCE[precision])
+    assert_close(family.value_and_grads(ours, *args), expected, 1.5 * TOLERANCE[precision])
 
 
-@pytest.mark.parametrize(
-    "precision, batch, length, dim",
-    [
-        *((mode, 2, 384, 64) for mode in [*HALF_MODES, Mode.TF32]),
-        # Short sequences have their own backward kernel. With many, a block takes several in turn.
-        (Mode.TRUE_FP16, 300, 128, 64),
-        (Mode.BF16, 2, 100, 64),
-        (Mode.FP16_ACC32, 1000, 32, 32),
-        (Mode.TRUE_FP16, 2, 64, 128),
-    ],
-)
-def test_packed_with_segments_and_dropout(precision, batch, length, dim):
+def within(queries, keys, left, right):
+    distance = np.arange(keys) - np.arange(queries)[:, None]
+    return (-left <= distance) & (distance <= right)
+
+
+def check_packed(family, precision, batch, length, dim, key_heads=2, window=None):
+    """With segments and dropout."""
+    family.need(precision)
     ids = np.sort(np.random.default_rng(0).integers(3, size=(batch, length)))
-    qkv, key = normal(0, batch, length, 3 * 2 * dim, dtype=precision.dtype), jax.random.key(1)
+    qkv = normal(0, batch, length, (2 + 2 * key_heads) * dim, dtype=precision.dtype)
+    key = jax.random.key(1)
     dropped = oracle.dropout_factors(key, 0.25, (batch, 2, length, length))
     allowed = ids[:, None, :, None] == ids[:, None, None, :]
+    allowed &= within(length, length, *window or (length, length))
 
     def reference(qkv):
-        parts = (x.reshape(batch, length, 2, dim) for x in jnp.split(qkv, 3, axis=-1))
+        parts = jnp.split(qkv.reshape(batch, length, -1, dim), [2, 2 + key_heads], axis=2)
         return oracle.attention(*parts, allowed, dropped=dropped).reshape(batch, length, -1)
 
     options = dict(precision=precision, segment_ids=ids, dropout_rate=0.25, dropout_rng=key)
-    ours = value_and_grads(functools.partial(packed_attention, heads=2, **options), qkv)
+    options |= dict(heads=2, key_heads=key_heads, local_window_size=window)
+    ours = family.value_and_grads(functools.partial(packed_attention, **options), qkv)
     assert_close(ours, in_fp32(reference, qkv), 1.5 * TOLERANCE[precision])
 
 
-@pytest.mark.parametrize("keys", [120, 150])
-@pytest.mark.parametrize("precision, dim", [(Mode.TRUE_FP16, 32), (Mode.FP16_ACC32, 128)])
-def test_ragged_grouped_cross_attention_with_lengths(precision, dim, keys):
+@pytest.mark.parametrize(
+    "precision, length, dim, key_heads, window",
+    [
+        (Mode.TRUE_FP16, 384, 64, 2, None),
+        (Mode.FP16_ACC32, 300, 64, 1, (70, 20)),
+        (Mode.BF16, 100, 64, 2, None),
+        (Mode.TRUE_FP16, 64, 128, 1, None),
+    ],
+)
+def test_packed_with_segments_and_dropout(family, precision, length, dim, key_heads, window):
+    check_packed(family, precision, 2, length, dim, key_heads, window)
+
+
+@on(REFERENCE)
+def test_a_mode_without_kernels(family):
+    check_packed(family, Mode.TF32, 2, 100, 64)
+
+
+@on(MMA, HOPPER)
+@pytest.mark.parametrize(
+    "precision, batch, length, dim",
+    [(Mode.TRUE_FP16, 300, 128, 64), (Mode.FP16_ACC32, 1000, 32, 32), (Mode.BF16, 2, 1100, 128)],
+)
+def test_more_blocks_than_a_card_runs_at_once(family, precision, batch, length, dim):
+    check_packed(family, precision, batch, length, dim)
+
+
+@pytest.mark.parametrize(
+    "precision, dim, keys", [(Mode.TRUE_FP16, 32, 150), (Mode.FP16_ACC32, 128, 120)]
+)
+def test_ragged_grouped_cross_attention_with_lengths(family, precision, dim, keys):
     lengths = np.array([0, 101])
     allowed = np.arange(keys) < lengths[:, None, None, None]
     args = operands(precision.dtype, 77, keys, dim, key_heads=1)
-    check(precision, args, {"key_value_seq_lengths": lengths}, allowed=allowed)
+    check(family, precision, args, {"key_value_seq_lengths": lengths}, allowed=allowed)
 
 
 @pytest.mark.parametrize("queries, keys", [(128, 128), (256, 256), (70, 200)])
-def test_causal(queries, keys):
+def test_causal(family, queries, keys):
     allowed = np.tri(queries, keys, dtype=bool)
-    check("true_fp16", operands(np.float16, queries, keys), {"is_causal": True}, allowed=allowed)
+    check(
+        family,
+        "true_fp16",
+        operands(np.float16, queries, keys),
+        {"is_causal": True},
+        allowed=allowed,
+    )
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 100, 128), (2, 1, 100, 192), (128,)])
-def test_mask_with_empty_rows_and_shared_dropout(shape):
+def test_mask_with_empty_rows_and_shared_dropout(family, shape):
     mask, key = normal(0, *shape) > 0, jax.random.key(2)
     if mask.ndim > 1:
         mask[0, 0, 3] = False
     options = dict(mask=mask, dropout_rate=0.5, dropout_rng=key, broadcast_dropout=True)
     dropped = oracle.dropout_factors(key, 0.5, (100, shape[-1]))
     args = operands(np.float16, 100, shape[-1])
-    check("fp16_acc32", args, options, allowed=mask, dropped=dropped)
+    check(family, "fp16_acc32", args, options, allowed=mask, dropped=dropped)
 
 
 def random_case(seed):
@@ -101,18 +136,76 @@ def random_case(seed):
         options |= {"dropout_rate": 0.1, "dropout_rng": key}
         dropped = oracle.dropout_factors(key, 0.1, allowed.shape)
     args = operands(precision.dtype, queries, keys, dim, key_heads=int(random.choice([1, 2])))
+    if random.random() < 0.4:
+        options["local_window_size"] = window = tuple(random.choice([5, 64, 100], 2).tolist())
+        allowed &= within(queries, keys, *window)
     return precision, args, options, {"allowed": allowed, "dropped": dropped}
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_shapes_and_masks(seed):
+def test_random_shapes_and_masks(family, seed):
     precision, args, options, reference = random_case(seed)
-    check(precision, args, options, **reference)
+    check(family, precision, args, options, **reference)
 
 
-def test_bias_and_several_batch_axes():
+@on(REFERENCE)
+def test_bias_and_several_batch_axes(family):
     args, bias = [normal(i, 2, 3, 5, 2, 8) for i in range(3)], normal(4, 3, 1, 5, 5)
-    check("fp32", args, {"bias": bias}, bias=bias)
+    check(family, "fp32", args, {"bias": bias}, bias=bias)
+
+
+@on(MMA_ON_CPU, MMA)
+@pytest.mark.parametrize("precision, dim", [(Mode.TRUE_FP16, 80), (Mode.FP16_ACC32, 24)])
+def test_a_learned_bias_and_other_head_sizes(family, precision, dim):
+    args = *operands(precision.dtype, 70, 140, dim), normal(3, 2, 70, 140)
+    args[3][0, 5] = np.finfo(np.float32).min  # A row that sees nothing.
+    hidden = args[3] < -1e30
+
+    def reference(query, key, value, bias):
+        return oracle.attention(query, key, value, ~hidden, jnp.where(hidden, 0, bias))
+
+    ours = family.value_and_grads(
+        functools.partial(dot_product_attention, precision=precision), *args
+    )
+    assert_close(ours, in_fp32(reference, *args), 1.5 * TOLERANCE[precision])
+
+
+@on(REFERENCE, MMA_ON_CPU, MMA)
+def test_fp32_operands_get_an_fp32_result(family):
+    check(family, "fp16_acc32", operands(np.float32, 40, 40), {})
+    zeros, value = np.zeros((1, 64, 1, 64), np.float32), np.ones((1, 64, 1, 64), np.float32)
+    value[:, 0] = 1 + 2**-10
+    attend = functools.partial(dot_product_attention, precision="fp16_acc32")
+    np.testing.assert_allclose(family.run(attend, zeros, zeros, value), 1 + 2**-16, atol=1e-6)
+
+
+def test_padding_may_hold_nan(family):
+    def attend(query, key, value):
+        return dot_product_attention(
+            query, key, value, precision="true_fp16", key_value_seq_lengths=2
+        )
+
+    value = np.float16([1, 3, np.nan, np.nan])[:, None, None] * np.ones(32, np.float16)
+    out, grads = family.value_and_grads(attend, np.zeros((20, 1, 32), np.float16), value, value)
+    np.testing.assert_array_equal(out, 2)
+    assert all(np.isfinite(grad).all() for grad in grads)
+
+
+def test_segment_ids_as_a_list_are_a_pair():
+    args, ids = operands(np.float32, 4, 4, dim=8), [np.int32([0, 0, 1, 1]), np.int32([1, 0, 0, 1])]
+    ids = [np.stack([own, own]) for own in ids]
+    out = dot_product_attention(*args, segment_ids=ids, precision="fp32")
+    allowed = ids[0][:, None, :, None] == ids[1][:, None, None, :]
+    assert_close(out, in_fp32(functools.partial(oracle.attention, allowed=allowed), *args)[0], 1e-5)
+
+
+def test_a_dropout_rate_may_be_an_array():
+    args, key = operands(np.float32, 4, 4, dim=8), jax.random.key(0)
+    out = dot_product_attention(
+        *args, dropout_rate=jnp.float32(0.25), dropout_rng=key, precision="fp32"
+    )
+    dropped = oracle.dropout_factors(key, 0.25, (2, 2, 4, 4))
+    assert_close(out, in_fp32(functools.partial(oracle.attention, dropped=dropped), *args)[0], 1e-5)
 
 
 def test_a_bias_that_masks_a_whole_row():
@@ -135,7 +228,7 @@ def test_padded_queries_give_zeros():
     assert np.all(out[0] != 0)
 
 
-def swamped_attention(precision, idle_queries):
+def swamped_attention(family, precision, idle_queries):
     """How much of the small terms each of the six products keeps: about 1, or 0 in fp16.
 
     Each probe has 64 tokens of 64 dimensions, so it runs the kernels wherever they exist.
@@ -158,6 +251,7 @@ def swamped_attention(precision, idle_queries):
             x[0, :, 0][index] = value
         return x
 
+    family.assert_runs(run, *[zeros] * 4)
     down = filled((np.s_[:, 0], terms))
     two_rows = filled((np.s_[0], terms), (np.s_[1:, 0], 2048))
     ones, first, signs = zeros + 1, filled((np.s_[:, 0], 1)), np.float16([1, -1] * 32)
@@ -179,21 +273,24 @@ def swamped_attention(precision, idle_queries):
     }
 
 
-@pytest.mark.parametrize("forward", ["true_fp16", "fp16_acc32"])
-@pytest.mark.parametrize("backward", ["true_fp16", "fp16_acc32"])
+@pytest.mark.parametrize(
+    "forward, backward", [("true_fp16", "fp16_acc32"), ("fp16_acc32", "true_fp16")]
+)
 @pytest.mark.parametrize("idle_queries", [0, 128])
-def test_accumulators_of_all_six_products(forward, backward, idle_queries):
+def test_accumulators_of_all_six_products(family, forward, backward, idle_queries):
     # No product of attention has a weight, so the third mode must not matter.
-    kept = swamped_attention(Policy(forward, backward, "fp32"), idle_queries)
+    kept = swamped_attention(family, Policy(forward, backward, "fp32"), idle_queries)
     modes = {name: forward if name in ("scores", "output") else backward for name in kept}
     expected = {name: float(mode == "fp16_acc32") for name, mode in modes.items()}
     assert {name: float(x) for name, x in kept.items()} == pytest.approx(expected, abs=0.05)
 
 
 @pytest.mark.parametrize("precision", HALF_MODES)
-def test_large_scores_and_values_stay_finite(precision):
+def test_large_scores_and_values_stay_finite(family, precision):
+    family.need(precision)
     forty = np.full((1, 128, 1, 64), 40, precision.dtype)
-    out = dot_product_attention(forty, forty, 1024 * forty, precision=precision)
+    attend = functools.partial(dot_product_attention, precision=precision)
+    out = family.run(attend, forty, forty, 1024 * forty)
     np.testing.assert_allclose(np.float32(out), 40960, rtol=4e-3)
 
 
@@ -208,6 +305,7 @@ def test_mask_gives_exact_zeros_in_fp16():
     "options, message",
     [
         ({"mask": np.ones((3, 3))}, r"mask of shape \(3, 3\).*\(2, 2, 4, 4\)"),
+        ({"local_window_size": -1}, "local_window_size is a whole number"),
         ({"dropout_rate": 0.1}, "pass dropout_rng"),
         ({"dropout_rate": 1.5}, "between 0 and 1"),
         ({"segment_ids": np.ones((2, 5), int)}, r"segment_ids of shape \(2, 5\)"),

@@ -1,0 +1,1 @@
+from tests.families import family  # noqa: F401
