@@ -47,6 +47,9 @@ T load_global(const void* from) {
 template <typename T>
 void store_global(void* to, T value) { __builtin_memcpy(global_memory(to, sizeof(T), true), &value, sizeof(T)); }
 
+template <typename T>
+const T* opaque(const T* pointer) { return pointer; }
+
 template <bool ALWAYS_REAL>
 void copy_async(u32 to, const void* from, bool is_real) { start_copy(to, ALWAYS_REAL || is_real ? from : nullptr); }
 

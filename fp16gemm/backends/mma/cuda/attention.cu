@@ -65,7 +65,7 @@ DEVICE void run(const Arguments& args) {
   Loop loop(args, batch, block);
   loop.fetch_resident(0, {args.query, batch, head});
   loop.start(head, streamed);
-  loop.hold_residents();
+  loop.prepare_residents();
 
   Softmax softmax[SLABS][2];
   Loop::Totals<ScoreSum> mixed;

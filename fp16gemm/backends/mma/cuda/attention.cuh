@@ -123,7 +123,19 @@ struct TileLoop {
     __syncthreads();
   }
 
-  DEVICE void hold_residents() {
+  // Gives the first resident operand its early scale, and reads those that stay in registers.
+  DEVICE void prepare_residents() {
+    if (EARLY_SCALE != 1.f) {
+      constexpr u32 WARP_BYTES = WARP_ROWS * Resident::ROW_BYTES;
+#pragma unroll
+      for (u32 done = 0; done < WARP_BYTES; done += 32 * 8) {
+        const u32 offset = warp_index() * WARP_BYTES + done + 8 * lane_index();
+        const u32 factor = pack<f16>(EARLY_SCALE, EARLY_SCALE);
+        const Words<2> four = load_shared<Words<2>>(offset);
+        store_shared(offset, Words<2>{multiply_halves(four[0], factor), multiply_halves(four[1], factor)});
+      }
+      __syncwarp();
+    }
 #pragma unroll
     for (int i = 0; i < HELD * SLABS * DEPTH; i++) {
       const int index = i / (SLABS * DEPTH), slab = i / DEPTH % SLABS, k = i % DEPTH;
@@ -360,11 +372,6 @@ struct TileLoop {
 
   DEVICE static Words<4> read_resident(int index, int slab, int k) {
     const FragmentReader<Resident, Operand::LEFT, false> reader(warp_index() * WARP_ROWS);
-    Words<4> fragment = reader.read(index * Resident::BYTES, slab, k);
-    if (EARLY_SCALE != 1.f && index == 0) {
-#pragma unroll
-      for (int i = 0; i < 4; i++) fragment[i] = multiply_halves(fragment[i], pack<f16>(EARLY_SCALE, EARLY_SCALE));
-    }
-    return fragment;
+    return reader.read(index * Resident::BYTES, slab, k);
   }
 };

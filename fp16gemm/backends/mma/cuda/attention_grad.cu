@@ -48,7 +48,7 @@ DEVICE void query_gradient(const Arguments& args, int batch, int head, int block
   loop.fetch_resident(0, {args.query, batch, head});
   loop.fetch_resident(1, {args.cotangent, batch, head});
   loop.start(head, streamed);
-  loop.hold_residents();
+  loop.prepare_residents();
 
   QueryLoop::Totals<GradSum> query_grad;
   loop.run(streamed, [&](const QueryLoop::Chunk& chunk) {
@@ -72,7 +72,7 @@ DEVICE void key_and_value_gradients(const Arguments& args, int batch, int key_he
     const Head<const T> streamed[2] = {{args.query, batch, head}, {args.cotangent, batch, head}};
     if (member > 0) __syncthreads();  // The last head's stages are done with.
     loop.start(head, streamed);
-    loop.hold_residents();
+    if (member == 0) loop.prepare_residents();
     loop.run(streamed, [&](const KeyLoop::Chunk& chunk) {
       KeyLoop::Factor weights, score_grads;
       differentiate(loop, chunk, weights, score_grads);

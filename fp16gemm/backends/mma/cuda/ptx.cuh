@@ -35,6 +35,14 @@ DEVICE Words<4> load_global(const void* from) {
 template <typename T>
 DEVICE void store_global(void* to, T value) { *static_cast<T*>(to) = value; }
 
+// Hides how a pointer was computed. The compiler then reaches its neighbours by immediate offsets,
+// where it would otherwise work out each address from the start.
+template <typename T>
+DEVICE const T* opaque(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // Starts a copy of 16 bytes to shared memory. Unless `is_real`, it reads nothing and writes zeros.
 template <bool ALWAYS_REAL>
 DEVICE void copy_async(u32 to, const void* from, bool is_real) {

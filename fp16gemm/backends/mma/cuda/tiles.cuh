@@ -42,7 +42,7 @@ DEVICE void copy_tile(u32 to, const T* from, i64 stride, int rows, int columns, 
   constexpr int COPIES = ceil_div(Layout::ROWS, DOWN) * PER_ROW;
   const int row = threadIdx.x / ACROSS, chunk = threadIdx.x % ACROSS;
   const u32 own = Layout::offset(row, chunk);
-  from += row * stride + 8 * chunk;
+  from = opaque(from + (row * stride + 8 * chunk));
 #pragma unroll
   for (int i = 0; i < COPIES; i++) {
     const int down = i / PER_ROW * DOWN, across = i % PER_ROW * ACROSS;
