@@ -146,7 +146,7 @@ def read_tokenizer(
 
     Returns:
         The contents of a `tokenizer.json` and a `tokenizer_config.json` that mean the same, and
-        the folder's own `tokenizer.json` without its vocabulary, if any of it was replaced.
+        the folder's own `tokenizer.json` if its steps were replaced, for the library to check.
     """
     options = _optional_json(folder / "tokenizer_config.json")
     name = _class_name(options, options.get("tokenizer_class") or config_class, default_class)
@@ -166,9 +166,11 @@ def read_tokenizer(
     definition, options = build(name, file, *_added_tokens(folder, file, options, name))
     if needed is None or "version" not in file:
         return definition, options, None
-    no_vocabulary = {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}
-    stub = file | {"model": no_vocabulary, "added_tokens": [], "padding": None, "truncation": None}
-    return definition, options, stub
+    model = file["model"]
+    if kind == "Unigram":  # whose whole vocabulary takes seconds to compile
+        model = model | {"vocab": model["vocab"][:1], "unk_id": 0}
+    replaced = file | {"model": model, "added_tokens": [], "padding": None, "truncation": None}
+    return definition, options, replaced
 
 
 def build(name: str, file: Json, options: Json, added: Iterable[Json]) -> tuple[Json, Json]:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-import fp16gemm
+from fp16gemm.layers.block import BlockSpec, BlockWeights, Tokens, run_block
+from fp16gemm.layers.stack import run_stack
 
 from . import inputs
-from .config import EncoderConfig
+from .config import EncoderConfig, activation_name
 from .family import Family
 from .inputs import Batch
 from .modules import Encoder, Head, MaskedLM, Part, SequenceClassifier, TokenClassifier
@@ -34,13 +35,11 @@ class BertConfig(EncoderConfig):
         "hidden_dropout": "hidden_dropout_prob",
         "attention_dropout": "attention_probs_dropout_prob",
         "layer_norm_eps": "layer_norm_eps",
+        "activation": "hidden_act",
         "classifier_dropout": "classifier_dropout",
         "initializer_range": "initializer_range",
     }
-    fixed: ClassVar[Mapping[str, object]] = {
-        "position_embedding_type": "absolute",
-        "hidden_act": "gelu",
-    }
+    fixed: ClassVar[Mapping[str, object]] = {"position_embedding_type": "absolute"}
 
 
 class Embeddings(Part):
@@ -63,17 +62,37 @@ class Embeddings(Part):
         return table[None, : batch["token_ids"].shape[1]]
 
 
-def _dropout(rate: float, keys: jax.Array | None, index: int) -> dict[str, Any]:
-    return {} if keys is None else {"dropout_rate": rate, "dropout_rng": keys[index]}
+def _block_spec(config: EncoderConfig) -> BlockSpec:
+    return BlockSpec(
+        config.num_heads,
+        epsilon=config.layer_norm_eps,
+        activation=activation_name(config.activation),
+        dropout_rate=config.hidden_dropout,
+        attention_dropout_rate=config.attention_dropout,
+    )
 
 
-def _take_tokens(x: jax.Array, positions: jax.Array | None) -> jax.Array:
-    if positions is None:
-        return x
-    return jnp.take_along_axis(x, positions[..., None], axis=1, mode="clip")
+def _block_weights(layer: Part) -> BlockWeights:
+    width, inner = layer.config.hidden_size, layer.config.intermediate_size
+    return BlockWeights(
+        qkv=layer.linear("qkv", width, 3 * width),
+        attention_output=layer.linear("attention_output", width, width),
+        attention_norm=layer.norm_weights("attention_norm"),
+        mlp_up=layer.linear("intermediate", width, inner),
+        mlp_down=layer.linear("output", inner, width),
+        mlp_norm=layer.norm_weights("output_norm"),
+    )
+
+
+class _LayerWeights(Part):
+    @nn.compact
+    def __call__(self) -> BlockWeights:
+        return _block_weights(self)
 
 
 class Layer(Part):
+    """One layer on its own, with the parameters of a `layer_N` in `Bert`."""
+
     @nn.compact
     def __call__(
         self,
@@ -83,55 +102,33 @@ class Layer(Part):
         keep: jax.Array | None,
         keys: jax.Array | None,
     ) -> tuple[jax.Array, jax.Array]:
-        """`x` and `residual` are one value under two names: see `add_layer_norm`'s `fork`."""
-        config, policy = self.config, self.policy
-        width, inner = config.hidden_size, config.intermediate_size
-
-        def add_norm(name: str, bias: jax.Array | None, index: int) -> Any:
-            options = _dropout(config.hidden_dropout, keys, index)
-            options |= {"epsilon": config.layer_norm_eps, "input_bias": bias, "fork": True}
-            return fp16gemm.add_layer_norm(x, residual, *self.norm_weights(name), **options)
-
-        with jax.named_scope("attention"):
-            qkv = fp16gemm.dense(x, *self.linear("qkv", width, 3 * width), precision=policy)
-            x = fp16gemm.packed_attention(
-                qkv,
-                config.num_heads,
-                precision=policy,
-                segment_ids=segment_ids,
-                **_dropout(config.attention_dropout, keys, 0),
-            )
-            x, residual = _take_tokens(x, keep), _take_tokens(residual, keep)
-            kernel, bias = self.linear("attention_output", width, width)
-            x = fp16gemm.dense(x, kernel, precision=policy)
-        x, residual = add_norm("attention_norm", bias, 1)
-
-        with jax.named_scope("feed_forward"):
-            up = self.linear("intermediate", width, inner)
-            kernel, bias = self.linear("output", inner, width)
-            x = fp16gemm.feed_forward(x, *up, kernel, precision=policy)
-        return add_norm("output_norm", bias, 2)
+        """`x` and `residual` are one value under two names, in and out. `keys` are for dropout."""
+        spec, tokens = _block_spec(self.config), Tokens(segment_ids, keep=keep)
+        return run_block(spec, _block_weights(self), x, residual, tokens, keys, self.policy)
 
 
 class Bert(Encoder):
     key = "bert"
     embeddings_class: ClassVar[type[Embeddings]] = Embeddings
 
+    def block(self) -> BlockSpec:
+        return _block_spec(self.config)
+
     @nn.compact
     def __call__(
         self, batch: Batch, *, train: bool = False, keep: jax.Array | None = None
     ) -> jax.Array:
-        config, count = self.config, self.config.num_layers
+        config, policy = self.config, self.policy
         embedding_key, keys = self.dropout_keys(train)
-        x = self.embeddings_class(config, self.policy, name="embeddings")(batch, embedding_key)
-        residual, segments = x, inputs.segment_ids(batch)
-        for i in range(count):
-            layer = (nn.remat(Layer) if config.remat else Layer)(
-                config, self.policy, name=f"layer_{i}"
-            )
-            kept = keep if i == count - 1 else None
-            x, residual = layer(x, residual, segments, kept, None if keys is None else keys[i])
-        return x
+        return run_stack(
+            self.block(),
+            [_LayerWeights(config, policy, name=f"layer_{i}")() for i in range(config.num_layers)],
+            self.embeddings_class(config, policy, name="embeddings")(batch, embedding_key),
+            Tokens(inputs.segment_ids(batch), keep=keep),
+            dropout_keys=keys,
+            remat=config.remat,
+            precision=policy,
+        )
 
 
 class BertForMaskedLM(MaskedLM):

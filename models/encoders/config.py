@@ -6,10 +6,12 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
+from fp16gemm.backends.specs import Activation
+
 from ..errors import InputError
 
 # transformers' names for the activations that the layers have.
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_python": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -109,7 +111,7 @@ class EncoderConfig:
         return embeddings + self.num_layers * layer + width * width + width
 
 
-def activation_name(name: str) -> str:
+def activation_name(name: str) -> Activation:
     """The layers' name for what transformers calls `name`."""
     return _ACTIVATIONS[name]
 

@@ -7,6 +7,8 @@ from typing import ClassVar
 import jax
 from flax import linen as nn
 
+from fp16gemm.layers.block import BlockSpec
+
 from . import bert
 from .config import EncoderConfig
 from .family import Family
@@ -31,14 +33,17 @@ class DistilBertConfig(EncoderConfig):
         "max_positions": "max_position_embeddings",
         "hidden_dropout": "dropout",
         "attention_dropout": "attention_dropout",
+        "activation": "activation",
         "classifier_dropout": "seq_classif_dropout",
         "initializer_range": "initializer_range",
     }
-    fixed: ClassVar[Mapping[str, object]] = {"activation": "gelu"}
 
 
 class DistilBert(bert.Bert):
     key = "encoder"
+
+    def block(self) -> BlockSpec:
+        return dataclasses.replace(super().block(), attention_output_dropout_rate=0.0)
 
 
 class DistilBertForMaskedLM(MaskedLM):

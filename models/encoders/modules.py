@@ -17,6 +17,7 @@ import fp16gemm
 from fp16gemm import Policy
 from fp16gemm.backends import dropout
 from fp16gemm.backends.gemm import pad_to, round_up
+from fp16gemm.layers.block import Linear, Norm
 from fp16gemm.precision import widen
 
 from .config import EncoderConfig, activation_name
@@ -58,21 +59,21 @@ class Part(nn.Module):
 
     def linear(
         self, name: str, inputs: int, outputs: int, use_bias: bool = True, scale: float = 1.0
-    ) -> tuple[jax.Array, jax.Array | None]:
+    ) -> Linear:
         """The kernel and bias of a Dense layer. `scale` multiplies a new kernel."""
         scope = self.scope.push(name)  # type: ignore[union-attr]
         kernel = scope.param("kernel", self.normal(scale), (inputs, outputs), jnp.float32)
         if not use_bias:
-            return kernel, None
-        return kernel, scope.param("bias", nn.initializers.zeros, (outputs,), jnp.float32)
+            return Linear(kernel)
+        return Linear(kernel, scope.param("bias", nn.initializers.zeros, (outputs,), jnp.float32))
 
-    def norm_weights(self, name: str, use_bias: bool = True) -> tuple[jax.Array, jax.Array | None]:
+    def norm_weights(self, name: str, use_bias: bool = True) -> Norm:
         """The scale and bias of a LayerNorm."""
         scope, shape = self.scope.push(name), (self.config.hidden_size,)  # type: ignore[union-attr]
         scale = scope.param("scale", nn.initializers.ones, shape, jnp.float32)
         if not use_bias:
-            return scale, None
-        return scale, scope.param("bias", nn.initializers.zeros, shape, jnp.float32)
+            return Norm(scale)
+        return Norm(scale, scope.param("bias", nn.initializers.zeros, shape, jnp.float32))
 
     def norm(self, name: str, x: jax.Array, use_bias: bool = True) -> jax.Array:
         weights = self.norm_weights(name, use_bias)
@@ -145,9 +146,8 @@ class MaskedLM(_WithHead):
         x = self.dense("transform", self.config.hidden_size)(x)
         return self.norm("transform_norm", self.activate(x, self.config.activation))
 
-    def decoder_bias(self) -> jax.Array:
-        shape = (self.config.vocab_size,)
-        return self.scope.param("decoder_bias", nn.initializers.zeros, shape, jnp.float32)  # type: ignore[union-attr]
+    def has_decoder_bias(self) -> bool:
+        return True
 
     @nn.compact
     def __call__(self, batch: Batch, *, train: bool = False, padded: bool = False) -> jax.Array:
@@ -161,7 +161,10 @@ class MaskedLM(_WithHead):
         # Tensor cores need aligned rows, and 30,522 logits are not.
         size = round_up(config.vocab_size, 256)
         words = pad_to(words, (size, config.hidden_size))
-        bias = pad_to(self.decoder_bias(), (size,), -1e30)
+        bias = jnp.zeros(config.vocab_size, jnp.float32)
+        if self.has_decoder_bias():
+            bias = self.param("decoder_bias", nn.initializers.zeros, bias.shape, jnp.float32)
+        bias = pad_to(bias, (size,), -1e30)
         with jax.named_scope("decoder"):
             logits = widen(fp16gemm.einsum("bph,vh->bpv", x, words, precision=self.policy))
         logits += bias[None, None].astype(logits.dtype)

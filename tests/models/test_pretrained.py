@@ -147,7 +147,7 @@ def test_a_classifier_is_kept_for_its_own_labels_only(tmp_path):
     ("options", "cause"),
     [
         ({"model_type": "deberta-v2"}, "is a deberta-v2 model"),
-        ({"hidden_act": "relu"}, "hidden_act='relu'"),
+        ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"num_hidden_layers": 2}, r"lacks 16 tensor\(s\) \(bert.encoder.layer.1"),
         ({"intermediate_size": 32}, r"intermediate.dense.\w+ has shape"),
         ({"vocab_size": 11}, "the tokenizer has 12 tokens"),

@@ -1,0 +1,212 @@
+"""The regress, multilabel and tag tasks: their files, their losses and metrics, and whole runs."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import scipy.stats
+from fp16gemm.models.commands import train
+from fp16gemm.models.data.token_cache import tokenize
+from fp16gemm.models.data.tokenizer import Tokenizer
+from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
+from fp16gemm.models.errors import InputError
+from fp16gemm.models.pretrained import load_pretrained
+from fp16gemm.models.tasks import TASKS
+from fp16gemm.models.tasks.examples import FIRST_TOKEN
+from fp16gemm.models.tasks.tagging import entities
+from fp16gemm.models.tasks.task import DataOptions
+from fp16gemm.models.training.experiment import Experiment
+from fp16gemm.models.training.settings import load_settings
+
+from fp16gemm import Policy
+from tests.models.recorded import RECORDED, changed
+
+CONLL = "-DOCSTART- -X- O\n\n# id = 1\nAnn NNP B-PER\nLee NNP I-PER\n# SYM O\n\n\nRome NNP B-LOC\n"
+TAGS = [("B-PER", "I-PER", "O"), ("B-LOC",)]
+
+
+def files(tmp_path, task, name, text, **options):
+    (tmp_path / name).write_text(text, "utf-8")
+    options = DataOptions(data=str(tmp_path / name), **options)
+    return TASKS[task].for_data(options).read(options)
+
+
+def scores(task, logits, labels, names=()):
+    tally = TASKS[task].tally(np.float32(logits), np.array(labels))
+    return TASKS[task].scores([{key: np.asarray(x) for key, x in tally.items()}], names)
+
+
+def test_classification_metrics():
+    logits = np.eye(2)[[1, 1, 1, 0, 0, 0, 0, 1]]
+    result = scores("classify", logits, [1, 1, 0, 1, 1, 0, 0, -1], "ab")
+    # 2 true positives, 1 false positive, 2 false negatives and 2 true negatives.
+    expected = {"accuracy": 4 / 7, "f1": 4 / 7, "matthews": (2 * 2 - 1 * 2) / math.sqrt(144)}
+    assert {key: result[key] for key in expected} == pytest.approx(expected)
+    # With more classes, F1 is the mean of 2/3, 1/2 and 0; the fourth class never occurs.
+    result = scores("classify", np.eye(4)[[0, 1, 1, 1]], [0, 0, 1, 2], "abcd")
+    assert result["f1"] == pytest.approx((2 / 3 + 1 / 2) / 3)
+
+
+def test_regression_metrics_are_scipys():
+    random = np.random.default_rng(0)
+    labels = random.integers(5, size=40).astype(float)
+    guesses = np.round(labels + random.normal(size=40))
+    expected = {
+        "eval_loss": np.mean((guesses - labels) ** 2),
+        "pearson": scipy.stats.pearsonr(guesses, labels)[0],
+        "spearman": scipy.stats.spearmanr(guesses, labels)[0],
+    }
+    assert scores("regress", np.c_[[*guesses, 9]], [*labels, np.nan]) == pytest.approx(expected)
+    assert scores("regress", [[1], [1]], [0.0, 1.0])["pearson"] is None
+
+
+def test_multi_label_metrics():
+    result = scores("multilabel", [[1, -1], [1, 1], [5, 5]], [[1, 0], [0, 1], [-1, -1]], "ab")
+    loss = (3 * math.log(1 + math.exp(-1)) + math.log(1 + math.e)) / 4
+    expected = {"eval_loss": loss, "accuracy": 1 / 2, "f1": 4 / 5, "macro_f1": (2 / 3 + 1) / 2}
+    assert result == pytest.approx(expected)
+
+
+def test_an_entity_is_right_only_as_a_whole_and_ends_with_its_sentence():
+    names = ["O", "B-PER", "I-PER"]
+    labels = [FIRST_TOKEN, 1, -1, 2, 0, 1, FIRST_TOKEN, 2, 0]
+    result = scores("tag", np.eye(3)[[0, 1, 2, 0, 0, 1, 2, 2, 0]], labels, names)
+    assert (result["f1"], result["accuracy"]) == pytest.approx((2 / 3, 5 / 6))
+
+
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ("B-X I-X B-X O I-X I-Y", [("X", 0, 1), ("X", 2, 2), ("X", 4, 4), ("Y", 5, 5)]),
+        ("S-X B-X E-X I-X O U-X", [("X", 0, 0), ("X", 1, 2), ("X", 3, 3), ("X", 5, 5)]),
+        ("X X O X", [("X", 0, 1), ("X", 3, 3)]),
+        ("NOUN NOUN", [("NOUN", 0, 0), ("NOUN", 1, 1)]),
+    ],
+)
+def test_tagging_schemes(tags, expected):
+    names = sorted(set(tags.split()))
+    assert entities([names.index(tag) for tag in tags.split()], names) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.conll", CONLL),
+        ("a.txt", CONLL.replace("\n", "\r\n")),
+        ("a.tsv", "text\tlabel\nAnn\tB-PER\nLee\tI-PER\n#\tO\n\nRome\tB-LOC"),
+        ("a.tsv", "text\tlabel\nAnn Lee #\tB-PER I-PER O\nRome\tB-LOC\n"),
+        ("a.csv", "text,label\n\"['Ann', 'Lee', '#']\",\"['B-PER', 'I-PER', 'O']\"\nRome,B-LOC\n"),
+        (
+            "a.jsonl",
+            '{"text": ["Ann", "Lee", "#"], "label": ["B-PER", "I-PER", "O"]}\n'
+            '{"text": ["Rome"], "label": ["B-LOC"]}',
+        ),
+    ],
+)
+def test_tagged_sentences_in_each_format(tmp_path, name, text):
+    source = files(tmp_path, "tag", name, text)
+    assert source.row_labels == TAGS
+    assert "".join(piece.text for piece in source.pieces()) == "Ann Lee #Rome"
+
+
+def test_a_words_first_token_has_its_tag_unless_that_is_ignored(tmp_path):
+    tokenizer = Tokenizer.from_vocabulary([*SPECIAL_TOKENS, "a", "##a"])
+    text = "aaa X\n\u200b X\na ?\naa Y\n\na Y\n"
+    source = files(tmp_path, "tag", "a.conll", text, ignore_label=("?",), seq_len=8)
+    dataset = source.dataset(tokenize(source, tokenizer, tmp_path), tokenizer)
+    batch = dataset.lay_out(np.array([[0, 1]]), 12)
+    assert batch["token_ids"][0].tolist() == [2, 5, 6, 6, 5, 5, 6, 3, 2, 5, 3, 0]
+    assert batch["labels"][0].tolist() == [-2, 0, -1, -1, -1, 1, -1, -1, -2, 1, -1, -1]
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "text"),
+    [
+        ("multilabel", "a.csv", 'text,label\nx,"b, a"\nx,\nx,b\n'),
+        ("multilabel", "a.csv", "text,label\nx,a|b\nx,[]\nx,b;\n"),
+        ("classify", "a.csv", "text,label\nx,\"['a', 'b']\"\nx,[]\nx,['b']\n"),
+        ("classify", "a.json", json.dumps([{"text": "x", "label": [*x]} for x in ("ab", "", "b")])),
+    ],
+)
+def test_several_labels_in_each_format(tmp_path, task, name, text):
+    source = files(tmp_path, task, name, text)
+    assert (source.labels, source.targets().tolist()) == (("a", "b"), [[1, 1], [0, 0], [0, 1]])
+
+
+def test_numbers_as_people_write_them(tmp_path):
+    source = files(tmp_path, "regress", "a.csv", "text;label\nx;3,25\nx;−1\nx;1e-1\nx;0,125\n")
+    assert source.targets().tolist() == pytest.approx([3.25, -1, 0.1, 0.125])
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "text", "cause"),
+    [
+        ("regress", "a.csv", "text,label\nx,1\nx,high\n", "line 3: the label 'high' is not a num"),
+        ("regress", "a.csv", "text,label\nx,1\nx,inf\n", "'inf' is not a number"),
+        ("regress", "a.csv", "text;label\nx;1\nx;1,250\n", "decimals or thousands"),
+        ("regress", "a.csv", "text,label\nx,1\nx,1e30\n", "scale the labels down"),
+        ("regress", "a.csv", "text,label\nx,1\n", "has one row"),
+        ("tag", "a.jsonl", '{"text": ["a", "b"], "label": ["O"]}', r"line 1: 2 word\(s\) but 1"),
+        ("tag", "a.conll", "a O\nb\n", r"line 2: 1 column\(s\) where 2"),
+        ("tag", "a.conll", "\n\n", "holds no sentences"),
+        ("multilabel", "a.jsonl", '{"text": "x", "label": [0, 1, 0]}', "a 0 or 1 for each class"),
+        ("multilabel", "a.csv", "text,label\nx,['a' 'b']\n", "is not a list like"),
+    ],
+)
+def test_bad_labels_are_refused_with_their_line(tmp_path, task, name, text, cause):
+    with pytest.raises(InputError, match=cause):
+        files(tmp_path, task, name, text)
+
+
+def label_of(task, words):
+    """What can be learned at a glance: which of the words "a" and "b" a text has."""
+    if task == "tag":
+        return [{"a": "B-PER", "b": "B-LOC"}.get(word, "O") for word in words]
+    return words.count("a") / 2 if task == "regress" else sorted({*words} & {"a", "b"})
+
+
+@pytest.mark.parametrize(
+    ("task", "family", "score"),
+    [
+        ("regress", "distilbert", "pearson"),
+        ("classify", "roberta", "f1"),
+        ("tag", "modernbert", "f1"),
+    ],
+)
+def test_a_run_learns_and_its_export_scores_the_same(workshop, tmp_path, task, family, score):
+    texts = np.random.default_rng(0).choice([*"abcd"], (96, 2)).tolist()
+    for name, rows in ("train", texts[:72]), ("eval", texts[72:]):
+        records = [{"text": " ".join(words), "label": label_of(task, words)} for words in rows]
+        (tmp_path / f"{name}.json").write_text(json.dumps(records))
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "max_positions")
+    shape = "".join(f"{size} = 16\n" for size in sizes)
+    shape += "num_layers = 1\nhidden_dropout = 0\nattention_dropout = 0"
+    (tmp_path / "a.toml").write_text(f'[model]\nfamily = "{family}"\n{shape}')
+    flags = (
+        f"--task {task} --steps 150 --batch-size 16 --seq-len 8 --learning-rate 1e-2 --devices 1"
+    )
+    paths = {"config": "a.toml", "data": "train.json", "eval-data": "eval.json", "out": "run"}
+    named = [f"--{flag}={tmp_path / path}" for flag, path in paths.items()]
+    assert train.main([*flags.split(), *named, "--precision", "fp32"]) == 0
+
+    summary = workshop.run(tmp_path / "run").summary
+    assert summary[score] > 0.9
+    again = load_pretrained(tmp_path / "run", "fp32").evaluate(tmp_path / "eval.json")
+    assert (again.pop("rows"), again.pop("loss")) == pytest.approx((24, summary["eval_loss"]), 1e-3)
+    assert again == pytest.approx({key: summary[key] for key in again}, abs=0.02)
+
+
+@pytest.mark.parametrize(("table", "rate"), [("", 0), ("[model]\nhidden_dropout = 0.3", 0.3)])
+def test_a_saved_models_dropout_holds_unless_the_user_sets_it(workshop, tmp_path, table, rate):
+    rates = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    source = changed(RECORDED / "models" / "bert" / "mlm", tmp_path / "in", **rates)
+    (tmp_path / "a.toml").write_text(f"seq_len = 8\n{table}")
+    paths = {
+        "init_from": source,
+        "text": workshop.folder / "text.txt",
+        "config": tmp_path / "a.toml",
+    }
+    settings = load_settings({key: str(path) for key, path in paths.items()})
+    saved = Experiment(settings, Policy("fp32"), None).model.config.to_transformers()
+    assert [saved[key] for key in rates] == [rate, 0]
