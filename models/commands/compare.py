@@ -12,8 +12,9 @@ from fp16gemm.tools.columns import align
 
 from ..errors import InputError
 from ..storage import write_json
+from ..tasks.task import shown
 from ..training.experiment import choose_precision, describe_backend, dtypes_for
-from ..training.loop import Stopped, number
+from ..training.loop import Stopped
 from ..training.run_folder import RunFolder, fresh_folder_name
 from ..training.settings import add_flags, given_flags, load_settings
 from .console import Parser, run_command
@@ -118,9 +119,10 @@ def table(results: list[Result]) -> str:
         return {
             "mode": result["name"],
             "back end": result.get("backend", ""),
-            "held-out loss": "diverged" if "error" in result else number(loss),
+            "held-out loss": "diverged" if "error" in result else shown(loss),
             f"against {reference['name']}": f"{loss / base - 1:+.2%}" if loss and base else "",
             "accuracy": cell(result, "accuracy", ".2%"),
+            **{name: cell(result, name, ".3f") for name in ("f1", "pearson")},
             "skipped steps": str(result["skipped"]),
             "tokens/s": cell(result, "tokens_per_s", ",.0f"),
             "memory, MiB": cell(result, "memory_bytes", ",.0f", 2**20),

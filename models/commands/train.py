@@ -13,6 +13,9 @@ from typing import Any
 
 import jax
 
+from fp16gemm.precision import Source
+from fp16gemm.tools.explain import Explanation
+
 from ..data.token_cache import cache_root
 from ..errors import InputError
 from ..tasks import TASKS
@@ -27,6 +30,7 @@ from ..training.devices import (
 from ..training.diagnostics import audit_step, profile_step
 from ..training.experiment import Experiment, choose_precision, describe_backend, dtypes_for
 from ..training.loop import Loop, Stopped
+from ..training.programs import Programs
 from ..training.run_folder import RunFolder, fresh_folder_name, latest_run, tensorboard_writer_type
 from ..training.settings import (
     Settings,
@@ -113,22 +117,24 @@ def train(
         policy, source = choose_precision(
             settings.precision, checkpoint.record["precision"] if checkpoint else None
         )
-        if source == "the argument":
+        if source == Source.ARGUMENT:
             config = "the run being resumed" if resume else "the config"
             source = "--precision" if "precision" in flags else config
         cache_compilations(cache_root(settings.cache_dir))
         stack.enter_context(dtypes_for(policy))
         stack.enter_context(explaining_out_of_memory())
-        log.info("precision: %s (from %s), back end: %s", policy, source, describe_backend(policy))
+        describe_backend(policy)  # to refuse it before the data is read
         experiment = Experiment(settings, policy, checkpoint)
-        loop = Loop(experiment)
+        programs = Programs(experiment)
+        _introduce(experiment, programs.explanation, source)
+        loop = Loop(experiment, programs)
         from_all_processes(0)  # all have looked at the folder before process 0 changes it
         if jax.process_index() == 0:
             folder.begin(experiment.first_step, to_values(settings), overwrite)
         if audit:
             log.info("%s", audit_step(experiment, loop))
         if profile:
-            log.info("%s", profile_step(loop, folder.path / "profile"))
+            log.info("%s", profile_step(loop, experiment.first_step, folder.path / "profile"))
         try:
             summary = loop.run(folder)
         except Stopped:
@@ -156,6 +162,9 @@ def _resumed(flags: Mapping[str, Any], folder: RunFolder) -> tuple[Settings, Che
     values = checkpoint.record["settings"] if checkpoint else folder.saved_settings()
     if values is None and not flags:
         raise InputError(f"{folder.path} holds no run to resume")
+    if checkpoint and values:
+        # Version 0.1.0 padded. Packing would move the dropout masks, and so change its result.
+        values = {"pack": False} | values
     saved = None if values is None else apply_values(Settings(), values, str(folder.path))
     settings = load_settings(flags, saved)
     if not (checkpoint and saved):
@@ -191,10 +200,26 @@ def folder_name(text: str) -> str:
     return re.sub(r"[^\w.-]+", "-", text)
 
 
+def _introduce(experiment: Experiment, explanation: Explanation, source: str) -> None:
+    """Say what will run. The back ends are those of the traced step, for its very shapes."""
+    log.info(
+        "precision: %s (from %s), back end: %s", experiment.policy, source, explanation.backend
+    )
+    if experiment.devices.is_gpu:
+        unfused = {op.name: op.why for op in reversed(explanation.operations) if not op.fused}
+        for name, why in sorted(unfused.items()):
+            log.info("not fused: %s (%s)", name, why)
+    log.info("%s", experiment)
+
+
 def _report(summary: dict[str, Any]) -> None:
     log.info("%s", TASKS[summary["task"]].describe(summary))
+    if "best_step" in summary:
+        log.info("those are the scores of step %d, whose weights are kept", summary["best_step"])
     if summary["step_ms"]:
         speed = f"{summary['step_ms']:.1f} ms a step, {summary['tokens_per_s']:,.0f} tokens/s"
+        if summary["real_tokens_per_s"]:
+            speed += f" ({summary['real_tokens_per_s']:,.0f} without padding)"
         log.info("%s, %d of %d steps skipped", speed, summary["skipped"], summary["steps"])
     if summary["skipped"] == summary["steps"]:
         log.warning("the gradients overflowed in every step, so the weights have not changed")

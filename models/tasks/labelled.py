@@ -203,6 +203,7 @@ class LabelledDataset:
     ) -> None:
         self._task, self._options, self._names = source.task, source.options, source.labels
         self._examples, self._labels = examples, labels
+        self.lengths = examples.lengths
         self.digest = hashlib.sha256(tokens_digest.encode() + labels.tobytes()).hexdigest()
 
         count, options = len(examples), source.options
@@ -210,27 +211,29 @@ class LabelledDataset:
             message = "truncated %d of %d examples to --seq-len %d; the longest has %d tokens"
             log.warning(message, truncated, count, options.seq_len, examples.full_lengths.max())
         if options.eval_data:
-            self._train, self._held_out = np.split(np.arange(count), [source.in_training_file])
+            self.training, self.held_out = np.split(np.arange(count), [source.in_training_file])
         else:
-            self._train, self._held_out = split(count, max(round(count * options.held_out), 1))
-        self.size = len(self._train)
+            self.training, self.held_out = split(count, max(round(count * options.held_out), 1))
+        self.size = len(self.training)
         self.facts: dict[str, float] = {}
         if self._task.head is Head.SEQUENCE:
-            self.facts |= self._task.baseline(labels[self._train], labels[self._held_out])
+            self.facts |= self._task.baseline(labels[self.training], labels[self.held_out])
         self.facts["truncated"] = truncated
 
     def __str__(self) -> str:
         labels = self._task.describe_labels(self._names)
-        return f"{self.size:,} examples and {len(self._held_out):,} held out, {labels}"
+        return f"{self.size:,} examples and {len(self.held_out):,} held out, {labels}"
+
+    def chosen(self, step: int) -> np.ndarray:
+        """The indices of a step's examples."""
+        return self.training[draw(self.size, self._options.batch_size, self._options.seed, step)]
 
     def batch(self, step: int) -> Batch:
-        options = self._options
-        chosen = self._train[draw(self.size, options.batch_size, options.seed, step)]
-        return self.lay_out(chosen[:, None], options.seq_len)
+        return self.lay_out(self.chosen(step)[:, None], self._options.seq_len)
 
     def eval_batches(self) -> Iterator[Batch]:
         size = self._options.batch_size
-        slots = np.pad(self._held_out, (0, -len(self._held_out) % size), constant_values=-1)
+        slots = np.pad(self.held_out, (0, -len(self.held_out) % size), constant_values=-1)
         for part in slots.reshape(-1, size, 1):
             yield self.lay_out(part, self._options.seq_len)
 

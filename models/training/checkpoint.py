@@ -8,6 +8,7 @@ step_1000/
 
 import contextlib
 import dataclasses
+import importlib
 import json
 import logging
 import re
@@ -15,6 +16,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -162,9 +164,13 @@ def _leaf_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def _orbax() -> Any:
-    import orbax.checkpoint as ocp  # slow to import, and not needed until the first save
+def import_orbax() -> ModuleType:
+    """It takes a second or more, which a run can spend while it waits for the compiler."""
+    return importlib.import_module("orbax.checkpoint")
 
+
+def _orbax() -> Any:
+    ocp = import_orbax()
     # The state is replicated, so each process reads or writes it alone, with no barriers.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})

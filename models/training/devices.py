@@ -7,19 +7,20 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from fp16gemm.tools.memory import planned_bytes
 
 from ..errors import InputError
 from ..progress import package_log
-from ..tasks.task import Batch
 from .settings import Settings
+
+Tree = TypeVar("Tree")
 
 _LESS_MEMORY = (
     "raise --accumulation (the batch stays the same), add --remat, "
@@ -86,6 +87,9 @@ def cache_compilations(root: Path) -> None:
     """Compiling a large step for a GPU takes longer than a short run."""
     if jax.default_backend() == "gpu" and jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(root / "compiled"))
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+            # The dozens of tiny programs that make the starting state add up to seconds.
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 class Devices:
@@ -107,22 +111,35 @@ class Devices:
         self._mesh = Mesh(np.array(devices[:count]), ("data",))
         self._local = self._mesh.local_devices[0]
         self.count = count
+        self.is_gpu = self._local.platform == "gpu"
         self.mesh = self._mesh if count > 1 else None
 
     def __str__(self) -> str:
         processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
         return f"{self.count} x {self._local.device_kind}{processes}"
 
-    def split(self, batch: Batch) -> Any:
-        return self._put(batch, PartitionSpec("data"))
+    def split(self, rows: np.ndarray) -> jax.Array:
+        """Give each device its share of `rows`."""
+        return self._put(rows, PartitionSpec("data"))
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: Tree) -> Tree:
+        """Give each device a copy of `tree`."""
         return self._put(tree, PartitionSpec())
+
+    def describe_replicated(self, shapes: Tree) -> Tree:
+        """What `replicate` would return, to compile for before there are any arrays."""
+        sharding = self._sharding(PartitionSpec())
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes
+        )
+
+    def _sharding(self, spec: PartitionSpec) -> jax.sharding.Sharding:
+        return NamedSharding(self.mesh, spec) if self.mesh else SingleDeviceSharding(self._local)
 
     def _put(self, tree: Any, spec: PartitionSpec) -> Any:
         if self.mesh is None:
             return jax.device_put(tree, self._local)
-        sharding = NamedSharding(self.mesh, spec)
+        sharding = self._sharding(spec)
         return jax.tree.map(
             lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__),
             jax.device_get(tree),

@@ -1,25 +1,27 @@
 """`--profile` and `--audit`: looks at a run's step that leave the run's result as it is."""
 
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import fp16gemm
 
+from ..encoders.inputs import Batch
+from ..encoders.tensor_names import Params
 from .experiment import Experiment
 from .loop import Loop
 
 
-def profile_step(loop: Loop, directory: Path) -> str:
+def profile_step(loop: Loop, step: int, directory: Path) -> str:
+    """Profile the program that runs after `step` steps, on a copy of the state."""
     from fp16gemm.tools.profile import profile
 
-    state, batch = jax.tree.map(jnp.copy, loop.state), loop.batch(0)  # a step consumes its state
+    state, batch = jax.tree.map(jnp.copy, loop.state), loop.batch(step)  # a step consumes its state
 
-    def run_step() -> Any:
+    def run_step() -> jax.Array:
         nonlocal state
-        state, metrics = loop.step(state, batch)
+        state, metrics = loop.programs.step(state, batch)
         return metrics
 
     return profile(run_step, directory)
@@ -29,12 +31,12 @@ def audit_step(experiment: Experiment, loop: Loop) -> str:
     """Audit the GEMMs behind one device's share of the next batch."""
     settings, model, task = experiment.settings, experiment.model, experiment.task
     params, loss_scale = jax.device_get((loop.state.params, loop.state.loss_scale))
-    batch = experiment.data.batch(experiment.first_step)
+    batch = experiment.batches.train(experiment.first_step)
     count = max(int(task.count(jnp.asarray(batch["labels"]))), 1)
-    rows = settings.batch_size // (experiment.devices.count * settings.accumulation)
+    rows = len(batch["labels"]) // (experiment.devices.count * settings.accumulation)
     key = jax.random.key(settings.seed)
 
-    def scaled_loss(params: Any, batch: Any) -> jax.Array:
+    def scaled_loss(params: Params, batch: Batch) -> jax.Array:
         logits = task.logits(model, params, batch, key)
         return loss_scale.scale_loss(task.loss(logits, batch["labels"]) / count)
 

@@ -1,7 +1,8 @@
 """From settings to what a run is made of: data, model, optimizer and a starting state."""
 
+import contextlib
 import dataclasses
-import logging
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,12 @@ from ..saved_model import SavedModel
 from ..tasks import TASKS
 from ..tasks.runner import check_pairs
 from ..tasks.task import DataOptions, TaskFiles
+from .batches import batches_for
+from .best import Best
 from .checkpoint import Checkpoint
 from .devices import Devices, from_all_processes
 from .settings import Settings, to_values
 from .step import OptimizerConfig, TrainState, init_state
-
-log = logging.getLogger(__name__)
 
 _DEFAULT_FAMILY = "bert"  # also of a checkpoint that names none
 _CONFIG_KEY = "bert"  # where a checkpoint of format 1 holds the config, of whichever family
@@ -44,19 +45,20 @@ def choose_precision(precision: str | None, resumed: str | None = None) -> Choic
 
 
 def describe_backend(policy: Policy) -> str:
+    """The back ends of the policy's plain products. One that cannot run here is refused."""
     try:
         return backends.describe(policy)
     except (ValueError, RuntimeError) as error:
         raise InputError(str(error)) from None
 
 
-def dtypes_for(policy: Policy) -> Any:
+def dtypes_for(policy: Policy) -> contextlib.AbstractContextManager[object]:
     """A context in which JAX has the dtypes that `policy` needs."""
     return jax.enable_x64(Mode.FP64 in policy.modes or jax.config.values["jax_enable_x64"])
 
 
 class Experiment:
-    """Checks the settings against the data and the devices. Nothing here compiles but the state."""
+    """Checks the settings against the data and the devices, before anything compiles."""
 
     def __init__(self, settings: Settings, policy: Policy, checkpoint: Checkpoint | None) -> None:
         self.settings = settings
@@ -76,21 +78,30 @@ class Experiment:
         self.model = FAMILIES[config.model_type].model(
             self.task.head, config, policy, len(self.labels), self.task.problem_type
         )
-        parameters = config.count_parameters()
-        self.devices.check_model_fits(parameters)
-        log.info(
-            "model: %d layers, %d wide, %s parameters, on %s",
-            *(config.num_layers, config.hidden_size, f"{parameters:,}", self.devices),
-        )
+        self.devices.check_model_fits(config.count_parameters())
 
         root = cache_root(settings.cache_dir)
         self.tokenizer = self._tokenizer(files, root)
         if settings.pair_column:
             check_pairs(self.model, self.tokenizer)
         self.data = files.dataset(tokenize(files, self.tokenizer, root), self.tokenizer)
-        log.info("data: %s: %s", files, self.data)
+        self._source = str(files)
         self._check_same_data()
         self.optimizer = self._optimizer_config()
+        self.batches = batches_for(self.data, settings, self.devices.count * settings.accumulation)
+
+        pretrained, self._pretrained = self._pretrained, None  # frees its tensors
+        self._params = pretrained and pretrained.params(self.model, self.labels, settings.seed)
+
+    def __str__(self) -> str:
+        config, steps = self.model.config, self.optimizer.total_steps
+        passes = steps * self.settings.batch_size / self.data.size
+        return (
+            f"model: {config.num_layers} layers, {config.hidden_size} wide, "
+            f"{config.count_parameters():,} parameters, on {self.devices}\n"
+            f"data: {self._source}: {self.data}\n"
+            f"plan: {steps} steps of {self.batches}, {passes:.1f} passes over the data"
+        )
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint needs, beside the state and the tokenizer, to rebuild this."""
@@ -104,14 +115,19 @@ class Experiment:
             "training_examples": self.data.size,
         }
 
+    @functools.cached_property
+    def state_shapes(self) -> TrainState:
+        """The state, with a `jax.ShapeDtypeStruct` for each array."""
+        fresh = functools.partial(init_state, self.model, self.optimizer, self.settings.seed)
+        return jax.eval_shape(fresh, self._params)
+
     def starting_state(self) -> TrainState:
-        model, seed = self.model, self.settings.seed
+        """The state on the devices. Call it once."""
         if not self._checkpoint:
-            pretrained, self._pretrained = self._pretrained, None  # frees its tensors
-            params = pretrained.params(model, self.labels, seed) if pretrained else None
-            return self.devices.replicate(init_state(model, self.optimizer, seed, params))
-        template = jax.eval_shape(lambda: init_state(model, self.optimizer, seed))
-        state = self._checkpoint.restore(template)
+            params, self._params = self._params, None
+            state = init_state(self.model, self.optimizer, self.settings.seed, params)
+            return self.devices.replicate(state)
+        state = self._checkpoint.restore(self.state_shapes)
         fresh = LossScale.for_precision(self.policy)
         if (
             fresh.max_scale
@@ -120,6 +136,13 @@ class Experiment:
             # Into or out of fp16, the old scale means nothing.
             state = state.replace(loss_scale=fresh.replace(skipped=state.loss_scale.skipped))
         return self.devices.replicate(state)
+
+    def best_so_far(self) -> Best | None:
+        """What `--keep-best` had kept when the checkpoint was saved."""
+        if not (self._checkpoint and self.settings.keep_best and "best" in self._checkpoint.record):
+            return None
+        params = self._checkpoint.restore({"best": self.state_shapes.params})["best"]
+        return Best(**self._checkpoint.record["best"], params=params)
 
     def _model_config(self) -> EncoderConfig:
         settings = self.settings
@@ -170,10 +193,6 @@ class Experiment:
             )
         if steps < self.first_step:
             raise InputError(f"the run is already at step {self.first_step}; raise --steps")
-        log.info(
-            "plan: %d steps of %d x %d tokens, %.1f passes over the data",
-            *(steps, settings.batch_size, settings.seq_len, steps / steps_per_epoch),
-        )
         return OptimizerConfig(
             learning_rate=settings.learning_rate,
             warmup_steps=round(settings.warmup * steps),

@@ -1,11 +1,12 @@
 """The training loop: steps, evaluations, checkpoints, and stopping when asked."""
 
 import contextlib
+import itertools
 import logging
 import signal
 import statistics
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +14,14 @@ import numpy as np
 
 from ..pretrained import Pretrained, save_pretrained
 from ..progress import progress_bar
+from ..tasks.task import Scores, shown
+from .best import Best, is_better
+from .checkpoint import import_orbax
 from .devices import from_all_processes
-from .experiment import Experiment, describe_backend
+from .experiment import Experiment
 from .pipeline import Pipeline
+from .programs import Programs, read_metrics
 from .run_folder import RunFolder
-from .step import TrainState, make_eval_step, make_train_step
 
 log = logging.getLogger(__name__)
 
@@ -34,34 +38,35 @@ class Stopped(Exception):
 
 
 class Loop:
-    def __init__(self, experiment: Experiment) -> None:
+    """Compiles a run's programs and makes its starting state, and is then ready to `run`."""
+
+    def __init__(self, experiment: Experiment, programs: Programs) -> None:
         self._experiment = experiment
+        self.programs = programs
         self._writes = jax.process_index() == 0
         self._tokens_per_step = experiment.settings.batch_size * experiment.settings.seq_len
         self._step_times: list[float] = []
+        self._real_speeds: list[float] = []
 
-        model, task, devices = experiment.model, experiment.task, experiment.devices
-        self.state = experiment.starting_state()
         log.info("compiling")
-        step = make_train_step(
-            model, experiment.optimizer, devices.mesh, experiment.settings.accumulation, task
-        )
-        self.step = step.lower(self.state, self.batch(experiment.first_step)).compile()
-        self._memory_bytes = devices.check_step_fits(self.step)
-        # Now, because Ctrl-C also kills a GPU's compiler, and the run would end unsaved.
-        held_out = devices.split(next(experiment.data.eval_batches()))
-        evaluation = make_eval_step(model, devices.mesh, task).lower(self.state.params, held_out)
-        self._eval_step = evaluation.compile()
+        with programs.compiling():
+            self.state = experiment.starting_state()
+            self._best = experiment.best_so_far()
+            import_orbax()
 
-    def batch(self, step: int) -> Any:
-        return self._experiment.devices.split(self._experiment.data.batch(step))
+    def batch(self, step: int) -> jax.Array:
+        return self.programs.put(self._experiment.batches.train(step))
 
     def run(self, folder: RunFolder) -> dict[str, Any]:
         """Train to the last step, export the model, and return the summary."""
+        run, last = self._experiment, self._experiment.optimizer.total_steps
         with _caught_signals() as signals:
-            scores = self._train(folder, signals) or self._evaluate(self.state)
+            scores = self._train(folder, signals) or self._evaluate(last)
+        if self._best:
+            params, scores = self._best.params, self._best.scores | {"best_step": self._best.step}
+        else:
+            params = jax.device_get(self.state.params)
         summary = self._summary(folder, scores)
-        run, params = self._experiment, jax.device_get(self.state.params)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
             raise FloatingPointError(
                 "some weights are inf or NaN, so the model is not exported; "
@@ -72,14 +77,14 @@ class Loop:
             folder.finish(lambda path: save_pretrained(path, trained), summary)
         return summary
 
-    def _train(self, folder: RunFolder, signals: list[int]) -> dict[str, Any]:
+    def _train(self, folder: RunFolder, signals: list[int]) -> Scores:
         """Returns the last step's held-out scores, which are empty if no step was left to run."""
         settings = self._experiment.settings
         first, last = self._experiment.first_step, self._experiment.optimizer.total_steps
         vote_every = _STEPS_BETWEEN_STOP_VOTES if jax.process_count() > 1 else 0
-        scores: dict[str, Any] = {}
+        scores: Scores = {}
         with (
-            Pipeline(self.step, self.state, self.batch, first) as pipeline,
+            Pipeline(self.programs.step, self.state, self.batch, read_metrics, first) as pipeline,
             self._reporter(folder, first, last) as report,
         ):
             for step in range(first + 1, last + 1):
@@ -91,7 +96,7 @@ class Loop:
                     rows += pipeline.drain()
                 self.state = pipeline.state
                 if evaluate:
-                    scores = self._evaluate(self.state)
+                    scores = self._evaluate(step)
                     rows[-1] |= scores
                 for row in rows:
                     report(row)
@@ -117,36 +122,45 @@ class Loop:
 
             def report(row: dict[str, Any]) -> None:
                 row["tokens_per_s"] = round(1000 * self._tokens_per_step / row["step_ms"], 1)
+                row["real_tokens_per_s"] = round(1000 * row.pop("real_tokens") / row["step_ms"], 1)
                 self._step_times.append(row["step_ms"])
+                self._real_speeds.append(row["real_tokens_per_s"])
                 if write:
                     write(row)
                 bar.set_postfix_str(
-                    f"loss {number(row['loss'])}, scale {row['loss_scale']:g}, "
-                    f"{row['tokens_per_s']:,.0f} tokens/s",
+                    f"loss {shown(row['loss'])}, scale {row['loss_scale']:g}, "
+                    f"{row['real_tokens_per_s']:,.0f} real tokens/s",
                     refresh=False,
                 )
                 bar.update()
                 if "eval_loss" in row and row["step"] < last:
-                    log.info("step %d: held-out loss %s", row["step"], number(row["eval_loss"]))
+                    log.info("step %d: held-out loss %s", row["step"], shown(row["eval_loss"]))
 
             yield report
 
-    def _evaluate(self, state: TrainState) -> dict[str, Any]:
-        run = self._experiment
-        tallies = [
-            jax.device_get(self._eval_step(state.params, run.devices.split(batch)))
-            for batch in run.data.eval_batches()
-        ]
-        return run.task.scores(tallies, run.labels)
+    def _evaluate(self, step: int) -> Scores:
+        run, params = self._experiment, self.state.params
+        started = (self.programs.tally(params, batch) for batch in run.batches.held_out())
+        # Reading each result one batch late lets the host lay out the next while the device works.
+        tallies = [jax.device_get(x) for x, _ in itertools.pairwise(itertools.chain(started, [{}]))]
+        scores = run.task.scores(tallies, run.labels)
+        if run.settings.keep_best and is_better(run.task, scores, self._best):
+            # A copy: on a CPU, the host's view is the very buffer that the next step overwrites.
+            self._best = Best(step, scores, jax.tree.map(np.array, params))
+        return scores
 
     def _save(self, folder: RunFolder, step: int) -> None:
-        run = self._experiment
+        run, best = self._experiment, self._best
         try:
             if self._writes:
+                arrays, record = dict(vars(jax.device_get(self.state))), run.record()
+                if best:
+                    arrays["best"] = best.params
+                    record["best"] = {"step": best.step, "scores": best.scores}
                 folder.checkpoints.save(
                     step,
-                    jax.device_get(self.state),
-                    run.record(),
+                    arrays,
+                    record,
                     lambda path: run.tokenizer.save(path, run.model.config.max_positions),
                 )
         except OSError:
@@ -155,30 +169,35 @@ class Loop:
         if any(from_all_processes(False)):  # the others wait here, and fail with it
             raise OSError("process 0 could not save a checkpoint")
 
-    def _summary(self, folder: RunFolder, scores: dict[str, Any]) -> dict[str, Any]:
+    def _summary(self, folder: RunFolder, scores: Scores) -> dict[str, Any]:
         run = self._experiment
-        times = self._step_times or [row["step_ms"] for row in folder.metrics()]
-        times = times[min(_WARM_UP_STEPS, len(times) // 2) :]
-        step_ms = statistics.median(times) if times else None
+        if not self._step_times:  # no step was left to run
+            for row in folder.metrics():
+                self._step_times.append(row["step_ms"])
+                if "real_tokens_per_s" in row:  # version 0.1.0 did not count them
+                    self._real_speeds.append(row["real_tokens_per_s"])
+        step_ms = _steady_median(self._step_times)
         return {
             "format_version": 1,
             "task": run.task.name,
             "precision": str(run.policy),
-            "backend": describe_backend(run.policy),
+            "backend": self.programs.explanation.backend,
             "steps": run.optimizer.total_steps,
             "skipped": int(self.state.loss_scale.skipped),
             **scores,
             **run.data.facts,
             "step_ms": step_ms,
             "tokens_per_s": 1000 * self._tokens_per_step / step_ms if step_ms else None,
-            "memory_bytes": self._memory_bytes,
+            "real_tokens_per_s": _steady_median(self._real_speeds),
+            "memory_bytes": self.programs.memory_bytes,
             "devices": run.devices.count,
             "out": str(folder.path),
         }
 
 
-def number(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.3f}"
+def _steady_median(values: Sequence[float]) -> float | None:
+    """The median of a value for each step, once the run has warmed up."""
+    return statistics.median(values[min(_WARM_UP_STEPS, len(values) // 2) :]) if values else None
 
 
 def _is_due(step: int, interval: int) -> bool:

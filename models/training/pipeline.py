@@ -5,17 +5,35 @@ import concurrent.futures
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import jax
+
+State = TypeVar("State")
 
 _STEPS_IN_FLIGHT = 3
 
 
-class Pipeline:
-    """Runs steps without ever waiting for the one just dispatched."""
+class Pipeline(Generic[State]):
+    """Runs steps without ever waiting for the one just dispatched.
 
-    def __init__(self, step: Any, state: Any, make_batch: Callable[[int], Any], done: int) -> None:
+    Args:
+        step: Starts `(state, batch) -> (state, metrics)` on the device.
+        state: The state after `done` steps.
+        make_batch: Gives the batch that follows so many steps.
+        read_metrics: Waits for a step's metrics, and gives them by name.
+        done: The steps already taken.
+    """
+
+    def __init__(
+        self,
+        step: Callable[[State, jax.Array], tuple[State, jax.Array]],
+        state: State,
+        make_batch: Callable[[int], jax.Array],
+        read_metrics: Callable[[jax.Array], dict[str, float]],
+        done: int,
+    ) -> None:
+        self._read_metrics = read_metrics
         self.state = state
         self.dispatched = done
         self._step = step
@@ -52,9 +70,9 @@ class Pipeline:
         while self._in_flight:
             yield self._in_flight.popleft().result()
 
-    def _read(self, step: int, metrics: Any) -> dict[str, Any]:
+    def _read(self, step: int, metrics: jax.Array) -> dict[str, Any]:
         """A step's time runs from the end of the one before, so the times add up to wall time."""
-        values = {name: value.item() for name, value in jax.device_get(metrics).items()}
+        values = self._read_metrics(metrics)
         start, self._clock = self._clock, time.perf_counter()
         finite = {name: x if math.isfinite(x) else None for name, x in values.items()}  # for JSON
         return {"step": step, **finite, "step_ms": round(1000 * (self._clock - start), 4)}

@@ -69,7 +69,9 @@ class Settings:
 
     steps: int | None = _setting(None, "the number of optimizer steps", 1, 2**31 - 1)
     epochs: float | None = _setting(None, "passes over the data, in place of --steps", 1e-6, 1e6)
-    batch_size: int = _setting(32, "sequences a step, over all devices together", 1, 2**20)
+    batch_size: int = _setting(
+        32, "examples or sequences a step, over all devices together", 1, 2**20
+    )
     seq_len: int = _setting(128, "tokens a sequence", 8, 2**17)
     learning_rate: float = _setting(1e-4, "the peak rate", 0, 10)
     warmup: float = _setting(0.1, "the share of the steps over which the rate rises", 0, 1)
@@ -79,8 +81,10 @@ class Settings:
 
     accumulation: int = _setting(1, "compute each batch in this many parts, to save memory", 1)
     remat: bool = _setting(False, "recompute activations in the backward pass, to save memory")
+    pack: bool = _setting(True, "let short labelled examples share a row, in place of padding")
     devices: int | None = _setting(None, "use only this many devices (default: all)", 1)
     eval_every: int = _setting(500, "steps between evaluations; 0 for only the last")
+    keep_best: bool = _setting(False, "export the weights of the best evaluation, not the last")
     save_every: int = _setting(1000, "steps between checkpoints; 0 for only the last")
     tensorboard: bool = _setting(False, "also write TensorBoard logs")
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jax import lax
@@ -34,6 +35,7 @@ def global_norm(tree: optax.Updates) -> jax.Array:
     return jnp.sqrt(sum(map(jnp.sum, squares.values())))
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
     """AdamW with clipping, and a rate that rises and then falls to zero in straight lines."""
@@ -44,9 +46,17 @@ class OptimizerConfig:
     weight_decay: float = 0.01
     clip_norm: float = 1.0
 
+    def as_arrays(self) -> OptimizerConfig:
+        """With dtypes that do not depend on how a number was typed, or on JAX's 64-bit mode."""
+        dtypes = {"warmup_steps": np.int32, "total_steps": np.int32}
+        fields = dataclasses.asdict(self).items()
+        arrays: Any = {name: np.asarray(x, dtypes.get(name, np.float32)) for name, x in fields}
+        return OptimizerConfig(**arrays)
+
     def schedule(self, updates: ArrayLike) -> jax.Array:
-        rising = (updates + 1) / max(self.warmup_steps, 1)
-        falling = (self.total_steps - updates) / max(self.total_steps - self.warmup_steps, 1)
+        rising = (updates + 1) / jnp.maximum(self.warmup_steps, 1)
+        decay_steps = jnp.maximum(self.total_steps - self.warmup_steps, 1)
+        falling = (self.total_steps - updates) / decay_steps
         return self.learning_rate * jnp.clip(jnp.minimum(rising, falling), 0, 1)
 
     def build(self) -> optax.GradientTransformation:
@@ -119,11 +129,20 @@ def make_train_step(
 
     The loss is the mean over all labels of the batch, however it is split among devices and
     `accumulation` passes. Every device sees the same summed gradients, so all skip together.
-    Without a `task`, it is the first in `TASKS` that has the model's head.
-    """
-    transformation, task = optimizer.build(), _task_for(model, task)
 
-    def step(state: TrainState, batch: Batch, axis: str | None) -> tuple[TrainState, Metrics]:
+    Args:
+        model: What is trained.
+        optimizer: The recipe, unless the step is called with another as a third argument.
+        mesh: The devices, if there are several.
+        accumulation: In how many passes each device computes its rows.
+        task: By default, the first in `TASKS` that has the model's head.
+    """
+    task = _task_for(model, task)
+
+    def step(
+        shared: tuple[TrainState, OptimizerConfig], batch: Batch, axis: str | None
+    ) -> tuple[TrainState, Metrics]:
+        state, recipe = shared
         count = jnp.maximum(_total(task.count(batch["labels"]), axis), 1)
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
         if axis is not None:
@@ -147,7 +166,7 @@ def make_train_step(
 
         update = guarded_update(
             state.loss_scale,
-            transformation,
+            recipe.build(),
             grads,
             state.opt_state,
             state.params,
@@ -163,7 +182,12 @@ def make_train_step(
         stepped = TrainState(state.step + 1, params, update.opt_state, update.loss_scale, state.key)
         return stepped, metrics
 
-    return jax.jit(_data_parallel(step, mesh), donate_argnums=0)
+    def train_step(
+        state: TrainState, batch: Batch, recipe: OptimizerConfig | None = None
+    ) -> tuple[TrainState, Metrics]:
+        return _data_parallel(step, mesh)((state, recipe or optimizer.as_arrays()), batch)
+
+    return jax.jit(train_step, donate_argnums=0)
 
 
 def make_eval_step(

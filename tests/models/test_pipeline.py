@@ -19,10 +19,13 @@ class Pending:
 def test_step_times_are_the_devices_and_the_host_runs_ahead():
     def step(busy_until, batch):
         busy_until = max(busy_until, time.perf_counter()) + 0.1
-        return busy_until, {"loss": Pending(float(batch), busy_until)}
+        return busy_until, Pending(float(batch), busy_until)
+
+    def read(metrics):
+        return {"loss": np.asarray(metrics).item()}
 
     start = time.perf_counter()
-    with Pipeline(step, 0.0, make_batch=lambda step: 10 * step, done=5) as pipeline:
+    with Pipeline(step, 0.0, lambda step: 10 * step, read, done=5) as pipeline:
         assert list(pipeline.advance()) == list(pipeline.advance()) == []
         assert pipeline.state > time.perf_counter()
         rows = [row for _ in range(4) for row in pipeline.advance()] + list(pipeline.drain())

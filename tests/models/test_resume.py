@@ -1,14 +1,23 @@
 import shutil
 import signal
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from fp16gemm.models.commands import train
+from fp16gemm.models.errors import InputError
+from fp16gemm.models.pretrained import load_pretrained
+from fp16gemm.models.tasks import TASKS
+from fp16gemm.models.tasks.masked_lm import MaskedLM
+from fp16gemm.models.training.best import Best, is_better
+from fp16gemm.models.training.checkpoint import Checkpoint, import_orbax
+from fp16gemm.models.training.experiment import Experiment
 from fp16gemm.models.training.loop import Loop
+from fp16gemm.models.training.settings import load_settings
 from safetensors.numpy import save_file
 
-from fp16gemm import LossScale
+from fp16gemm import LossScale, Policy
 
 FP16 = ("--precision", "true_fp16")
 
@@ -34,6 +43,17 @@ def stopped(workshop, unbroken, tmp_path):
     with (out / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 2')
     return workshop.run(out)
+
+
+def signal_before_step(patch, last, signal_number):
+    make_batch = Loop.batch
+
+    def batch(self, step):
+        if step == last:
+            signal.raise_signal(signal_number)
+        return make_batch(self, step)
+
+    patch.setattr(Loop, "batch", batch)
 
 
 def assert_same_run(run, other):
@@ -64,16 +84,9 @@ def test_11_steps_a_kill_and_9_more_are_20_steps(stopped, unbroken, tmp_path, mo
 
 @pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_exits(workshop, unbroken, tmp_path, monkeypatch, signal_number):
-    make_batch = Loop.batch
-
-    def batch(self, step):
-        if step == 9:
-            signal.raise_signal(signal_number)
-        return make_batch(self, step)
-
     with monkeypatch.context() as patch:
         start_with_overflows(patch)
-        patch.setattr(Loop, "batch", batch)
+        signal_before_step(patch, 9, signal_number)
         run = workshop.train(tmp_path, *FP16, status=128 + signal_number)
     assert len(run.metrics) < 20
     assert (tmp_path / "checkpoints" / f"step_{len(run.metrics)}").exists()
@@ -107,3 +120,64 @@ def test_a_dead_run_ends_with_its_cause(workshop, unbroken, tmp_path, capsys):
     run = workshop.train(tmp_path / "run", "--precision", "fp32", "--init-from", model, status=1)
     assert "error: gradients were inf or NaN" in capsys.readouterr().err
     assert set(run.column("loss")) == {None} and set(run.column("skipped")) == {True}
+
+
+def test_the_best_weights_are_exported_and_outlive_a_stop(
+    workshop, unbroken, tmp_path, monkeypatch
+):
+    losses = iter([2.0, 2.5])
+    monkeypatch.setattr(MaskedLM, "scores", lambda *_: {"eval_loss": next(losses)})
+    start_with_overflows(monkeypatch)
+    with monkeypatch.context() as patch:
+        signal_before_step(patch, 18, signal.SIGTERM)
+        flags = ("--keep-best", "--eval-every", 11, "--save-every", 11)
+        workshop.train(tmp_path, *FP16, *flags, status=143)
+    run = workshop.train(tmp_path, "--resume")
+    assert (run.summary["best_step"], run.summary["eval_loss"]) == (11, 2.0)
+    assert run.metrics[-1]["eval_loss"] == 2.5
+
+    exported = load_pretrained(run.path).params
+    with import_orbax().PyTreeCheckpointer() as orbax:
+        at_11 = orbax.restore(unbroken.path / "checkpoints" / "step_11" / "state")
+    for path, leaf in jax.tree.leaves_with_path(exported):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        np.testing.assert_array_equal(leaf, at_11[f"params.{name}"])
+
+
+def test_the_best_is_by_the_tasks_score_and_then_by_the_loss():
+    best = Best(1, {"accuracy": 0.5, "eval_loss": 1.0}, {})
+    for accuracy, loss, wins in [(0.6, 2.0, True), (0.4, 0.1, False), (0.5, 0.9, True)]:
+        assert is_better(TASKS["classify"], {"accuracy": accuracy, "eval_loss": loss}, best) == wins
+    assert not is_better(TASKS["classify"], {"accuracy": None, "eval_loss": None}, None)
+
+
+def test_an_export_that_its_run_has_outgrown_gets_a_warning(
+    workshop, unbroken, tmp_path, monkeypatch, caplog
+):
+    out = shutil.copytree(unbroken.path, tmp_path / "run")
+    load_pretrained(out)
+    assert "older" not in caplog.text
+    signal_before_step(monkeypatch, 26, signal.SIGTERM)
+    workshop.train(out, "--resume", "--steps", 40, status=143)
+    for source in (out, out / "model"):
+        caplog.clear()
+        load_pretrained(source)
+        assert "is older than the run in its folder" in caplog.text
+
+
+def test_rows_may_not_move_from_training_to_evaluation(workshop, tmp_path):
+    rows = [f"a {word},{word}\n" for word in ("cat", "dog") * 6]
+    flags = {"task": "classify", "devices": 1, "cache_dir": str(tmp_path / "cache")}
+
+    def experiment(cut, checkpoint):
+        for name, part in {"data": rows[:cut], "eval_data": rows[cut:]}.items():
+            flags[name] = str(tmp_path / f"{name}.csv")
+            Path(flags[name]).write_text("".join(["text,label\n", *part]))
+        return Experiment(load_settings(flags), Policy("fp32"), checkpoint)
+
+    first = experiment(10, None)
+    first.tokenizer.save(tmp_path, 512)
+    checkpoint = Checkpoint(tmp_path, 1, first.record())
+    experiment(10, checkpoint)
+    with pytest.raises(InputError, match="the data has changed"):
+        experiment(8, checkpoint)

@@ -11,6 +11,8 @@ from fp16gemm.models.training.experiment import choose_precision
 from fp16gemm.models.training.run_folder import RunFolder
 
 import fp16gemm
+from fp16gemm.backends.card import H100
+from tests.cards import needs_hopper_jax
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +99,9 @@ def test_where_the_precision_comes_from(monkeypatch, environment, flag, expected
         ("--text empty.txt", {}, "empty.txt is empty"),
         ("--data a.csv", {}, "needs --task classify"),
         ("--init-from ./absent", {}, "./absent not found"),
+        ("--epochs 1e6 --batch-size 1 --seq-len 8 --text long.txt", {}, "limit"),
+        ("--encoding hex", {}, "unknown encoding"),
+        ("--weight-decay inf", {}, "must be finite"),
         ("--process-id 0", {}, "go together"),
     ],
 )
@@ -104,15 +109,35 @@ def test_bad_input_gets_one_line_before_anything_compiles(
     workshop, tmp_path, monkeypatch, capsys, flags, environment, cause
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(train, "Loop", lambda *_: pytest.fail("got as far as compiling"))
+    monkeypatch.setattr(train, "Programs", lambda *_: pytest.fail("got as far as compiling"))
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     (tmp_path / "empty.txt").touch()
+    (tmp_path / "long.txt").write_text("a " * 20_000)
     (tmp_path / "huge.toml").write_text("[model]\nhidden_size = 32768\nnum_layers = 1000")
     workshop.train(tmp_path / "run", *flags.split(), status=2)
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and cause in line
     assert not (tmp_path / "run").exists()
+
+
+@needs_hopper_jax
+@pytest.mark.parametrize(("width", "length", "on_hopper"), [(12, 9, False), (128, 128, True)])
+def test_the_first_line_names_hopper_only_if_the_step_reaches_its_kernels(
+    workshop, tmp_path, monkeypatch, capsys, pretend, width, length, on_hopper
+):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    pretend(H100)
+    monkeypatch.setattr(train, "Loop", stop)
+    config = workshop.config.read_text().replace("hidden_size = 16", f"hidden_size = {width}")
+    (tmp_path / "a.toml").write_text(config.replace("max_positions = 16", "max_positions = 128"))
+    flags = ("--config", tmp_path / "a.toml", "--seq-len", length, "--precision", "bf16")
+    workshop.train(tmp_path / "run", *flags, status=130)
+    first = capsys.readouterr().out.splitlines()[0]
+    assert first.startswith("precision: bf16 (from --precision), back end: ")
+    assert ("hopper" in first) == on_hopper, first
 
 
 def test_running_out_of_memory_names_the_flags():

@@ -1,0 +1,28 @@
+"""`--keep-best`: the weights of the best evaluation so far."""
+
+import dataclasses
+
+from ..encoders.tensor_names import Params
+from ..tasks.task import Scores, Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Best:
+    step: int
+    scores: Scores
+    params: Params  # on the host
+
+
+def is_better(task: Task, scores: Scores, best: Best | None) -> bool:
+    """Whether `scores` beat the best by the task's main score or, on a tie, by the loss."""
+    rank = _rank(task, scores)
+    return rank is not None and (best is None or rank > (_rank(task, best.scores) or ()))
+
+
+def _rank(task: Task, scores: Scores) -> tuple[float, ...] | None:
+    if (loss := scores["eval_loss"]) is None:
+        return None
+    if task.main_score is None:
+        return (-loss,)
+    main = scores[task.main_score]
+    return (float("-inf") if main is None else main, -loss)
