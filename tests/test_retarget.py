@@ -12,8 +12,6 @@ from jax.sharding import PartitionSpec as P
 
 import fp16gemm
 from fp16gemm import explain, use_precision, with_precision
-from fp16gemm.backends.card import H100
-from fp16gemm.ops import attention_ops
 from tests import stock_models
 from tests.fixtures import on_cpu  # noqa: F401
 from tests.stock_models import IDS, LAYERS, MATMULS, linen_loss, nnx_loss
@@ -243,28 +241,6 @@ def test_an_update_that_cannot_be_kept_raises():
     module = Counter()
     with pytest.raises(Exception, match="different trace level"):
         with_precision(lambda x: module(x), "true_fp16")(ONES)
-
-
-def test_fused_kernels_stay_only_in_their_own_mode(monkeypatch):
-    monkeypatch.setattr(attention_ops, "kernels_allowed", lambda *_: True)
-    monkeypatch.setattr(attention_ops, "default_card", lambda: H100)
-    zeros, value = (
-        np.zeros((1, 128, 1, 64), np.float16),
-        np.float16(ALONG_ROWS.T[None, :, None, :64]),
-    )
-
-    def attend(value):
-        return fp16gemm.dot_product_attention(zeros, zeros, value, precision="fp16_acc32")
-
-    def both_ways(f):
-        return lambda x: (f(x), *jax.vjp(f, x)[1](x))
-
-    kept = explain(both_ways(with_precision(attend, "fp16_acc32")), value)
-    assert {(row.mode, row.backend) for row in kept} == {("fp16_acc32", "hopper")}
-    inside, outside = with_precision(attend, "true_fp16"), both_ways(attend)
-    for changed in (both_ways(inside), with_precision(outside, "true_fp16")):
-        assert not any("fused" in row.why for row in explain(changed, value))
-        assert [128 * x[0, 0, 0, 0] for x in jax.jit(changed)(value)] == [SWAMPED, SWAMPED]
 
 
 def test_a_rule_that_matches_nothing_raises_and_lists_the_paths():

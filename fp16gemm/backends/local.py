@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,29 +28,31 @@ def lower_locally(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, *
         return mlir.lower_fun(function)(ctx.replace(avals_in=_bare(ctx.avals_in)), *values)
 
 
-# An array of type `out`, which the rule `lower` computes.
+# Arrays of the types `out`, which the rule `lower` computes.
 _lowered_by_p = Primitive("fp16gemm_shard")
+_lowered_by_p.multiple_results = True
 _lowered_by_p.def_abstract_eval(lambda *_, out, lower: out)
 mlir.register_lowering(_lowered_by_p, lambda ctx, *values, out, lower: lower(ctx, *values))
 
 
 def call_locally(
-    function: Callable[..., jax.Array], *arrays: jax.Array, lower: Lower = lower_locally
-) -> jax.Array:
+    function: Callable[..., list[jax.Array]], *arrays: jax.Array, lower: Lower = lower_locally
+) -> list[jax.Array]:
     """`function(*arrays)` in code that is being lowered, whatever mesh the arrays' types name."""
     with no_mesh():
-        (result,) = jax.make_jaxpr(function)(*_bare(arrays)).out_avals
+        results = jax.make_jaxpr(function)(*_bare(arrays)).out_avals
     like = jax.typeof(arrays[0])
     sharding = like.sharding.update(spec=jax.sharding.PartitionSpec())
-    out = like.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding)
+    out = tuple(
+        like.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding)
+        for x in results
+    )
+    return _lowered_by_p.bind(*arrays, out=out, lower=functools.partial(lower, function))
 
-    def rule(ctx: mlir.LoweringRuleContext, *values: Any) -> Any:
-        return lower(lambda *shards: [function(*shards)], ctx, *values)
 
-    return _lowered_by_p.bind(*arrays, out=out, lower=rule)
+def callbacks_in(function: Callable[..., Any], avals: Sequence[Any]) -> list[JaxprEqn]:
+    """The calls back into Python, as for cuBLAS, that `function` makes on such arrays."""
 
-
-def _callbacks(function: Callable[..., Any], avals: Sequence[Any]) -> list[JaxprEqn]:
     def inside(jaxpr: Any) -> Iterator[JaxprEqn]:
         for eqn in jaxpr.eqns:
             if eqn.primitive.name == "buffer_callback":
@@ -68,11 +71,11 @@ class CallbackSlot:
     and JAX drops those that `custom_partitioning` adds. So a place is kept in the list beforehand.
     """
 
-    def __init__(self, module: Any, function: Callable[..., Any], avals: Sequence[Any]) -> None:
+    def __init__(self, module: mlir.ModuleContext, is_needed: bool) -> None:
         self._index = len(module.host_callbacks)
         # One lowered product can serve several calls, each split in its own way.
         self._by_shapes: dict[Any, Callable[..., Any]] = {}
-        if _callbacks(function, avals):
+        if is_needed:
             module.add_host_callback(self._forward)
 
     def _forward(self, context: Any, *buffers: Any) -> Any:
@@ -85,7 +88,7 @@ class CallbackSlot:
         callbacks[:] = [None] * self._index
         results = lower_locally(function, ctx, *values)
         if added := callbacks[self._index :]:
-            (call,) = _callbacks(function, ctx.avals_in)
+            (call,) = callbacks_in(function, ctx.avals_in)
             buffers: Any = (*call.invars, *call.outvars)
             shapes = tuple(buffer.aval.shape for buffer in buffers)
             (self._by_shapes[shapes],) = added

@@ -1,7 +1,7 @@
-"""Lowers a product that knows nothing of meshes, such as a kernel, so that it runs per shard.
+"""Lowers code that knows nothing of meshes, such as a kernel, so that it runs per shard.
 
-Each device multiplies its own blocks. Where the summed axis is split, the devices' results are
-added in fp32.
+Each device works on its own blocks. Where a summed axis is split, the devices' results are added
+in fp32.
 """
 
 from __future__ import annotations
@@ -9,28 +9,56 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.custom_partitioning import (
-    ArrayMapping,
-    SdyShardingRule,
-    custom_partitioning,
-)
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from .gemm import DimensionNumbers, free_axes
-from .local import CallbackSlot, Lower, call_locally, lower_locally, no_mesh
+from ..precision import widen
+from .gemm import DimensionNumbers
+from .layout import Layout, MeshAxes, Split, axes_in_type
+from .local import CallbackSlot, Lower, call_locally, callbacks_in, lower_locally, no_mesh
 
 # `product(lhs, rhs, dtype)`, on whole arrays.
 Product: TypeAlias = Callable[[jax.Array, jax.Array, DTypeLike], jax.Array]
-MeshAxes: TypeAlias = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharded:
+    """A computation to run per shard.
+
+    Attributes:
+        layout: how its arrays may be split.
+        compute: `compute(split, lower, *shards)` gives one device's results, before any sum across
+            devices. It runs its kernels by `call_locally`, with that `lower`.
+        narrow: drops from a split what `compute` cannot take, given the mesh axes' sizes.
+        calls_back: whether it makes a `buffer_callback`. It may make only one.
+    """
+
+    layout: Layout
+    compute: Callable[..., list[jax.Array]]
+    narrow: Callable[[Split, Mapping[str, int]], Split] = lambda split, mesh_shape: split
+    calls_back: bool = False
+
+    def plan(self, found: Iterable[list[MeshAxes]], mesh_shape: Mapping[str, int]) -> Split:
+        return self.narrow(self.layout.plan(found, mesh_shape), mesh_shape)
+
+    def on_shards(
+        self, split: Split, lower: Lower, dtypes: list[np.dtype], *shards: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        results = self.compute(split, lower, *shards)
+        sums = (self.layout.summed(split, term) for term in self.layout.results)
+        return tuple(
+            (lax.psum(widen(x), axes) if axes else x).astype(dtype)
+            for x, axes, dtype in zip(results, sums, dtypes, strict=True)
+        )
 
 
 def split_axes(ctx: mlir.LoweringRuleContext) -> dict[str, int]:
@@ -48,78 +76,27 @@ def split_axes(ctx: mlir.LoweringRuleContext) -> dict[str, int]:
 def may_sum_across_devices(dims: DimensionNumbers, ctx: mlir.LoweringRuleContext) -> bool:
     operands: Any = ctx.avals_in
     automatic = split_axes(ctx).keys() - set(operands[0].sharding.mesh.explicit_axes)
-    summed = (_axes_in_type(operands[i])[axis] for i in (0, 1) for axis in dims[0][i])
+    summed = (axes_in_type(operands[i])[axis] for i in (0, 1) for axis in dims[0][i])
     return bool(automatic) or any(summed)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Labels:
-    """A name for each axis of the operands and the result, as in an einsum."""
-
-    lhs: tuple[str, ...]
-    rhs: tuple[str, ...]
-    out: tuple[str, ...]
-
-    @classmethod
-    def of(cls, lhs_rank: int, rhs_rank: int, dims: DimensionNumbers) -> _Labels:
-        (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dims
-        shared = dict(zip(rhs_sum + rhs_batch, lhs_sum + lhs_batch, strict=True))
-        lhs = tuple(f"l{axis}" for axis in range(lhs_rank))
-        rhs = tuple(lhs[shared[i]] if i in shared else f"r{i}" for i in range(rhs_rank))
-        from_lhs = lhs_batch + free_axes(lhs_rank, lhs_sum, lhs_batch)
-        from_rhs = free_axes(rhs_rank, rhs_sum, rhs_batch)
-        return cls(lhs, rhs, (*(lhs[i] for i in from_lhs), *(rhs[i] for i in from_rhs)))
-
-    def plan(
-        self, shapes: Sequence[Sequence[int]], found: Iterable[Sequence[MeshAxes]], mesh: Any
-    ) -> tuple[list[PartitionSpec], MeshAxes]:
-        """The specs of the operands and the result, and the mesh axes to sum over.
-
-        `found` is how the three are split now. A sum that both operands split alike stays split,
-        as in a data-parallel weight gradient. The result decides next, and then the operands.
-        """
-        terms = self.lhs, self.rhs, self.out
-        lhs, rhs, out = (dict(zip(*pair, strict=True)) for pair in zip(terms, found, strict=True))
-        sizes = dict(zip(self.lhs + self.rhs, (*shapes[0], *shapes[1]), strict=True))
-        alike = {label: lhs[label] for label in lhs.keys() - out if lhs[label] == rhs[label]}
-        chosen: dict[str, MeshAxes] = {}
-        for label, axes in (*sorted(alike.items()), *out.items(), *lhs.items(), *rhs.items()):
-            axes = tuple(axis for axis in axes if axis not in sum(chosen.values(), ()))
-            if axes and sizes[label] % math.prod(mesh.shape[axis] for axis in axes) == 0:
-                chosen.setdefault(label, axes)
-        specs = [PartitionSpec(*map(chosen.get, term)) for term in terms]
-        return specs, sum((axes for label, axes in chosen.items() if label not in out), ())
-
-
-def _on_shards(
-    product: Product, dtype: DTypeLike, summed: MeshAxes, lower: Lower, *shards: jax.Array
-) -> jax.Array:
-    local_dtype = jnp.promote_types(dtype, jnp.float32) if summed else dtype
-    out = call_locally(lambda lhs, rhs: product(lhs, rhs, local_dtype), *shards, lower=lower)
-    return lax.psum(out, summed).astype(dtype) if summed else out
-
-
-def _axes_in_type(aval: Any) -> list[MeshAxes]:
-    entries = (*aval.sharding.spec.partitions, *[None] * aval.ndim)[: aval.ndim]
-    return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
-
-
-def _by_types(product: Product, labels: _Labels, mesh: Any, out: Any, *operands: Any) -> jax.Array:
+def _by_types(work: Sharded, mesh: Any, outs: Any, *operands: jax.Array) -> tuple[jax.Array, ...]:
     """Under explicit axes, the arrays' types say how they are split."""
-    avals = [*map(jax.typeof, operands), out]
-    specs, summed = labels.plan([x.shape for x in operands], map(_axes_in_type, avals), mesh)
+    split = work.plan(map(axes_in_type, (*map(jax.typeof, operands), *outs)), mesh.shape)
+    in_specs, out_specs = work.layout.specs(split)
     local = jax.shard_map(
-        functools.partial(_on_shards, product, out.dtype, summed, lower_locally),
+        functools.partial(work.on_shards, split, lower_locally, [out.dtype for out in outs]),
         mesh=mesh,
-        in_specs=tuple(specs[:2]),
-        out_specs=specs[2],
+        in_specs=in_specs,
+        out_specs=out_specs,
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         check_vma=False,
     )
     with jax.sharding.use_abstract_mesh(mesh):
         if not mesh.explicit_axes:
             return local(*operands)
-        return jax.reshard(local(*jax.reshard(operands, tuple(specs[:2]))), out.sharding.spec)
+        results = local(*jax.reshard(operands, in_specs))
+        return jax.reshard(results, tuple(out.sharding.spec for out in outs))
 
 
 def unreduced_product(
@@ -127,14 +104,15 @@ def unreduced_product(
 ) -> jax.Array:
     """A result of the unreduced type `out`: each device's own sum, for the caller to add up."""
     lhs, rhs, mesh = *map(jax.typeof, operands), out.sharding.mesh
-    labels = _Labels.of(lhs.ndim, rhs.ndim, dims)
-    specs, summed = labels.plan([lhs.shape, rhs.shape], map(_axes_in_type, (lhs, rhs, out)), mesh)
+    layout = Layout.of_product(lhs.shape, rhs.shape, out.shape, dims)
+    split = layout.plan(map(axes_in_type, (lhs, rhs, out)), mesh.shape)
+    (in_specs, (out_spec,)), summed = layout.specs(split), layout.summed(split, *layout.results)
     local = jax.shard_map(
         lambda *shards: lax.pcast(product(*shards), summed, to="unreduced"),
         mesh=mesh,
-        out_specs=PartitionSpec(*specs[2], unreduced=frozenset(summed)),
+        out_specs=PartitionSpec(*out_spec, unreduced=frozenset(summed)),
     )
-    return jax.reshard(local(*jax.reshard(operands, tuple(specs[:2]))), out.sharding)
+    return jax.reshard(local(*jax.reshard(operands, in_specs)), out.sharding)
 
 
 def _stand_in_mesh(sizes: Iterable[int], backend: Any) -> Mesh | None:
@@ -172,55 +150,73 @@ def _axes_in_sharding(array: Any, mesh: Mesh) -> list[MeshAxes]:
     return found
 
 
-def _by_propagation(
-    product: Product, labels: _Labels, mesh: Mesh, ctx: mlir.LoweringRuleContext, *values: Any
-) -> Any:
+def _by_propagation(work: Sharded, mesh: Mesh, ctx: mlir.LoweringRuleContext, *values: Any) -> Any:
     """Under automatic axes, only XLA knows how the arrays are split, so it calls back to ask."""
     module: Any = ctx.module_context
-    dtype = ctx.avals_out[0].dtype
+    outs: Any = ctx.avals_out
+    dtypes = [out.dtype for out in outs]
 
-    @custom_partitioning
-    def whole(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        return product(lhs, rhs, dtype)
+    def unsplit(*operands: jax.Array) -> tuple[jax.Array, ...]:
+        return work.on_shards({}, lower_locally, dtypes, *operands)
 
-    slot = CallbackSlot(module, whole.fun, ctx.avals_in)
+    slot = CallbackSlot(module, work.calls_back)
 
-    def partition(_: Any, operands: Any, result: Any) -> Any:
-        found = (_axes_in_sharding(x, mesh) for x in (*operands, result))
-        specs, summed = labels.plan([x.shape for x in operands], found, mesh)
-        lhs, rhs, out = (NamedSharding(mesh, spec) for spec in specs)
+    def partition(_: Any, operands: Any, results: Any) -> Any:
+        split = work.plan((_axes_in_sharding(x, mesh) for x in (*operands, *results)), mesh.shape)
+        ins, outs = jax.tree.map(lambda spec: NamedSharding(mesh, spec), work.layout.specs(split))
 
-        def local(*shards: jax.Array) -> jax.Array:
+        def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
             with no_mesh():
-                return _on_shards(product, dtype, summed, slot.lower, *shards)
+                return work.on_shards(split, slot.lower, dtypes, *shards)
 
-        return mesh, local, out, (lhs, rhs)
+        return mesh, local, outs, ins
 
-    lhs, rhs, out = (ArrayMapping(*term) for term in dataclasses.astuple(labels))
-    rule = SdyShardingRule((lhs, rhs), (out,))
-    whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+    whole = custom_partitioning(unsplit)
+    whole.def_partition(
+        partition, decode_shardings=False, sharding_rule=work.layout.sharding_rule()
+    )
     context = dataclasses.replace(module.axis_context, device_assignment=tuple(mesh.devices.flat))
     ctx = ctx.replace(module_context=module.replace(axis_context=context))
-    return lower_locally(lambda lhs, rhs: [whole(lhs, rhs)], ctx, *values)
+    return lower_locally(lambda *operands: list(whole(*operands)), ctx, *values)
+
+
+def is_split_by_types(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether all that splits this program is explicit mesh axes, which the arrays' types name."""
+    return split_axes(ctx).keys() <= set(ctx.avals_out[0].sharding.mesh.explicit_axes)
+
+
+def lower_sharded(work: Sharded, ctx: mlir.LoweringRuleContext, *values: Any) -> Any:
+    """Lowers `work` in a program that has `split_axes`."""
+    outs: Any = ctx.avals_out
+    mesh = outs[0].sharding.mesh
+    # XLA cannot call back from inside a partial shard_map, so there automatic axes are gathered.
+    if mesh.manual_axes or is_split_by_types(ctx):
+        return mlir.lower_fun(functools.partial(_by_types, work, mesh, outs))(ctx, *values)
+    if stand_in := _stand_in_mesh(split_axes(ctx).values(), ctx.module_context.backend):
+        return _by_propagation(work, stand_in, ctx, *values)
+    unsplit = functools.partial(work.on_shards, {}, lower_locally, [out.dtype for out in outs])
+    return lower_locally(unsplit, ctx, *values)
 
 
 def lower_per_shard(
     product: Product, dims: DimensionNumbers, ctx: mlir.LoweringRuleContext, *values: Any
 ) -> Any:
+    """Lowers a product, with or without a mesh."""
     avals: Any = *ctx.avals_in, *ctx.avals_out
     lhs, rhs, out = avals
-    axes = split_axes(ctx)
 
-    def whole(lhs: jax.Array, rhs: jax.Array) -> list[jax.Array]:
-        return [product(lhs, rhs, out.dtype)]
+    def multiply(dtype: DTypeLike, lhs: jax.Array, rhs: jax.Array) -> list[jax.Array]:
+        return [product(lhs, rhs, dtype)]
 
-    if not axes or 0 in (lhs.size, rhs.size):
+    whole = functools.partial(multiply, out.dtype)
+    if not split_axes(ctx) or 0 in (lhs.size, rhs.size):
         return lower_locally(whole, ctx, *values)
-    labels, mesh = _Labels.of(lhs.ndim, rhs.ndim, dims), out.sharding.mesh
-    # XLA cannot call back from inside a partial shard_map, so there automatic axes are gathered.
-    if mesh.manual_axes or axes.keys() <= set(mesh.explicit_axes):
-        function = functools.partial(_by_types, product, labels, mesh, out)
-        return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
-    if (stand_in := _stand_in_mesh(axes.values(), ctx.module_context.backend)) is None:
-        return lower_locally(whole, ctx, *values)
-    return _by_propagation(product, labels, stand_in, ctx, *values)
+    layout = Layout.of_product(lhs.shape, rhs.shape, out.shape, dims)
+
+    def compute(split: Split, lower: Lower, *shards: jax.Array) -> list[jax.Array]:
+        is_partial = layout.summed(split, *layout.results)
+        dtype = jnp.promote_types(out.dtype, jnp.float32) if is_partial else out.dtype
+        return call_locally(functools.partial(multiply, dtype), *shards, lower=lower)
+
+    calls_back = bool(callbacks_in(whole, (lhs, rhs)))
+    return lower_sharded(Sharded(layout, compute, calls_back=calls_back), ctx, *values)

@@ -2,35 +2,30 @@
 
 `custom_vjp` would lose `jvp`, `hessian` and `linear_transpose`. Here each kernel call carries its
 reference as a jaxpr. The kernels serve the value and the first reverse derivative on a GPU, and the
-reference serves all else. Which kernels is settled at lowering, when the card is known.
+reference serves all else. `dispatch` settles which kernels, when the card is known.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Self
 
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir, xla
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, xla
+from jax.tree_util import PyTreeDef
 
-from ..backends import tuning
-from ..backends.card import (
-    PLATFORMS,
-    Card,
-    card_being_lowered_for,
-    compiling_for,
-    local_cards,
-    show_devices_to,
-)
+from ..backends.card import local_cards, show_devices_to
 from ..backends.choice import Request
 from ..backends.gemm import is_symbolic
-from ..backends.implementations import REFERENCE, Implementation, Table, select
-from ..backends.local import lower_locally
-from ..backends.sharded import split_axes
+from ..backends.implementations import Implementation, Table, select
+from .axes import BATCH, Axes, fold_into_batch, gather_weights, spread
+from .dot import Arithmetic
 from .primitive import vary_alike
 from .unfused import mark_unfused
 
@@ -44,13 +39,23 @@ class FusedOp:
     own.
     """
 
-    backend: ClassVar[str] = "fused"
-
     table: ClassVar[Table]
 
     @property
     def request(self) -> Request:
         raise NotImplementedError
+
+    def axes(self, inputs: Any) -> Axes:
+        """How it can be cut into like operations, for a mesh or `vmap`."""
+        raise NotImplementedError
+
+    def for_shard(self, inputs: Any) -> Self:
+        """The operation on one device's inputs, if it has static arguments that count an axis."""
+        return self
+
+    def with_arithmetic(self, arithmetic: Arithmetic) -> Self:
+        """The same operation in other modes. Only one that has products is asked."""
+        return dataclasses.replace(self, arithmetic=arithmetic)  # type: ignore[type-var]
 
     def describe(self, inputs: Any, context: Any) -> Any:
         """The call as the table's entries want to see it. It may read only shapes and dtypes."""
@@ -82,11 +87,11 @@ class Stage(enum.StrEnum):
 
 
 # Its parameters are the `op`, the `stage`, whether that `saves` anything, the `tree` of its
-# arguments, and the `twin`: the stage's reference.
+# arguments, and the stage's `reference` as a jaxpr.
 fused_p = Primitive("fp16gemm_fused")
 fused_p.multiple_results = True
 fused_p.def_impl(functools.partial(xla.apply_primitive, fused_p))
-fused_p.def_abstract_eval(lambda *_, twin, **__: twin.out_avals)
+fused_p.def_abstract_eval(lambda *_, reference, **__: reference.out_avals)
 
 
 def _reference_stage(op: FusedOp, stage: Stage, saves: bool, *args: Any) -> Any:
@@ -122,8 +127,8 @@ def _trace_reference(
 
 def _call(op: FusedOp, stage: Stage, *args: Any, saves: bool = False) -> Any:
     leaves, tree = jax.tree.flatten(args)
-    twin, out_tree = _trace_reference(op, stage, saves, tree, *map(jax.typeof, leaves))
-    outputs = fused_p.bind(*leaves, op=op, stage=stage, saves=saves, tree=tree, twin=twin)
+    reference, out_tree = _trace_reference(op, stage, saves, tree, *map(jax.typeof, leaves))
+    outputs = fused_p.bind(*leaves, op=op, stage=stage, saves=saves, tree=tree, reference=reference)
     return out_tree.unflatten(outputs)
 
 
@@ -147,47 +152,65 @@ def _why_no_kernel(op: FusedOp, inputs: Any, context: Any) -> str | None:
     selections = [select(op.table, call, op.request, card) for card in local_cards()]
     if not any(selection.candidates[0].is_fused for selection in selections):
         return selections[0].reason
-    if any(any(jax.typeof(x).sharding.spec.partitions) for x in leaves):
-        return "its arrays are sharded; call it inside shard_map"
     return None
 
 
 def run(op: FusedOp, inputs: Any, context: Any = ()) -> Any:
     """The output of `op`, by the best implementation in its table."""
+    leaves, tree = jax.tree.flatten((inputs, context))
+    leaves = gather_weights(spread(op.axes(inputs)[:2], (inputs, context)), leaves)
+    inputs, context = tree.unflatten(leaves)
     if reason := _why_no_kernel(op, inputs, context):
         return mark_unfused(op.reference(inputs, context, False)[0], op.table.operation, reason)
     show_devices_to(fused_p)
-    leaves, tree = jax.tree.flatten((inputs, context))
-    return _apply(op, *jax.tree.unflatten(tree, vary_alike(*leaves)))
+    return _apply(op, *tree.unflatten(vary_alike(*leaves)))
 
 
-class Decision(NamedTuple):
-    implementation: Implementation
-    reason: str
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """An equation of `fused_p`: its parameters, and the types of its operands."""
+
+    op: FusedOp
+    stage: Stage
+    saves: bool
+    tree: PyTreeDef
+    types: tuple[ShapedArray, ...]
+
+    @classmethod
+    def of(cls, params: Mapping[str, Any], types: Iterable[Any]) -> Call:
+        return cls(params["op"], params["stage"], params["saves"], params["tree"], tuple(types))
+
+    def trace(self) -> tuple[ClosedJaxpr, PyTreeDef]:
+        """The stage's reference, and the structure of its results."""
+        return _trace_reference(self.op, self.stage, self.saves, self.tree, *self.types)
+
+    def labels(self) -> tuple[list[str], list[str]]:
+        """The `Axes` label of each operand, and of each result."""
+        args = self.tree.unflatten(self.types)
+        axes, (reference, out_tree) = self.op.axes(args[0]), self.trace()
+        operands, results = {
+            Stage.FORWARD: ((), (axes.output, axes.saved)),
+            Stage.TANGENT: ((axes.saved, axes.inputs), axes.output),
+            Stage.BACKWARD: ((axes.saved, axes.output), axes.inputs),
+        }[self.stage]
+        return (
+            spread((axes.inputs, axes.context, *operands), args),
+            spread(results, out_tree.unflatten(reference.out_avals)),
+        )
+
+    def run(self, entry: Implementation, *leaves: jax.Array) -> list[jax.Array]:
+        """The stage by one implementation, on its whole operands or on a shard of them."""
+        args = self.tree.unflatten(leaves)
+        op = self.op.for_shard(args[0])
+        return jax.tree.leaves(_run_stage(entry, op, self.stage, self.saves, *args))
 
 
-def decide(params: dict[str, Any], types: Sequence[Any], card: Card) -> Decision:
-    """What runs an equation of `fused_p` on a card. Rival implementations are timed, once."""
-    op, stage = params["op"], params["stage"]
-    if stage == Stage.TANGENT:
-        return Decision(REFERENCE, "forward-mode derivatives have no kernel")
-    if stage == Stage.REWRITTEN:
-        return Decision(REFERENCE, "with_precision changed only some of its products")
-    args = params["tree"].unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types)
-    call = op.describe(*args[:2])
-    candidates, reason = select(op.table, call, op.request, card)
-    if len(candidates) == 1:
-        return Decision(candidates[0], reason)
-    by_name = {entry.name: entry for entry in candidates}
-    jobs = {
-        name: functools.partial(_run_stage, entry, op, stage, params["saves"])
-        for name, entry in by_name.items()
-    }
-    question = f"{stage} of {op.table.operation}, saves={params['saves']}, {call}, {args}"
-    winner = tuning.fastest(
-        question, jobs, args, card.limited_to(op.request.capability), call.flops
-    )
-    return Decision(by_name[winner], f"the fastest on this card of {', '.join(by_name)}")
+def with_arithmetic(eqn: JaxprEqn, arithmetic: Arithmetic) -> JaxprEqn:
+    """An equation of `fused_p` in other modes. It keeps its kernels, if those modes have any."""
+    op = eqn.params["op"].with_arithmetic(arithmetic)
+    with eqn.ctx.manager:
+        reference, _ = Call.of(eqn.params | {"op": op}, (v.aval for v in eqn.invars)).trace()
+    return eqn.replace(params=eqn.params | {"op": op, "reference": reference})
 
 
 def _transpose(
@@ -196,7 +219,7 @@ def _transpose(
     op: FusedOp,
     stage: Stage,
     tree: Any,
-    twin: ClosedJaxpr,
+    reference: ClosedJaxpr,
     **_: Any,
 ) -> list[Any]:
     cotangents = list(map(ad.instantiate_zeros, cotangents))
@@ -211,56 +234,48 @@ def _transpose(
         gradients = jax.tree.leaves(_call(op, Stage.BACKWARD, *known, cotangent))
         by_position = dict(enumerate(gradients, start=len(leaves) - len(gradients)))
     else:
-        linear = _holding(twin, leaves, unknown)
+        linear = _holding(reference, leaves, unknown)
         transposed = jax.linear_transpose(linear, *(leaves[i].aval for i in unknown))
         by_position = dict(zip(unknown, transposed(cotangents), strict=True))
     return [by_position[i] if i in unknown else None for i in range(len(leaves))]
 
 
-def _holding(twin: ClosedJaxpr, leaves: Any, free: list[int]) -> Callable[..., list[Any]]:
+def _holding(reference: ClosedJaxpr, leaves: Any, free: list[int]) -> Callable[..., list[Any]]:
     """The reference as a function of the arguments at the `free` positions alone."""
 
     def function(*values: Any) -> list[Any]:
         given = dict(zip(free, values, strict=True))
-        return jaxpr_as_fun(twin)(*(given.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return jaxpr_as_fun(reference)(*(given.get(i, leaf) for i, leaf in enumerate(leaves)))
 
     return function
 
 
-def _jvp(primals: Any, tangents: Any, *, twin: ClosedJaxpr, **_: Any) -> Any:
+def _jvp(primals: Any, tangents: Any, *, reference: ClosedJaxpr, **_: Any) -> Any:
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    function = _holding(twin, primals, moving)
+    function = _holding(reference, primals, moving)
     return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _batch(leaves: Any, axes: Any, *, op: FusedOp, twin: ClosedJaxpr, **_: Any) -> Any:
-    outputs = jax.vmap(jaxpr_as_fun(twin), in_axes=tuple(axes))(*leaves)
-    reason = "it is under vmap; give it a batch axis instead"
-    return mark_unfused(outputs, op.table.operation, reason), [0] * len(outputs)
-
-
-def _lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-    op = params["op"]
-    card = card_being_lowered_for(platform, ctx).limited_to(op.request.capability)
-    # XLA cannot split these kernels among devices. The reference's GEMMs still run per shard.
-    entry = REFERENCE if split_axes(ctx) else decide(params, ctx.avals_in, card).implementation
-    if not entry.is_fused:
-        return mlir.lower_fun(jaxpr_as_fun(params["twin"]))(ctx, *values)
-
-    def kernels(*leaves: jax.Array) -> list[jax.Array]:
-        args = params["tree"].unflatten(leaves)
-        with compiling_for(card):
-            return jax.tree.leaves(_run_stage(entry, op, params["stage"], params["saves"], *args))
-
-    # cuDNN's attention asks for the devices, if only to count them.
-    one_device = mlir.ShardingContext(1, device_assignment=tuple(jax.local_devices()[:1]))
-    alone = ctx.module_context.replace(axis_context=one_device)
-    return lower_locally(kernels, ctx.replace(module_context=alone), *values)
+def _batch(
+    leaves: Sequence[jax.Array], mapped: Sequence[int | None], **params: Any
+) -> tuple[list[jax.Array], list[int]]:
+    """The mapped axis joins the batch, unless a weight or a weight's gradient has it."""
+    call, reference = Call.of(params, params["reference"].in_avals), params["reference"]
+    size = next(x.shape[axis] for x, axis in zip(leaves, mapped, strict=True) if axis is not None)
+    folded = None
+    if call.stage != Stage.REWRITTEN and not is_symbolic((size,)) and size > 0:
+        operands, results = call.labels()
+        if all(label.startswith(BATCH) for label in results):
+            folded = fold_into_batch(operands, leaves, mapped, size)
+    if folded is None:
+        outputs = jax.vmap(jaxpr_as_fun(reference), in_axes=tuple(mapped))(*leaves)
+        reason = "vmap maps its weights, their gradients or its dropout key; use a batch axis"
+        return mark_unfused(outputs, call.op.table.operation, reason), [0] * len(outputs)
+    results = _call(call.op, call.stage, *call.tree.unflatten(folded), saves=call.saves)
+    outputs = [x.reshape(size, -1, *x.shape[1:]) for x in jax.tree.leaves(results)]
+    return outputs, [0] * len(outputs)
 
 
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 batching.primitive_batchers[fused_p] = _batch
-mlir.register_lowering(fused_p, functools.partial(_lower, "this device"))
-for _platform in PLATFORMS:
-    mlir.register_lowering(fused_p, functools.partial(_lower, _platform), platform=_platform)

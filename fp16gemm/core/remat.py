@@ -35,5 +35,5 @@ class SeeingOurDots:
 def dots_saveable(primitive: Any, *operands: Any, **params: Any) -> bool:
     """A `policy` for `jax.checkpoint` that saves the result of every matmul, ours or JAX's."""
     if primitive is fused_p:
-        return any(eqn.primitive is dot_p for eqn in params["twin"].eqns)
+        return any(eqn.primitive is dot_p for eqn in params["reference"].eqns)
     return SeeingOurDots(jax.checkpoint_policies.dots_saveable)(primitive, *operands, **params)

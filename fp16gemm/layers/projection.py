@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from ..backends.layout import axes_in_type
 from ..core.dot import Arithmetic, dot_general
 from ..ops.dense import dense
 from ..precision import AUTO, PrecisionLike, widen
@@ -45,10 +46,10 @@ def add_bias(out: jax.Array, bias: jax.Array, dtype: DTypeLike) -> jax.Array:
     return (widen(out) + _rounded(widen(bias), dtype)).astype(jnp.result_type(out, dtype))
 
 
-def _is_split_past_batch(inputs: jax.Array, kernel: jax.Array) -> bool:
-    """Whether an explicit mesh splits an axis that `dense` would have to merge with another."""
-    inputs_spec, kernel_spec = (jax.typeof(x).sharding.spec.partitions for x in (inputs, kernel))
-    return any(inputs_spec[1:]) or any(kernel_spec)
+def _can_merge(x: jax.Array, first_of_second: int) -> bool:
+    """Whether `x` can become a matrix: an explicit mesh may split only each group's first axis."""
+    split = axes_in_type(jax.typeof(x))
+    return not any(axes for i, axes in enumerate(split) if i not in (0, first_of_second))
 
 
 def project(
@@ -86,7 +87,8 @@ def project(
         and inputs.dtype == kernel.dtype
         and jnp.issubdtype(inputs.dtype, jnp.floating)
         and Arithmetic.of(precision, inputs, kernel).policy != AUTO
-        and not _is_split_past_batch(inputs, kernel)
+        and _can_merge(inputs, kept)
+        and _can_merge(kernel, len(summed))
     ):
         depth, width = math.prod(inputs.shape[kept:]), math.prod(features)
         out = dense(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from ..ops.norm import norm
 from ..precision import PrecisionLike
 from .block import Tokens, after_attention, project_qkv, run_block
 from .cache import Cache, admit, attend_with_cache
-from .spec import BlockSpec, BlockWeights, Norm
+from .spec import BlockSpec, BlockWeights, Linear, Norm
 
 _NO_TOKENS = Tokens()
 
@@ -204,6 +203,14 @@ def run_lone_block(
     )
 
 
+def _gathered(weight: jax.Array) -> jax.Array:
+    """In a loop, XLA would let FSDP weights, not the batch, decide how activations are split."""
+    mesh = jax.typeof(weight).sharding.mesh
+    if mesh.size <= 1 or not mesh.are_all_axes_auto:
+        return weight
+    return lax.with_sharding_constraint(weight, jax.NamedSharding(mesh, jax.P()))
+
+
 def run_stacked(
     spec: BlockSpec,
     stacked: BlockWeights,
@@ -250,8 +257,17 @@ def run_stacked(
             final_norm,
         )
         stacked = _with_following_norms(stacked, following)
-    block = functools.partial(_remat_block if remat else _saving_block, spec, precision)
+    block = _remat_block if remat else _saving_block
+
+    def step(stream: _Stream, layer: _Layer) -> tuple[_Stream, None]:
+        layer = layer._replace(weights=jax.tree.map(_gathered, layer.weights))
+        return block(spec, precision, stream, layer, tokens), None
+
+    # Cast inside the loop, the kernels would be among what it saves for the backward pass.
+    linears = {name: own for name, own in stacked._asdict().items() if isinstance(own, Linear)}
+    stacked = stacked._replace(
+        **{name: own._replace(kernel=own.kernel.astype(x.dtype)) for name, own in linears.items()}
+    )
     each = _Layer(stacked, dropout_keys, None if cache is None else jnp.arange(count))
     with jax.named_scope("layers"):
-        stream, _ = lax.scan(lambda stream, own: (block(stream, own, tokens), None), stream, each)
-    return _end(stream)
+        return _end(lax.scan(step, stream, each)[0])

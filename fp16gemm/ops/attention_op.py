@@ -15,6 +15,7 @@ from ..backends import dropout
 from ..backends.choice import Request
 from ..backends.implementations import ATTENTION
 from ..backends.specs import AttentionCall, AttentionInputs, AttentionSpec, Masks
+from ..core.axes import Axes
 from ..core.dot import Arithmetic
 from ..core.einsum import einsum
 from ..core.fusion import FusedOp
@@ -27,6 +28,20 @@ Inputs: TypeAlias = tuple[AttentionInputs, jax.Array | None]
 Saved: TypeAlias = tuple[jax.Array, ...]
 
 
+def _per_query_head(x: jax.Array, like: jax.Array, head_axis: int) -> jax.Array:
+    """Keys or values with each head repeated for its group, and split as `like`'s heads are."""
+    (batch, length, key_heads, dim), heads = x.shape, like.shape[head_axis]
+    if key_heads == heads:
+        return x
+    grouped = jnp.broadcast_to(
+        x[:, :, :, None], (batch, length, key_heads, heads // key_heads, dim)
+    )
+    x, split = grouped.reshape(batch, length, heads, dim), jax.typeof(like).sharding
+    if (of_heads := split.spec.partitions[head_axis]) is None:
+        return x
+    return jax.reshard(x, split.update(spec=jax.P(split.spec.partitions[0], None, of_heads)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Attention(FusedOp):
     arithmetic: Arithmetic
@@ -37,6 +52,28 @@ class Attention(FusedOp):
     @property
     def request(self) -> Request:
         return self.arithmetic.request
+
+    def axes(self, inputs: Inputs) -> Axes:
+        if len(inputs[0]) == 1:  # Packed heads cannot be cut: all queries come before all keys.
+            return Axes(("b", "B"), ("B", "b", "b", ("B", ""), "B"), output="b", saved="b")
+        return Axes(
+            inputs=(("b_h", "b_H", "b_H"), "BH"),
+            context=("BH", "b", "b", ("BH", ""), "BH"),
+            output="b_h",
+            saved=("b_h", "bh"),
+        )
+
+    def for_shard(self, inputs: Inputs) -> Attention:
+        if len(inputs[0]) == 1:
+            return self
+        heads, key_heads, _ = (x.shape[2] for x in inputs[0])
+        spec = dataclasses.replace(self.spec, heads=heads, key_heads=key_heads)
+        return Attention(self.arithmetic, spec)
+
+    def with_arithmetic(self, arithmetic: Arithmetic) -> Attention:
+        forward, backward, _ = arithmetic.policy.modes
+        spec = dataclasses.replace(self.spec, forward=forward, backward=backward)
+        return Attention(arithmetic.without_weight(), spec)
 
     def describe(self, inputs: Inputs, masks: Masks) -> AttentionCall:
         operands, bias = inputs
@@ -51,7 +88,7 @@ class Attention(FusedOp):
         scores = einsum(
             "bthd,bshd->bhts",
             query * spec.early_scale,
-            spec.per_query_head(key),
+            _per_query_head(key, query, 2),
             precision=self.arithmetic,
             preferred_element_type=dtype,
         ) * (spec.scale / spec.early_scale)
@@ -73,7 +110,7 @@ class Attention(FusedOp):
         return einsum(
             "bhts,bshd->bthd",
             weights,
-            self.spec.per_query_head(value),
+            _per_query_head(value, weights, 1),
             precision=self.arithmetic,
             preferred_element_type=value.dtype,
         )

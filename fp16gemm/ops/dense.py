@@ -13,6 +13,7 @@ from ..backends.choice import Request
 from ..backends.implementations import DENSE
 from ..backends.specs import LinearCall
 from ..core import fusion
+from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
 from ..core.primitive import vary_alike
 from ..precision import PrecisionLike, widen
@@ -47,6 +48,9 @@ class _Dense(fusion.FusedOp):
     @property
     def request(self) -> Request:
         return self.arithmetic.request
+
+    def axes(self, inputs: _Inputs) -> Axes:
+        return Axes(inputs=("bk", "kn", "+n"), context="", output="bn", saved="")
 
     def describe(self, inputs: _Inputs, context: tuple[()]) -> LinearCall:
         x, kernel, _ = inputs

@@ -16,6 +16,7 @@ from ..backends.choice import Request
 from ..backends.mma import pointwise
 from ..backends.specs import Activation, LinearCall
 from ..core import fusion
+from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
 from ..names import unknown_name
 from ..precision import PrecisionLike, widen
@@ -56,6 +57,9 @@ class _Mlp(fusion.FusedOp):
     @property
     def request(self) -> Request:
         return self.arithmetic.request
+
+    def axes(self, inputs: _Inputs) -> Axes:
+        return Axes(inputs=("b", "_i", "i", "i"), context="", output="b", saved="bi")
 
     def describe(self, inputs: _Inputs, context: tuple[()]) -> LinearCall:
         x, kernels = inputs.x, (inputs.up_kernel.shape, inputs.down_kernel.shape)
@@ -112,6 +116,10 @@ class _GatedMlp(_Mlp):
     """It saves only the first product. The backward kernel makes the hidden layer again."""
 
     table = implementations.GATED_MLP
+
+    def axes(self, inputs: _Inputs) -> Axes:
+        """Cutting the inner axis would part the gates from what they multiply."""
+        return Axes(inputs=("b", "", "", ""), context="", output="b", saved="b")
 
     def reference(
         self, inputs: _Inputs, context: tuple[()], saves: bool

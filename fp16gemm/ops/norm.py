@@ -16,6 +16,7 @@ from ..backends.dropout import DropoutSeeds
 from ..backends.implementations import NORM
 from ..backends.specs import NormCall, NormInputs, NormKind, NormSpec
 from ..core import fusion
+from ..core.axes import Axes
 from ..names import unknown_name
 from ..precision import widen
 from .rows import as_rows, check_shapes
@@ -39,6 +40,9 @@ class _Norm(fusion.FusedOp):
     @property
     def request(self) -> Request:
         return self.backend_request
+
+    def axes(self, inputs: NormInputs) -> Axes:
+        return Axes(inputs=("b", "b", "", "", ""), context=("b", ""), output="b", saved="b")
 
     def describe(self, inputs: NormInputs, seeds: DropoutSeeds | None) -> NormCall:
         dtypes = frozenset({self.spec.dtype, *(x.dtype for x in inputs if x is not None)})

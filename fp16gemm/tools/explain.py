@@ -12,7 +12,8 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from ..backends.card import default_card
 from ..backends.choice import route
 from ..backends.gemm import Gemm
-from ..core.fusion import Decision, decide, fused_p
+from ..core.dispatch import Decision, decide
+from ..core.fusion import Call, fused_p
 from ..core.unfused import unfused_p
 from ..transform.rewrite import Site, sites
 from ..transform.scopes import Location
@@ -156,13 +157,13 @@ def explain_jaxpr(jaxpr: Any) -> Explanation:
         if eqn.primitive is unfused_p:
             name, stage, why = params["operation"], "forward", params["reason"]
         else:
-            decision = decide(params, [v.aval for v in eqn.invars], default_card())
-            decisions |= {id(site.eqn): decision for site in sites(params["twin"])}
+            decision = decide(Call.of(params, (v.aval for v in eqn.invars)), default_card())
+            decisions |= {id(site.eqn): decision for site in sites(params["reference"], place)}
             name, why = params["op"].table.operation, decision.reason
             stage = "backward" if place.backward else "forward"
             backend = next(iter(decision.implementation.families), None)
         operations.append(Operation(place.path, name, stage, place.repeats, backend, why))
-    found = (site for site in sites(jaxpr) if not site.is_only_in_twin)
+    found = (site for site in sites(jaxpr) if not site.is_only_in_reference)
     return Explanation((_row(site, decisions.get(id(site.eqn))) for site in found), operations)
 
 

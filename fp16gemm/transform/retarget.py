@@ -13,14 +13,17 @@ import jax
 from flax import linen
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from ..core import fusion
 from ..core.dot import Arithmetic
 from ..core.primitive import Slot, bind_dot, dot_p
-from ..precision import AUTO, PrecisionLike, check_precision, is_unset
+from ..precision import AUTO, PrecisionLike, check_precision, is_unset, parse_policy
 from . import tracing
 from .rewrite import Rewriter, Site, sites
 from .weights import top_of
 
 Rules: TypeAlias = dict[str, PrecisionLike]
+# What each rule's pattern resolves to, for operands that are all fp16 and for others.
+Settings: TypeAlias = dict[tuple[str, bool], Arithmetic]
 _EVERYTHING = "*"
 _METHOD = re.compile(r"\.[^\W\d]\w*(?=/|$)")
 
@@ -58,15 +61,32 @@ def _check_every_rule_is_used(rules: Rules, paths: list[str]) -> None:
         raise ValueError(f"rule {pattern!r} matches no matmul. {found}")
 
 
-def _retarget(rules: Rules, settings: dict[Any, Arithmetic], site: Site) -> JaxprEqn | None:
-    eqn, path = site.eqn, site.place.path
-    pattern = _rule_for(rules, path)
-    if pattern is None:
+def _covering_rule(rules: Rules, path: str) -> str | None:
+    if (pattern := _rule_for(rules, path)) is None:
         warnings.warn(
             f"no rule covers the matmul at {path!r}, so it stays as written; "
             "end the rules with '*' and a mode, or with '*': None",
             stacklevel=2,
         )
+    return pattern
+
+
+def _source(rules: Rules, pattern: str) -> str:
+    return "with_precision" if list(rules) == [_EVERYTHING] else f"the rule {pattern!r}"
+
+
+def _retarget_fused(rules: Rules, site: Site) -> JaxprEqn | None:
+    """All of a fused operation's products have one path, so it changes mode as a whole."""
+    pattern, op = _covering_rule(rules, site.place.path), site.eqn.params["op"]
+    if pattern is None or is_unset(rules[pattern]):
+        return None
+    arithmetic = Arithmetic(parse_policy(rules[pattern]), _source(rules, pattern), op.request)
+    return fusion.with_arithmetic(site.eqn, arithmetic)
+
+
+def _retarget(rules: Rules, settings: Settings, site: Site) -> JaxprEqn | None:
+    eqn, path = site.eqn, site.place.path
+    if (pattern := _covering_rule(rules, path)) is None:
         return None
     fp16_operands = all(getattr(v.aval, "dtype", None) == "float16" for v in eqn.invars)
     arithmetic, is_named = settings[pattern, fp16_operands], not is_unset(rules[pattern])
@@ -90,14 +110,13 @@ def _retarget(rules: Rules, settings: dict[Any, Arithmetic], site: Site) -> Jaxp
     slots = tuple(Slot(role, getattr(arithmetic.policy, role)) for role in site.roles)
     if site.is_ours and slots == eqn.params["slots"]:
         return None
-    source = "with_precision" if list(rules) == [_EVERYTHING] else f"the rule {pattern!r}"
     params = {
         "dims": site.dims,
         "dtype": eqn.outvars[0].aval.dtype,  # type: ignore[attr-defined]
         "out_sharding": eqn.params["out_sharding"],
         "slots": slots,
         "request": eqn.params["request"] if site.is_ours else arithmetic.request,
-        "source": source if is_named else arithmetic.source,
+        "source": _source(rules, pattern) if is_named else arithmetic.source,
     }
     if params["out_sharding"] is not None and params["out_sharding"].spec.unreduced:
         return site.calling(functools.partial(bind_dot, **params))
@@ -122,7 +141,10 @@ class _Retargeter:
             for pattern, precision in self._rules.items()
             for fp16 in (False, True)
         }
-        rewriter = Rewriter(functools.partial(_retarget, self._rules, settings))
+        rewriter = Rewriter(
+            functools.partial(_retarget, self._rules, settings),
+            functools.partial(_retarget_fused, self._rules),
+        )
         key = tuple(settings.values()), tuple(top.roles.values())
         return self._rewriters.setdefault(key, rewriter).evaluate(jaxpr, inputs, top)
 

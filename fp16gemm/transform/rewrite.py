@@ -19,7 +19,7 @@ from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 
 from ..backends.gemm import DimensionNumbers
-from ..core.fusion import fused_p
+from ..core.fusion import Stage, fused_p
 from ..core.primitive import dot_p
 from ..core.remat import SeeingOurDots
 from . import tracing
@@ -82,10 +82,9 @@ class Site:
         return not (self.is_ours or self.is_sealed) and self._stock_roles.is_guess
 
     @property
-    def is_only_in_twin(self) -> bool:
-        """The plain twin of a backward kernel redoes the forward pass. The kernel has it saved."""
-        stage = self.place.fused and self.place.fused[1]
-        return stage == "backward" and self.roles[0] == "forward"
+    def is_only_in_reference(self) -> bool:
+        """The reference of a backward kernel redoes the forward pass. The kernel has it saved."""
+        return self.place.fused == Stage.BACKWARD and self.roles[0] == "forward"
 
     def calling(self, function: Callable[..., jax.Array]) -> JaxprEqn:
         """An equation that computes this one's result as `function(lhs, rhs)`."""
@@ -117,8 +116,9 @@ def _holds_matmul(eqn: JaxprEqn) -> bool:
 class Rewriter:
     """Applies a visitor to a jaxpr, and later to the custom derivatives that JAX asks it for."""
 
-    def __init__(self, visit: Visitor) -> None:
-        self._visit = visit
+    def __init__(self, visit: Visitor, visit_fused: Visitor | None = None) -> None:
+        """`visit_fused` gets each fused operation whole. Without it, `visit` gets its products."""
+        self._visit, self._visit_fused = visit, visit_fused
         # jit knows a program by its jaxpr's identity, so the same one must give the same result.
         self._done: Any = weakref.WeakKeyDictionary()
 
@@ -149,6 +149,8 @@ class Rewriter:
         if not _TRANSPARENT.fullmatch(eqn.primitive.name):
             return (_holds_matmul(eqn) and self._visit(Site(eqn, outer.enter(eqn)))) or eqn
         place, effects = outer.enter(eqn), set(eqn.effects)
+        if self._visit_fused and eqn.primitive is fused_p and place.fused != Stage.REWRITTEN:
+            return (_holds_matmul(eqn) and self._visit_fused(Site(eqn, place))) or eqn
 
         def rewritten(value: Any) -> Any:
             if isinstance(value, Jaxpr | ClosedJaxpr):
@@ -163,10 +165,10 @@ class Rewriter:
 
         changes = {k: new for k, old in eqn.params.items() if (new := rewritten(old)) is not old}
         if changes and eqn.primitive is fused_p:
-            old, new = (sites(params["twin"], place) for params in (eqn.params, changes))
+            old, new = (sites(params["reference"], place) for params in (eqn.params, changes))
             if all(a.eqn is b.eqn for a, b in zip(old, new, strict=False)) and len(old) == len(new):
                 return eqn
-            changes["stage"] = "plain"  # Its kernels would not follow the twin.
+            changes["stage"] = Stage.REWRITTEN  # Its kernels would not follow the reference.
         if changes and eqn.params.get("policy") is not None:
             changes["policy"] = SeeingOurDots(eqn.params["policy"])
         changes |= self._derivative_rules(eqn, place)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn, Var
 
 from ..core.dot import AUTO_SCOPE
-from ..core.fusion import fused_p
+from ..core.fusion import Stage, fused_p
 from .tracing import PATH_SCOPE
 
 _RECOMPUTED = "rematted_computation"
@@ -51,7 +51,7 @@ class Location:
     scopes: tuple[str, ...] = ()
     backward: bool = False
     repeats: int = 1  # The product of the lengths of the scans around it.
-    fused: tuple[str, str] | None = None  # The back end and stage of the kernels around it.
+    fused: Stage | None = None  # The stage of the fused operation around it.
     mapped: bool = False  # Whether it is under vmap.
     # Of the whole program's stock dots, by result and location. `weights.top_of` finds them.
     roles: Mapping[tuple[Var, Location], Roles] = dataclasses.field(
@@ -70,9 +70,7 @@ class Location:
             else:
                 scopes.append(entry.name)
         repeats = self.repeats * (eqn.params["length"] if eqn.primitive.name == "scan" else 1)
-        fused = self.fused
-        if eqn.primitive is fused_p and eqn.params["stage"] in ("forward", "backward"):
-            fused = eqn.params["op"].backend, eqn.params["stage"]
+        fused = eqn.params["stage"] if eqn.primitive is fused_p else self.fused
         return Location(tuple(scopes), backward, repeats, fused, mapped, self.roles)
 
     @property
@@ -104,7 +102,8 @@ class Location:
     @property
     def operands_swapped(self) -> bool:
         """Whether `jnp.einsum` put its second operand on the left, as it does for most orders."""
-        inputs, arrow, output = "".join(self.scopes[-1:]).replace(" ", "").partition("->")
+        subscripts = "".join(self.scopes[-1:]).replace(" ", "").replace("...", ".")
+        inputs, arrow, output = subscripts.partition("->")
         if not arrow or inputs.count(",") != 1:
             return False
-        return output != "".join(label for label in inputs if label in output)
+        return output != "".join(label for label in dict.fromkeys(inputs) if label in output)

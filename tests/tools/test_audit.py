@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import fp16gemm
 from fp16gemm import audit
+from tests.fake_kernels import fake_kernels  # noqa: F401
 
 
 def normal(*shape, seed=0):
@@ -123,8 +124,7 @@ def test_sees_inside_jit_scan_cond_and_remat():
     assert (taken.path, taken.mode) == ("taken", "auto")
 
 
-def test_sees_inside_fused_operations(monkeypatch):
-    monkeypatch.setattr(fp16gemm.ops.blocks, "kernels_allowed", lambda *_: True)
+def test_sees_inside_fused_operations(fake_kernels):
     x, up, bias = np.float16(normal(128, 64)), normal(64, 64) / 8, np.zeros(64, np.float32)
 
     def loss(x, up, down):

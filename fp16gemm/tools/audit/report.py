@@ -110,7 +110,7 @@ def _finding(reading: Reading) -> Finding:
 def _is_worth_a_row(reading: Reading) -> bool:
     if reading.mode is None:
         return reading.health.error > _FP16_ROUNDING
-    return not reading.site.is_only_in_twin
+    return not reading.site.is_only_in_reference
 
 
 def _group(site: Site) -> _Group:

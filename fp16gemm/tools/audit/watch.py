@@ -99,7 +99,7 @@ def _evaluate_eagerly(*inputs: Any, jaxpr: ClosedJaxpr) -> Any:
     """Steps into calls. Like GEMMs then share one compilation, and no argument is donated."""
 
     def opened(eqn: JaxprEqn) -> JaxprEqn:
-        body = eqn.params.get("twin" if eqn.primitive is fused_p else "call_jaxpr")
+        body = eqn.params.get("reference" if eqn.primitive is fused_p else "call_jaxpr")
         if eqn.primitive is primitives.jit_p and (eqn.effects or any(eqn.params["donated_invars"])):
             body = eqn.params["jaxpr"]
         elif eqn.primitive is primitives.remat_p:
