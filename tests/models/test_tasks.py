@@ -160,10 +160,11 @@ def test_bad_labels_are_refused_with_their_line(tmp_path, task, name, text, caus
 
 
 def label_of(task, words):
-    """What can be learned at a glance: which of the words "a" and "b" a text has."""
+    """What can be learned at a glance: a text is one letter of four, beside an "x"."""
     if task == "tag":
         return [{"a": "B-PER", "b": "B-LOC"}.get(word, "O") for word in words]
-    return words.count("a") / 2 if task == "regress" else sorted({*words} & {"a", "b"})
+    index = "abcd".index(min(words))
+    return index / 2 if task == "regress" else [[], ["p"], ["q"], ["p", "q"]][index]
 
 
 @pytest.mark.parametrize(
@@ -175,16 +176,16 @@ def label_of(task, words):
     ],
 )
 def test_a_run_learns_and_its_export_scores_the_same(workshop, tmp_path, task, family, score):
-    texts = np.random.default_rng(0).choice([*"abcd"], (96, 2)).tolist()
+    texts = [[letter, "x"][::order] for letter in "abcd" for order in (1, -1)] * 12
     for name, rows in ("train", texts[:72]), ("eval", texts[72:]):
         records = [{"text": " ".join(words), "label": label_of(task, words)} for words in rows]
         (tmp_path / f"{name}.json").write_text(json.dumps(records))
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "max_positions")
-    shape = "".join(f"{size} = 16\n" for size in sizes)
+    shape = "".join(f"{size} = 32\n" for size in sizes)
     shape += "num_layers = 1\nhidden_dropout = 0\nattention_dropout = 0"
     (tmp_path / "a.toml").write_text(f'[model]\nfamily = "{family}"\n{shape}')
     flags = (
-        f"--task {task} --steps 150 --batch-size 16 --seq-len 8 --learning-rate 1e-2 --devices 1"
+        f"--task {task} --steps 150 --batch-size 16 --seq-len 8 --learning-rate 3e-3 --devices 1"
     )
     paths = {"config": "a.toml", "data": "train.json", "eval-data": "eval.json", "out": "run"}
     named = [f"--{flag}={tmp_path / path}" for flag, path in paths.items()]
