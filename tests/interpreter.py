@@ -32,6 +32,22 @@ def _wgmma(accumulator, left, right):
     plgpu.commit_smem()
 
 
+def _ignore_races_on_registers(monkeypatch):
+    """Every block reuses the negative ids of registers, so the detector takes them for shared."""
+    from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
+
+    def in_memory_only(check):
+        def checked(self, thread, clock, key, *args, **kwargs):
+            if key.buffer_id >= 0:
+                check(self, thread, clock, key, *args, **kwargs)
+
+        return checked
+
+    for name in "check_read", "check_write":
+        check = in_memory_only(getattr(GPURaceDetectionState, name))
+        monkeypatch.setattr(GPURaceDetectionState, name, check)
+
+
 def _interpret(kernel, inputs):
     from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
     from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -43,9 +59,8 @@ def _interpret(kernel, inputs):
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
         results = jax.device_get(jax.jit(kernel)(inputs))
-    # Negative numbers are registers, whose names every block reuses. They cannot race.
-    races = [race for race in printed.getvalue().split("RACE DETECTED")[1:] if "_id=-" not in race]
-    assert not races, f"a data race:{races[0]}"
+    # JAX 0.11 prints a race, and later releases raise.
+    assert "RACE DETECTED" not in printed.getvalue(), f"a data race: {printed.getvalue()[:1000]}"
     return results
 
 
@@ -69,6 +84,7 @@ def interpret(monkeypatch, on_cpu):
             lambda arrays: thread.submit(_interpret, kernel, arrays).result(), out_type, inputs
         )
 
+    _ignore_races_on_registers(monkeypatch)
     monkeypatch.setattr(plgpu, "wgmma", _wgmma)
     monkeypatch.setattr(plgpu, "ACC", plgpu.REGS)
     monkeypatch.setattr(mosaic, "cores", lambda: CORES)

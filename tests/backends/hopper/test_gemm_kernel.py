@@ -14,7 +14,7 @@ from fp16gemm import Mode, matmul, use_backend
 from fp16gemm.backends import hopper
 from fp16gemm.backends.gemm import Gemm
 from fp16gemm.backends.hopper.activations import VALUE_AND_SLOPE
-from fp16gemm.backends.hopper.tiling import tilings
+from fp16gemm.backends.hopper.tiling import Tiling, tilings
 from tests.cards import needs_hopper_jax
 from tests.oracle import SWAMPING, TOLERANCE, assert_close, normal, swamping_sum
 
@@ -165,9 +165,11 @@ def test_linear_activation(run, name, has_bias, with_slope):
     assert_close(results, (hidden, slope if with_slope else None), 5e-4)
 
 
-def test_input_gradients(run):
-    from fp16gemm.backends.hopper import dense
+def test_input_gradients(run, monkeypatch):
+    from fp16gemm.backends.hopper import dense, gemm_kernel
 
+    # Tiles two chunks high, whose column sums must be added, and one that overhangs.
+    monkeypatch.setattr(gemm_kernel, "choose_tiling", lambda *_: Tiling(128, 192))
     cotangent, kernel, slope = whole(0, 150, 64), whole(1, 192, 64), whole(2, 150, 192)
 
     def both(cotangent, kernel, slope):
