@@ -4,16 +4,21 @@ import jax
 import numpy as np
 import pytest
 
-from fp16gemm import Mode, matmul, use_backend
+from fp16gemm import Mode, explain, matmul, use_backend
+from fp16gemm.backends import card as card_module
 from fp16gemm.backends import hopper
 from fp16gemm.backends.card import H100, Card
 from fp16gemm.backends.choice import Request, route
+from tests.cards import RTX_4090, T4, needs_hopper_jax, needs_nvrtc
 
 
 @pytest.mark.parametrize(
     "mode, card, backend",
     [
-        (Mode.TRUE_FP16, Card("cuda", (8, 9)), "cublas"),
+        pytest.param(Mode.TRUE_FP16, RTX_4090, "mma", marks=needs_nvrtc),
+        pytest.param(Mode.TRUE_FP16, H100, "hopper", marks=needs_hopper_jax),
+        (Mode.TRUE_FP16, Card("cuda", (10, 0)), "cublas"),
+        (Mode.TRUE_FP16, T4, "cublas"),
         (Mode.TRUE_FP16, Card("cuda", (5, 3)), "cublas"),
         (Mode.TRUE_FP16, Card("cpu"), "emulate"),
         (Mode.TF32, Card("cuda", (8, 0)), "xla"),
@@ -25,11 +30,38 @@ def test_default_backend(mode, card, backend):
     assert route(mode, Request(), card)[:2] == (backend, mode)
 
 
-def test_untested_jax_gets_cublas(monkeypatch):
-    monkeypatch.setattr(hopper, "JAX_VERSIONS", (jax.__version_info__,))
-    assert route(Mode.TRUE_FP16, Request(), H100).backend == "hopper"
-    monkeypatch.setattr(hopper, "JAX_VERSIONS", ((0, 1, 0),))
+def test_a_jax_too_old_for_hopper_gets_cublas(monkeypatch):
+    monkeypatch.setattr(hopper, "OLDEST_JAX", (99,))
     assert route(Mode.TRUE_FP16, Request(), H100).backend == "cublas"
+
+
+def test_the_capability_variable_makes_a_card_older_but_never_newer(pretend, monkeypatch):
+    pretend(RTX_4090)
+    for limit, expected in ("7.5", (7, 5)), (" 12.0 ", (8, 9)), ("", (8, 9)):
+        monkeypatch.setenv("FP16GEMM_CAPABILITY", limit)
+        assert card_module.default_card().capability == expected
+    monkeypatch.setenv("FP16GEMM_CAPABILITY", "7.5")
+    assert explain(matmul, *np.ones((2, 4, 4)), precision="true_fp16").backend == "cublas"
+    monkeypatch.setenv("FP16GEMM_CAPABILITY", "89")
+    with pytest.raises(ValueError, match=r"FP16GEMM_CAPABILITY='89'.*like 8\.9"):
+        matmul(np.ones(2), np.ones(2), precision="fp32")
+
+
+@needs_nvrtc
+@pytest.mark.cpu
+def test_unlike_cards_each_get_their_own_code(monkeypatch):
+    devices = jax.devices("cpu")
+    monkeypatch.delenv("FP16GEMM_CAPABILITY", raising=False)
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: devices)
+    monkeypatch.setattr(card_module, "card_of", lambda d: RTX_4090 if d == devices[1] else T4)
+    # What the test switches on must not outlast it.
+    shown = set(jax._src.dispatch.prim_requires_devices_during_lowering)
+    monkeypatch.setattr(jax._src.dispatch, "prim_requires_devices_during_lowering", shown)
+
+    product = jax.jit(lambda x: matmul(x, x, precision="true_fp16"))
+    on_each = (jax.device_put(np.ones((64, 64), np.float16), device) for device in devices[:2])
+    texts = [product.trace(x).lower().as_text() for x in on_each]
+    assert ["fp16gemm_mma_gemm" in text for text in texts] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -6,25 +6,37 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
-from fp16gemm.models.commands.bench import train
+from fp16gemm.models.commands.bench.bert import random_batch
 from fp16gemm.models.training import step
 from jax import lax
 
+import fp16gemm
 from fp16gemm import Mode, Policy, dot_product_attention, matmul, use_backend
-from fp16gemm.backends import choice, hopper
-from fp16gemm.backends.card import H100, card_for
+from fp16gemm.backends.card import H100
 from fp16gemm.models import bert
+from tests import oracle
+from tests.cards import RTX_4090, T4, absent_gpus, for_cuda, needs_hopper_jax, needs_nvrtc
+from tests.oracle import normal
 
-needs_kernels = pytest.mark.skipif(
-    (reason := hopper.refusal(None, card_for("cuda"))) is not None, reason=f"no kernels: {reason}"
-)
+NORMS = {"mma_norm", "mma_norm_grad"}
+MMA_ATTENTION = {"mma_attention", "mma_attention_grad"}
+HOPPER_MLP = {"gemm_bias_gelu", "gemm_activation_grad"}
+SEPARATE_MLP = {"mma_bias_gelu", "mma_activation_grad"}
 
 
-def for_cuda(function, *args):
-    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+def trainers_step(precision, length):
+    config = bert.BertConfig(1000, 128, 1, 2, 256)
+    model = bert.BertForMaskedLM(config, Policy(precision))
+    state = jax.eval_shape(lambda: step.init_state(model, step.OptimizerConfig(), 0))
+    return (
+        step.make_train_step(model, step.OptimizerConfig()),
+        state,
+        random_batch(config, 8, length),
+    )
 
 
-def test_cublas_takes_transposes_without_copies():
+def test_cublas_takes_transposes_without_copies(pretend):
+    pretend(T4)
     x, w = jnp.ones((64, 32), jnp.float16), jnp.ones((32, 48), jnp.float16)
     with use_backend("cublas"):
         loss = jax.value_and_grad(lambda x, w: matmul(x, w, precision="true_fp16").sum(), (0, 1))
@@ -44,7 +56,9 @@ def test_cublas_takes_transposes_without_copies():
         (Mode.FP32, "highest"),
     ],
 )
-def test_xlas_modes_add_nothing_to_a_bare_dot(precision, bare):
+def test_xlas_modes_add_nothing_to_a_bare_dot(pretend, precision, bare):
+    pretend(H100)
+
     def operations(dot, precision):
         return re.findall(r"= (stablehlo.*)", for_cuda(partial(dot, precision=precision), x, x))
 
@@ -52,44 +66,78 @@ def test_xlas_modes_add_nothing_to_a_bare_dot(precision, bare):
     assert operations(matmul, precision) == operations(lax.dot, bare)
 
 
-@needs_kernels
+def on_hopper(precision, length, attention_grad):
+    kernels = {"attention", attention_grad, *HOPPER_MLP, *NORMS}
+    others = set() if precision == Mode.TRUE_FP16 else {"dot_general"}
+    return pytest.param(H100, precision, length, kernels, others, marks=needs_hopper_jax)
+
+
+@needs_nvrtc
 @pytest.mark.parametrize(
-    "precision, length, attention_grad",
-    [(Mode.TRUE_FP16, 128, "attention_grad_short"), (Mode.BF16, 256, "attention_grad")],
+    "card, precision, length, kernels, others",
+    [
+        on_hopper(Mode.TRUE_FP16, 128, "attention_grad_short"),
+        on_hopper(Mode.BF16, 256, "attention_grad"),
+        (RTX_4090, Mode.TRUE_FP16, 128, {"mma_gemm_bias_gelu", *MMA_ATTENTION, *NORMS}, set()),
+        (RTX_4090, Mode.BF16, 128, {*SEPARATE_MLP, *MMA_ATTENTION, *NORMS}, {"dot_general"}),
+        (T4, Mode.TRUE_FP16, 128, {*SEPARATE_MLP, *MMA_ATTENTION, *NORMS}, {"gpu_callback"}),
+    ],
 )
-def test_bert_runs_on_the_kernels(monkeypatch, precision, length, attention_grad):
-    monkeypatch.setattr(choice, "default_card", lambda: H100)
-    config = bert.BertConfig(1000, 256, 1, 4, 512)
-    model = bert.BertForMaskedLM(config, Policy(precision))
-    state = jax.eval_shape(lambda: step.init_state(model, step.OptimizerConfig(), 0))
-    batch = train.random_batch(config, 16, length)
-    text = for_cuda(step.make_train_step(model, step.OptimizerConfig()), state, batch)
-    kernels = set(re.findall(r"fp16gemm_([a-z_]+)", text))
-    fused = {
-        "attention",
-        attention_grad,
-        "norm",
-        "norm_grad",
-        "gemm_bias_gelu",
-        "gemm_activation_grad",
-    }
-    assert kernels >= fused
-    assert ("dot_general" in text) == (precision != Mode.TRUE_FP16)
-    assert "callback" not in text
+def test_the_trainers_step_runs_on_the_kernels(pretend, card, precision, length, kernels, others):
+    pretend(card)
+    text = for_cuda(*trainers_step(precision, length))
+    assert set(re.findall(r"fp16gemm_([a-z_]+)", text)) >= kernels
+    assert set(re.findall(r"dot_general|gpu_callback", text)) == others
 
 
-@needs_kernels
+@needs_nvrtc
+@pytest.mark.parametrize("card", [RTX_4090, pytest.param(H100, marks=needs_hopper_jax)])
+def test_a_whole_step_compiles(pretend, card):
+    """Only XLA's compiler can tell whether it still has the calls that launch our kernels."""
+    on_gpu = jax.sharding.SingleDeviceSharding(absent_gpus()[0])
+    pretend(card)
+    train, *args = trainers_step(Mode.TRUE_FP16, 128)
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_gpu), args)
+    assert "fp16gemm_mma_norm_grad" in train.lower(*args).compile().as_text()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "tf32"])
+def test_export_with_a_symbolic_batch(on_cpu, precision):
+    def layers(x, kernel):
+        x = fp16gemm.add_layer_norm(
+            fp16gemm.dense(x, kernel, precision=precision), x, kernel[0], None
+        )
+        return dot_product_attention(*[x[..., None, :]] * 3, precision=precision)
+
+    x, kernel = normal(0, 3, 4, 8), normal(1, 8, 8) / 3
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4, 8"), jnp.float32)
+    exported = jax.export.export(jax.jit(layers), platforms=("cpu", "cuda"))(batch, kernel)
+    expected = oracle.attention(
+        *[oracle.layer_norm(x @ kernel + x, kernel[0], 0)[..., None, :]] * 3
+    )
+    oracle.assert_close(exported.call(x, kernel), expected, 2 * oracle.TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("platform, precision", [("tpu", "bf16"), ("rocm", "fp16_acc32")])
+def test_other_platforms_get_their_native_dot(platform, precision):
+    x = jax.ShapeDtypeStruct((512, 512), Mode(precision).dtype)
+    traced = jax.jit(partial(matmul, precision=precision)).trace(x, x)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "dot_general" in text and "f32" not in text
+
+
+@needs_hopper_jax
 @pytest.mark.parametrize("queries, keys", [(200, 30), (30, 200)])
-def test_attention_with_one_tile_on_one_side(monkeypatch, queries, keys):
+def test_attention_with_one_tile_on_one_side(pretend, queries, keys):
     def loss(query, key):
         return dot_product_attention(query, key, key, precision="true_fp16").sum()
 
-    monkeypatch.setattr(choice, "default_card", lambda: H100)
+    pretend(H100)
     args = [jax.ShapeDtypeStruct((2, n, 2, 64), jnp.float16) for n in (queries, keys)]
     assert "fp16gemm_attention_grad" in for_cuda(jax.grad(loss), *args)
 
 
-@needs_kernels
+@needs_hopper_jax
 def test_kernels_gelu_is_exact():
     from fp16gemm.backends.hopper.activations import VALUE_AND_SLOPE
 

@@ -36,7 +36,7 @@ def can_measure(card: Card, flops: int) -> bool:
 def fastest(
     question: str,
     candidates: Mapping[str, Callable[..., Any]],
-    types: Sequence[Any],
+    args: Sequence[Any],
     card: Card,
     flops: int,
     *,
@@ -45,9 +45,9 @@ def fastest(
     """The name of the fastest candidate, or of the first where nothing can be measured.
 
     Args:
-        question: names the job in the cache.
+        question: what else tells this job from others in the cache.
         candidates: functions of arrays that do the same job.
-        types: each argument's shapes and dtypes, as a pytree.
+        args: their arguments, each a pytree. Only shapes and dtypes count.
         card: where to measure.
         flops: the size of the job.
         same_bits: whether to rule out candidates whose result is not exactly the first one's.
@@ -55,7 +55,8 @@ def fastest(
     names = list(candidates)
     if len(names) == 1 or not can_measure(card, flops):
         return names[0]
-    question = f"{question} among {names}"
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tuple(args))
+    question = f"{question}, on {types}, among {names}"
     if (known := trials.recall(card, question)) in candidates:
         return str(known)
     copies = min(_MOST_COPIES, math.ceil(_FLOPS_PER_CALL / flops))
@@ -97,7 +98,10 @@ def _race(
         results = {name: np.asarray(program(args)[0]) for name, program in programs.items()}
         first = next(iter(results.values()))
         programs = {name: own for name, own in programs.items() if (results[name] == first).all()}
+    return {name: own / copies for name, own in _time_calls(programs, args).items()}
 
+
+def _time_calls(programs: Mapping[str, Any], args: Any) -> dict[str, float]:
     def seconds(program: Any, calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
@@ -110,5 +114,4 @@ def _race(
     calls = math.ceil(_ROUND_SECONDS / min(seconds(own, 1) for own in programs.values()))
     # In turns, so that a clock that is still rising favours none.
     rounds = [[seconds(program, calls) for program in programs.values()] for _ in range(_ROUNDS)]
-    medians = (statistics.median(own) / copies for own in zip(*rounds, strict=True))
-    return dict(zip(programs, medians, strict=True))
+    return dict(zip(programs, map(statistics.median, zip(*rounds, strict=True)), strict=True))

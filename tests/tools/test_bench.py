@@ -1,12 +1,17 @@
+import functools
 import gzip
 import json
+import math
+import os
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from fp16gemm.models.commands.bench import bert, decoder, loops
 from fp16gemm.models.commands.bench import command as bench
-from fp16gemm.models.commands.bench import train
 
+from fp16gemm import Mode, explain
 from fp16gemm.tools.bench import timing
 from fp16gemm.tools.profile import profile
 
@@ -37,15 +42,57 @@ def test_attention_table_on_a_cpu_says_it_is_emulated(capsys):
     assert "stock Flax bf16" in printed
 
 
-def test_training_step_beside_stock_flax():
-    with jax.default_device(jax.devices("cpu")[0]):
-        ours, stock = train.run([bench.Mode.BF16], [(2, 16)], repeats=1, peers=True, small=True)
-    assert (ours["name"], stock["name"]) == ("bf16", "stock Flax bf16")
-    assert ours["speedup"] == pytest.approx(stock["ms"] / ours["ms"])
-    assert ours["tokens_per_s"] == pytest.approx(32e3 / ours["ms"])
+def test_a_known_delay_is_what_is_measured():
+    clock = np.zeros(())
+    contenders = [
+        timing.Contender({"name": name}, functools.partial(clock.__iadd__, ms / 1e3), work=work)
+        for name, ms, work in (("peer", 6, 1), ("ours", 8, 4))
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing.time, "perf_counter", lambda: float(clock))
+        rows = timing.add_speedup(timing.race(contenders, repeats=3, seconds=0.03), "peer")
+    assert [(row["ms"], row["speedup"]) for row in rows] == [
+        pytest.approx(x) for x in [(6, 1), (2, 3)]
+    ]
 
 
-@pytest.mark.parametrize("flags", ["--shape 3x0x3", "--shape sqare", "--precision fp61"])
+def test_each_variant_is_what_its_row_ran_on(on_cpu, capsys):
+    flags = "gemm --shape 16x16x64 --precision fp32 --repeats 1 --no-peers --json --variant"
+    assert bench.main([*flags.split(), "default", "emulate"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [(row["variant"], row["backend"]) for row in rows] == [(None, "xla"), ("emulate",) * 2]
+    assert not os.environ.get("FP16GEMM_BACKEND")
+
+
+@pytest.mark.parametrize("module", [bert, decoder])
+def test_the_ways_of_a_model_do_its_peers_work(on_cpu, module, monkeypatch):
+    """A peer with more weights or more products would flatter us."""
+
+    def size(facts, step, state, batch):
+        forward = [row for row in explain(step, state, batch) if row.role == "forward"]
+        products = sum(row.count * math.prod(row.shape) for row in forward)
+        return sum(x.size for x in jax.tree.leaves(state[0])), products
+
+    monkeypatch.setattr(loops, "stepping", size)
+    config = module.model_config(small=True)
+    batch = module.random_batch(config, 2, 16)
+    peer = module.peer({}, config, batch, jnp.bfloat16)
+    for way in "import", "blocks":
+        assert module.ours({}, config, batch, Mode.BF16, way) == peer
+
+
+def test_the_trainers_step_is_timed_on_a_batch_like_its_own(on_cpu, capsys):
+    assert (
+        bench.main(["train", "--precision", "bf16", "--repeats", "1", "--no-peers", "--json"]) == 0
+    )
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert (row["name"], row["way"], row["backend"]) == ("bf16", "trainer", "emulate")
+    assert "segment_ids" in bert.random_batch(bert.model_config(small=True), 1, 8)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--variant hoper", "--shape 3x0x3", "--shape sqare", "--precision fp61"]
+)
 def test_bad_flag(capsys, flags):
     assert bench.main(flags.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -17,11 +16,10 @@ from ..card import target_card
 from ..gemm import pad_to, round_up
 from ..specs import AttentionInputs, AttentionShape, AttentionSpec, Masks
 from ..tile_spans import tile_spans
-from .attention_tiling import Backward, Forward, backward_tilings, forward_tilings
+from .attention_tiling import Backward, Forward, tilings
 from .launch import Constant, Kernel
 
 Tiling = TypeVar("Tiling", Forward, Backward)
-_NO_MASKS = Masks(None, None, None, None)
 # Shorter rows have so few tiles that looking up which to skip would cost more than it saves.
 _LONGEST_UNSKIPPED = 128
 
@@ -93,7 +91,7 @@ def forward_with(
     tiling: Forward, spec: AttentionSpec, inputs: AttentionInputs, masks: Masks
 ) -> tuple[jax.Array, jax.Array]:
     """`forward` with a given tiling."""
-    shape, (warps, loop, per_core) = spec.shape(inputs), tiling
+    shape, (warps, loop) = spec.shape(inputs), tiling
     rows, (batch, queries) = loop.rows(warps), shape[:2]
     arrays = _arrays(spec, inputs, masks, math.lcm(rows, loop.step))
     arrays["query_spans"], _ = _spans(spec, masks, shape, (rows, loop.step))
@@ -103,7 +101,6 @@ def forward_with(
         blocks=batch * spec.heads * -(-queries // rows),
         threads=32 * warps,
         shared_bytes=loop.shared_bytes(warps, shape.dim, residents=1),
-        blocks_per_core=per_core,
     )
     outputs = {
         "out": jax.ShapeDtypeStruct((batch, queries, spec.heads * shape.dim), shape.dtype),
@@ -123,7 +120,7 @@ def backward_with(
     cotangent: jax.Array,
 ) -> AttentionInputs:
     """`backward` with a given tiling."""
-    shape, (warps, of_queries, of_keys, per_core) = spec.shape(inputs), tiling
+    shape, (warps, of_queries, of_keys) = spec.shape(inputs), tiling
     query_rows, key_rows = of_queries.rows(warps), of_keys.rows(warps)
     tile = math.lcm(query_rows, key_rows, of_queries.step, of_keys.step)
     arrays = _arrays(spec, inputs, masks, tile)
@@ -147,7 +144,6 @@ def backward_with(
         blocks=shape.batch * blocks,
         threads=32 * warps,
         shared_bytes=max(own.shared_bytes(warps, shape.dim, 2) for own in (of_queries, of_keys)),
-        blocks_per_core=per_core,
     )
     outputs = {
         f"{name}_grad": None
@@ -159,17 +155,14 @@ def backward_with(
     return tuple(grad.reshape(x.shape) for grad, x in zip(grads, inputs, strict=False))
 
 
-def _fastest(
-    run: Callable[..., Any], tilings: Sequence[Tiling], spec: AttentionSpec, inputs: Any, *rest: Any
-) -> Tiling:
-    """The tilings are timed with a window, but with no other mask and no dropout."""
-    spec = dataclasses.replace(spec, dropout_rate=0.0, rows_may_be_empty=False)
-    shape, by_name = spec.shape(inputs), {str(tiling): tiling for tiling in tilings}
-    jobs = {name: functools.partial(run, tiling, spec) for name, tiling in by_name.items()}
-    args = inputs, _NO_MASKS, *rest
-    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
+def _with_fastest(
+    run: Callable[..., Any], options: Sequence[Tiling], spec: AttentionSpec, *args: Any
+) -> Any:
+    """`run(tiling, spec, *args)` with the tiling that is fastest on this card."""
+    shape = spec.shape(args[0])
+    jobs = {str(tiling): functools.partial(run, tiling, spec) for tiling in options}
     flops = 4 * shape.batch * spec.heads * shape.queries * shape.keys * shape.dim
-    return by_name[tuning.fastest(f"{spec} of {shape}", jobs, types, target_card(), flops)]
+    return jobs[tuning.fastest(str(spec), jobs, args, target_card(), flops)](*args)
 
 
 def forward(
@@ -179,8 +172,8 @@ def forward(
 
     The inputs share a dtype, which the output has too. The products round them to the mode's.
     """
-    tilings = forward_tilings(spec.shape(inputs).dim, spec.forward, target_card())
-    return forward_with(_fastest(forward_with, tilings, spec, inputs), spec, inputs, masks)
+    options = tilings(spec, spec.shape(inputs), masks, target_card()).forward
+    return _with_fastest(forward_with, options, spec, inputs, masks)
 
 
 def backward(
@@ -192,6 +185,5 @@ def backward(
     cotangent: jax.Array,
 ) -> AttentionInputs:
     """The gradients of `inputs`, given `forward`'s two results."""
-    tilings = backward_tilings(spec.shape(inputs).dim, spec.backward, target_card())
-    tiling = _fastest(backward_with, tilings, spec, inputs, out, log_total, cotangent)
-    return backward_with(tiling, spec, inputs, masks, out, log_total, cotangent)
+    options = tilings(spec, spec.shape(inputs), masks, target_card()).backward
+    return _with_fastest(backward_with, options, spec, inputs, masks, out, log_total, cotangent)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ...precision import Mode
 from ..card import Card
 from ..gemm import round_up
+from ..specs import AttentionShape, AttentionSpec, Masks
 from . import AMPERE
 from .gemm_tiling import tile_bytes
 
@@ -42,24 +43,75 @@ class Loop(NamedTuple):
 class Forward(NamedTuple):
     warps: int
     queries: Loop
-    blocks_per_core: int = 1
 
 
 class Backward(NamedTuple):
     warps: int
     queries: Loop
     keys: Loop
-    blocks_per_core: int = 1
 
 
-def forward_tilings(dim: int, mode: Mode, card: Card) -> list[Forward]:
-    """The tilings that are worth timing, the most promising first."""
+class Tilings(NamedTuple):
+    """The tilings that are worth timing, best first on an H100. None spills a register.
+
+    A second one has one slab to a warp and more warps, which suits short rows, and cards whose
+    tensor cores are slower than their shared memory.
+    """
+
+    forward: tuple[Forward, ...]
+    backward: tuple[Backward, ...]
+
+
+_THIN_FORWARD = Forward(4, Loop(1, 64, 64, 1))
+_THIN_BACKWARD = Backward(4, Loop(1, 64, 32, 2), Loop(1, 64, 32, 2))
+# By the widest head that they take, and whether all accumulators are fp16.
+_TILINGS = {
+    (64, True): Tilings(
+        (Forward(4, Loop(2, 64, 64, 0)), _THIN_FORWARD),
+        (Backward(4, Loop(2, 64, 32, 2), Loop(2, 64, 32, 2)), _THIN_BACKWARD),
+    ),
+    (64, False): Tilings(
+        (Forward(4, Loop(2, 64, 64, 0)), _THIN_FORWARD),
+        (Backward(4, Loop(2, 64, 32, 0), Loop(2, 64, 16, 0)), _THIN_BACKWARD),
+    ),
+    (128, True): Tilings(
+        (Forward(4, Loop(2, 64, 64, 0)), _THIN_FORWARD),
+        (
+            Backward(4, Loop(2, 32, 32, 0), Loop(2, 32, 32, 0)),
+            Backward(8, Loop(1, 32, 32, 1), Loop(1, 32, 32, 1)),
+        ),
+    ),
+    (128, False): Tilings(
+        (Forward(4, Loop(2, 32, 32, 0)), _THIN_FORWARD),
+        (
+            Backward(4, Loop(2, 32, 32, 0), Loop(1, 32, 32, 1)),
+            Backward(8, Loop(1, 32, 32, 1), Loop(1, 32, 32, 0)),
+        ),
+    ),
+}
+# Turing has 64 KB of shared memory for a whole core.
+_TURING_TILINGS = {
+    64: Tilings(
+        (Forward(8, Loop(1, 64, 64, 1)),), (Backward(8, Loop(1, 32, 32, 2), Loop(1, 32, 32, 2)),)
+    ),
+    128: Tilings(
+        (Forward(4, Loop(1, 32, 32, 1)),), (Backward(4, Loop(1, 16, 16, 1), Loop(1, 16, 16, 0)),)
+    ),
+}
+_LONGEST_SHORT_ROW = 128
+
+
+def tilings(spec: AttentionSpec, shape: AttentionShape, masks: Masks, card: Card) -> Tilings:
+    """The most promising come first."""
+    width = 64 if shape.dim <= 64 else 128
     if card.capability < AMPERE:
-        return [Forward(4, Loop(1, 32, 32, 1))]
-    return [Forward(4, Loop(2, 64, 64, 0)), Forward(4, Loop(1, 64, 64, 1))]
-
-
-def backward_tilings(dim: int, mode: Mode, card: Card) -> list[Backward]:
-    if card.capability < AMPERE:
-        return [Backward(4, Loop(1, 16, 16, 0), Loop(1, 16, 16, 0))]
-    return [Backward(4, Loop(1, 32, 32, 0), Loop(1, 32, 32, 0))]
+        return _TURING_TILINGS[width]
+    is_narrow = spec.forward == spec.backward == Mode.TRUE_FP16
+    forward, backward = _TILINGS[width, is_narrow]
+    if masks.allowed is not None or masks.bias is not None:  # Their loads need the registers.
+        return Tilings(forward[1:], backward[1:])
+    if masks.dropout is not None and not is_narrow:  # And so do the seeds, beside fp32 gradients.
+        backward = backward[1:]
+    if shape.queries <= _LONGEST_SHORT_ROW:
+        return Tilings(forward[::-1], backward[::-1])
+    return Tilings(forward, backward)

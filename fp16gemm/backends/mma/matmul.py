@@ -59,8 +59,7 @@ def multiply(
     card, args = target_card(), (a, b, epilogue.inputs)
     jobs = {str(own): functools.partial(job, own) for own in short_list(gemm, mode, card.cores)}
     question = f"{gemm} in {mode} to {np.dtype(dtype)}, {epilogue.label}, {epilogue.keeps_slope}"
-    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
-    return jobs[tuning.fastest(question, jobs, types, card, gemm.flops)](*args)
+    return jobs[tuning.fastest(question, jobs, args, card, gemm.flops)](*args)
 
 
 def dot(

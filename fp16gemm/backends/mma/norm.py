@@ -14,12 +14,11 @@ from ..gemm import round_up
 from ..specs import NormInputs, NormSpec
 from .launch import Constant, Kernel
 
-# Going forward, a thread holds up to this many times eight columns, and a warp most rows whole.
-_FORWARD_CHUNKS = 4
-# Going back it also keeps three sums for each column, so more threads share a row: up to these.
-_WIDEST_BACKWARD = 512
-_BLOCK_THREADS = 256
-# The backward kernel's blocks stay for many rows. This many threads fit a core's registers.
+# A thread holds eight columns of a row, or four times that if the row would take more threads.
+_MOST_ROW_THREADS = 512
+_FORWARD_THREADS, _BACKWARD_THREADS = 128, 256  # In a block, unless a row needs more.
+# The backward kernel's blocks stay for many rows. With one aligned chunk each, this many threads
+# fit a core's registers.
 _BACKWARD_THREADS_PER_CORE = 640
 
 
@@ -37,7 +36,8 @@ def _constants(spec: NormSpec, x: jax.Array, row_threads: int) -> dict[str, Cons
     }
 
 
-def _row_threads(width: int, chunks: int) -> int:
+def _row_threads(width: int) -> int:
+    chunks = 1 if width <= 8 * _MOST_ROW_THREADS else 4
     return round_up(-(-width // (8 * chunks)), 32)
 
 
@@ -48,8 +48,8 @@ def _seeds(seeds: DropoutSeeds | None) -> dict[str, jax.Array | None]:
 def forward(spec: NormSpec, inputs: NormInputs, seeds: DropoutSeeds | None) -> list[Any]:
     """The normalised rows, their argument if the spec asks for it, and their statistics."""
     x = inputs.x
-    row_threads = _row_threads(x.shape[1], _FORWARD_CHUNKS)
-    groups = max(_BLOCK_THREADS // 2 // row_threads, 1)
+    row_threads = _row_threads(x.shape[1])
+    groups = max(_FORWARD_THREADS // row_threads, 1)
     threads, constants = groups * row_threads, _constants(spec, x, row_threads)
     kernel = Kernel("norm", constants, -(-len(x) // groups), threads, shared_bytes=threads // 2)
     outputs = {
@@ -71,10 +71,11 @@ def backward(
 ) -> NormInputs:
     """The gradients of `inputs`, for the sum of one or two `cotangents` of the normalised rows."""
     (x, residual, *vectors), (rows, width) = inputs, inputs.x.shape
-    row_threads = _row_threads(width, -(-width // (8 * _WIDEST_BACKWARD)))
-    groups = max(_BLOCK_THREADS // row_threads, 1)
+    row_threads = _row_threads(width)
+    groups = max(_BACKWARD_THREADS // row_threads, 1)
     threads = groups * row_threads
-    per_core = max(_BACKWARD_THREADS_PER_CORE // threads, 1)
+    is_light = width % 8 == 0 and width <= 8 * row_threads
+    per_core = max(_BACKWARD_THREADS_PER_CORE // threads, 1) if is_light else 1
     blocks = min(-(-rows // groups), per_core * target_card().cores)
     constants = {**_constants(spec, x, row_threads), "BLOCKS": blocks}
     kernel = Kernel("norm_grad", constants, blocks, threads, 32 * threads, per_core)

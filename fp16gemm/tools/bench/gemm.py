@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import functools
 import statistics
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...backends import use_backend
 from ...backends.card import default_card
-from ...backends.choice import Request, route
+from ...backends.choice import Request, is_available
 from ...backends.gemm import Gemm
 from ...core.dot import dot_general
 from ...precision import Mode
+from ..explain import explain_jaxpr
 from . import pytorch
-from .timing import Contender, Row, progress, race
+from .timing import Contender, Options, Row, progress, race
+from .variants import DEFAULT, label, variant
 
 # What a JAX user would write for each mode.
 _BARE: dict[Mode, Any] = {
@@ -57,17 +58,25 @@ def _error(gemm: Gemm, a: np.ndarray, b: np.ndarray, corner: Any) -> float:
     return float(np.linalg.norm(np.float64(corner) - exact) / np.linalg.norm(exact))
 
 
-def _entries(modes: list[Mode]) -> Iterator[tuple[Row, Mode, Callable[..., jax.Array], Any]]:
-    on_gpu = default_card().is_nvidia
-    for mode in modes:
+class _Entry(NamedTuple):
+    name: str
+    variant: str
+    mode: Mode
+    dot: Callable[..., jax.Array]
+
+
+def _entries(options: Options) -> Iterator[_Entry]:
+    card = default_card()
+    for mode in options.modes:
         ours = functools.partial(dot_general, precision=mode)
-        usual = route(mode, Request.current(), default_card()).backend
-        yield {"name": str(mode), "backend": usual}, mode, ours, None
-        if mode == Mode.TRUE_FP16 and usual == "hopper":
-            yield {"name": f"{mode} on cublas", "backend": "cublas"}, mode, ours, "cublas"
-        if mode in _BARE and (on_gpu or mode == Mode.FP32):
+        yield from (_Entry(str(mode), name, mode, ours) for name in options.variants)
+        if not options.peers:
+            continue
+        if is_available(mode, Request("cublas"), card) and "cublas" not in options.variants:
+            yield _Entry(f"{mode} on cublas", "cublas", mode, ours)
+        if mode in _BARE and (card.is_nvidia or mode == Mode.FP32):
             bare = functools.partial(lax.dot_general, precision=_BARE[mode])
-            yield {"name": f"lax {mode}", "backend": "xla"}, mode, bare, None
+            yield _Entry(f"lax {mode}", DEFAULT, mode, bare)
 
 
 def _copies(gemm: Gemm) -> int:
@@ -75,12 +84,16 @@ def _copies(gemm: Gemm) -> int:
     return 8 if gemm.flops < 1e12 else 2
 
 
-def _lower(gemm: Gemm, mode: Mode, dot: Callable[..., jax.Array], backend: Any) -> Any:
+def _lower(gemm: Gemm, entry: _Entry) -> tuple[Row, Mode, jax.stages.Lowered]:
     dims = (((0 if gemm.a_transposed else 1,), (1 if gemm.b_transposed else 0,)), ((), ()))
-    pair = [jax.ShapeDtypeStruct(shape[1:], mode.dtype) for shape in (gemm.a_shape, gemm.b_shape)]
-    products = jax.jit(lambda pairs: [dot(a, b, dims) for a, b in pairs])
-    with use_backend(backend) if backend else contextlib.nullcontext():
-        return products.lower([pair] * _copies(gemm))
+    shapes = gemm.a_shape[1:], gemm.b_shape[1:]
+    pair = [jax.ShapeDtypeStruct(shape, entry.mode.dtype) for shape in shapes]
+    products = jax.jit(lambda pairs: [entry.dot(a, b, dims) for a, b in pairs])
+    with variant(entry.variant):
+        traced = products.trace([pair] * _copies(gemm))
+        backend = explain_jaxpr(traced.jaxpr).backend
+        facts = {"name": entry.name, "variant": label(entry.variant), "backend": backend}
+        return facts, entry.mode, traced.lower()
 
 
 def _contenders(gemm: Gemm, programs: list[tuple[Row, Mode, Any]], torch: bool) -> list[Contender]:
@@ -105,24 +118,26 @@ def _contenders(gemm: Gemm, programs: list[tuple[Row, Mode, Any]], torch: bool) 
     return contenders
 
 
-def run(modes: list[Mode], gemms: dict[str, Gemm], repeats: int, peers: bool) -> list[Row]:
-    entries = [entry for entry in _entries(modes) if peers or entry[0]["name"] == entry[1]]
-    torch = peers and Mode.TRUE_FP16 in modes and pytorch.available()
+def run(options: Options, gemms: dict[str, Gemm]) -> list[Row]:
+    entries = list(_entries(options))
+    has_torch_peer = options.peers and options.pytorch and Mode.TRUE_FP16 in options.modes
+    torch = has_torch_peer and pytorch.available()
     progress(f"compiling {len(gemms) * len(entries)} programs")
-    lowered = ([_lower(gemm, *entry[1:]) for entry in entries] for gemm in gemms.values())
+    lowered = [[_lower(gemm, entry) for entry in entries] for gemm in gemms.values()]
     # A shape's programs go in order, so that XLA tunes a dot once for us and for its peer.
     with ThreadPoolExecutor(8) as pool:
-        compiled = list(pool.map(lambda own: [program.compile() for program in own], lowered))
+        compiled = list(pool.map(lambda own: [(*x[:2], x[2].compile()) for x in own], lowered))
 
     rows = []
-    for (name, gemm), own in zip(gemms.items(), compiled, strict=True):
+    for (name, gemm), programs in zip(gemms.items(), compiled, strict=True):
         progress(f"timing {name}")
-        programs = [(*entry[:2], program) for entry, program in zip(entries, own, strict=True)]
-        for row in race(_contenders(gemm, programs, torch), repeats, seconds=0.04):
+        for row in race(_contenders(gemm, programs, torch), options.repeats, seconds=0.04):
             size = f"{gemm.m}x{gemm.n}x{gemm.k}"
             rows.append({"shape": name, "mnk": size, **row, "tflops": gemm.flops / row["ms"] / 1e9})
-    peak = max(row["tflops"] for row in rows)
-    for name in dict.fromkeys(row["name"] for row in rows) if len(gemms) > 1 else ():
-        mean = statistics.geometric_mean(row["tflops"] for row in rows if row["name"] == name)
-        rows.append({"shape": "geometric mean", "name": name, "tflops": mean})
+    peak, rates = max(row["tflops"] for row in rows), collections.defaultdict(list)
+    for row in rows:
+        rates[row["name"], row.get("variant")].append(row["tflops"])
+    for (name, own_variant), own in rates.items() if len(gemms) > 1 else ():
+        mean = {"name": name, "variant": own_variant, "tflops": statistics.geometric_mean(own)}
+        rows.append({"shape": "geometric mean", **mean})
     return [{**row, "of_peak": row["tflops"] / peak} for row in rows]

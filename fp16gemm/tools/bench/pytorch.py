@@ -46,6 +46,24 @@ def fp16_gemm(gemm: Gemm, pairs: list[Any]) -> Contender:
     return Contender(facts, run, _wait, work=len(pairs))
 
 
+def flash_attention(shape: tuple[int, ...], dropout: float) -> Contender:
+    """Both passes of SDPA's FlashAttention-2 back end in fp16, on (batch, length, heads, dim)."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    def random() -> Any:
+        return torch.randn(shape, device="cuda", dtype=torch.float16).transpose(1, 2)
+
+    operands, cotangent = [random().requires_grad_() for _ in range(3)], random()
+
+    def run() -> Any:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            out = torch.nn.functional.scaled_dot_product_attention(*operands, dropout_p=dropout)
+        return torch.autograd.grad(out, operands, cotangent)
+
+    return Contender({"name": "PyTorch FlashAttention-2 fp16", "backend": "torch"}, run, _wait)
+
+
 def bert(config: Any, batch: Any, compiled: bool) -> Contender:
     """transformers' BERT: bf16 autocast, SDPA, fused AdamW, the head on masked positions only."""
     import torch

@@ -8,15 +8,28 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 
+from ...precision import Mode
+from ..explain import explain_jaxpr
 from ..memory import planned_bytes
 
 Row = dict[str, Any]
 # One stream for all races: were they to share their orders, a bias would add up over shapes.
 _ORDER = random.Random(0)
+
+
+class Options(NamedTuple):
+    """What every benchmark is told. Each mode runs in each variant."""
+
+    modes: Sequence[Mode]
+    variants: Sequence[str]
+    repeats: int
+    peers: bool
+    pytorch: bool  # Whether the peers include PyTorch, where it is installed.
 
 
 @dataclasses.dataclass
@@ -65,24 +78,39 @@ def race(contenders: Sequence[Contender], repeats: int, seconds: float) -> list[
     ]
 
 
-def compile_and_measure(jitted: Any, *args: Any) -> tuple[Any, Row]:
-    """The executable, with the time to trace and compile it and the memory that XLA plans."""
-    start = time.perf_counter()
-    compiled = jitted.lower(*args).compile()
-    seconds, peak = time.perf_counter() - start, planned_bytes(compiled.memory_analysis())
-    return compiled, {"peak_gib": peak / 2**30, "compile_s": seconds}
+class Program(NamedTuple):
+    """A contender before it is compiled. `start(executable)` gives its `run`."""
+
+    facts: Row
+    lowered: jax.stages.Lowered
+    start: Callable[[jax.stages.Compiled], Callable[[], Any]]
 
 
-def stepping(facts: Row, step: Any, state: Any, batch: Any) -> Contender:
-    """A contender that trains with a jitted `(state, batch) -> (state, metrics)`."""
-    compiled, cost = compile_and_measure(step, state, batch)
+def lower(
+    facts: Row, jitted: Any, args: Sequence[Any], start: Callable[..., Callable[[], Any]]
+) -> Program:
+    """Traces a call, and adds to its facts the back ends that it really runs on."""
+    began = time.perf_counter()
+    traced = jitted.trace(*args)
+    lowered, seconds = traced.lower(), time.perf_counter() - began
+    backend = explain_jaxpr(traced.jaxpr).backend
+    return Program({"backend": backend, **facts, "compile_s": seconds}, lowered, start)
 
-    def run() -> Any:
-        nonlocal state
-        state, metrics = compiled(state, batch)
-        return metrics
 
-    return Contender({**facts, **cost}, run)
+def compile_all(programs: Sequence[Program]) -> list[Contender]:
+    """Compiles side by side, and adds the time that took and the memory that XLA plans."""
+
+    def build(program: Program) -> Contender:
+        began = time.perf_counter()
+        compiled = program.lowered.compile()
+        cost = {
+            "compile_s": program.facts["compile_s"] + time.perf_counter() - began,
+            "peak_gib": planned_bytes(compiled.memory_analysis()) / 2**30,
+        }
+        return Contender(program.facts | cost, program.start(compiled))
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(build, programs))
 
 
 def add_speedup(rows: list[Row], peer: str) -> list[Row]:

@@ -14,17 +14,22 @@ import jax
 
 from fp16gemm.backends.card import default_card
 from fp16gemm.names import unknown_name
-from fp16gemm.precision import Mode, parse_mode
+from fp16gemm.precision import SIXTEEN_BIT_MODES, Mode, parse_mode
 from fp16gemm.tools.bench import attention, gemm
-from fp16gemm.tools.bench.timing import Row
+from fp16gemm.tools.bench.timing import Options, Row
+from fp16gemm.tools.bench.variants import DEFAULT, check_variant
 from fp16gemm.tools.columns import align
 
 from . import train
+from .loops import WAYS
 
 _FORMATS = {
     "shape": "",
     "mnk": "",
+    "head_size": "d",
     "name": "",
+    "way": "",
+    "variant": "",
     "backend": "",
     "ms": ".3f",
     "spread": ".1%",
@@ -48,8 +53,21 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         help="BATCHxLENGTH; for gemm, MxNxK or a word of a shape's name, such as square or qkv",
     )
+    parser.add_argument(
+        "--variant",
+        nargs="+",
+        default=[DEFAULT],
+        help="time each mode in each of these: default, a back end, or a capability such as 8.9",
+    )
+    parser.add_argument("--model", choices=train.MODELS, default="bert", help="for train")
+    parser.add_argument(
+        "--way", nargs="+", choices=WAYS, help="for train: how the model gets fp16gemm"
+    )
+    parser.add_argument("--head-size", nargs="+", type=int, default=[64], help="for attention")
+    parser.add_argument("--dropout", type=float, default=0.1, help="for attention")
     parser.add_argument("--repeats", type=int, default=7, help="how many timings give the median")
     parser.add_argument("--no-peers", action="store_true", help="time only fp16gemm")
+    parser.add_argument("--no-pytorch", action="store_true", help="leave PyTorch's peers out")
     parser.add_argument("--sort", choices=_FORMATS, metavar="COLUMN", help="best first")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     return parser
@@ -74,18 +92,22 @@ def _gemms(wanted: list[str] | None, small: bool) -> dict[str, gemm.Gemm]:
 def _measure(args: argparse.Namespace, small: bool) -> list[Row]:
     if args.repeats < 1:
         raise ValueError(f"--repeats must be at least 1; got {args.repeats}")
-    modes, peers = list(map(parse_mode, args.precision or ())), not args.no_peers
+    if min(args.head_size) < 1:
+        raise ValueError(f"--head-size must be at least 1; got {min(args.head_size)}")
+    every_mode = [mode for mode in Mode if mode not in (Mode.AUTO, Mode.FP64)]
+    usual = every_mode if args.what == "gemm" else SIXTEEN_BIT_MODES
+    modes, variants = list(map(parse_mode, args.precision or usual)), args.variant
     if Mode.FP64 in modes:
         jax.config.update("jax_enable_x64", True)
+    peers = {"peers": not args.no_peers, "pytorch": not args.no_pytorch}
+    options = Options(modes, list(map(check_variant, variants)), args.repeats, **peers)
     if args.what == "gemm":
-        modes = modes or [mode for mode in Mode if mode not in (Mode.AUTO, Mode.FP64)]
-        return gemm.run(modes, _gemms(args.shape, small), args.repeats, peers)
-    modes = modes or [Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16]
+        return gemm.run(options, _gemms(args.shape, small))
     shapes = [_sizes(text, "BATCHxLENGTH") for text in args.shape or ()]
-    shapes = shapes or ([(4, 32)] if small else [(128, 128), (32, 512)])
+    shapes = shapes or ([(4, 32)] if small else train.MODELS[args.model].shapes)
     if args.what == "attention":
-        return attention.run(modes, shapes, args.repeats, peers)
-    return train.run(modes, shapes, args.repeats, peers, small)
+        return attention.run(options, shapes, args.head_size, args.dropout)
+    return train.run(options, args.model, args.way, shapes, small)
 
 
 def _table(rows: list[Row]) -> str:
