@@ -4,9 +4,8 @@ import numpy as np
 import optax
 import pytest
 
-from fp16gemm import explain
+from fp16gemm import explain, linear_cross_entropy
 from fp16gemm.ops import cross_entropy
-from fp16gemm.ops.cross_entropy import linear_cross_entropy
 from tests.oracle import assert_close, normal
 from tests.swamping import EXACT, SWAMP, SWAMPED
 
@@ -46,6 +45,7 @@ def test_the_projection_runs_in_the_mode(mode, expected):
     assert linear_cross_entropy(SWAMP, kernel, 0, precision=mode) == expected
 
 
+@pytest.mark.needs_mode("tf32")
 def test_the_gradients_run_in_theirs():
     def loss(x, kernel):
         policy = "true_fp16,input_grad=fp16_acc32,weight_grad=tf32"

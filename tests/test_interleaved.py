@@ -95,6 +95,7 @@ def test_all_four_accumulate_in_the_mode(precision, expected):
 
 
 @pytest.mark.parametrize("operation", CASES)
+@pytest.mark.needs_mode("bf16")
 def test_both_gradients_are_input_gradients(operation):
     def total(*inputs):
         return operation(*inputs, H, precision="fp32,input_grad=bf16,weight_grad=tf32").sum()

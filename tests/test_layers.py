@@ -47,8 +47,8 @@ def test_dense_swamps_on_every_back_end(layer, fp16_backend):
     [
         ("true_fp16", [SWAMPED, 1 + 2**-9, 0]),
         ("fp16_acc32", [EXACT, 1 + 2**-9, 0]),
-        ("bf16", [EXACT, 1, 2**-30]),
-        ("tf32", [EXACT, 1 + 2**-9, 2**-30]),
+        pytest.param("bf16", [EXACT, 1, 2**-30], marks=pytest.mark.needs_mode("bf16")),
+        pytest.param("tf32", [EXACT, 1 + 2**-9, 2**-30], marks=pytest.mark.needs_mode("tf32")),
         ("fp32", [EXACT, 1 + 2**-9 + 2**-12, 2**-30]),
     ],
 )

@@ -6,8 +6,7 @@ import pytest
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
 
-from fp16gemm import LossScale, matmul
-from fp16gemm.loss_scale import scale_loss, with_loss_scale
+from fp16gemm import LossScale, matmul, scale_loss, with_loss_scale
 
 ADAM = optax.adam(0.1)
 PARAMS = {"w": np.float32([1, 2])}

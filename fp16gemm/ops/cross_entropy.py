@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from types import ModuleType
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +13,16 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from ..backends.card import default_card
+from ..backends.card import Card, default_card
+from ..backends.choice import Request
 from ..backends.gemm import pad_to, round_up
+from ..backends.implementations import REFERENCE, Implementation, Table
+from ..core import fusion
+from ..core.axes import Axes
 from ..core.dot import Arithmetic
 from ..precision import AUTO, PrecisionLike, widen
 from .dense import dense
+from .rows import as_rows
 
 # Tensor cores need aligned rows, and a vocabulary such as BERT's 30,522 is not.
 _ALIGNMENT = 256
@@ -22,14 +30,17 @@ _ALIGNMENT = 256
 _MOST_NARROW_LOGITS, _MOST_WIDE_LOGITS = 2**30, 2**22
 _MOST_PIECES = 16  # More would leave each GEMM too small to be fast.
 
+# For each row, the log-sum-exp of its logits and its label's logit. Their difference is the loss.
+Terms: TypeAlias = tuple[jax.Array, jax.Array]
+
 
 def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == labels[..., None]
 
 
 @jax.custom_jvp
-def _loss_terms(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each row's log-sum-exp, and its label's logit, which is 0 for a label out of range."""
+def _loss_terms(logits: jax.Array, labels: jax.Array) -> Terms:
+    """A label that is out of range picks 0."""
     wide = widen(logits)
     return jax.nn.logsumexp(wide, axis=-1), jnp.where(_is_label(logits, labels), wide, 0).sum(-1)
 
@@ -37,13 +48,61 @@ def _loss_terms(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Ar
 @_loss_terms.defjvp
 def _loss_terms_jvp(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+) -> tuple[Terms, Terms]:
     # Written so that the backward pass is one elementwise pass from logits to their gradient.
     (logits, labels), direction = primals, widen(tangents[0])
     log_total, picked = _loss_terms(logits, labels)
     softmax = jnp.exp(widen(logits) - log_total[..., None])
     picked_direction = jnp.where(_is_label(logits, labels), direction, 0).sum(-1)
     return (log_total, picked), ((softmax * direction).sum(-1), picked_direction)
+
+
+def _mma_refusal(dtype: np.dtype, card: Card) -> str | None:
+    return None if dtype.itemsize <= 4 else "it takes only float16, bfloat16 and float32"
+
+
+_MMA = Implementation("mma", "mma.cross_entropy", ("mma",), _mma_refusal, ("hopper", "mma"))
+
+
+@dataclasses.dataclass(frozen=True)
+class _LossTerms(fusion.FusedOp):
+    """Of (rows, classes) logits. It saves the log-sum-exp, from which the softmax follows."""
+
+    backend_request: Request
+
+    table = Table("cross entropy", lambda call: None, (_MMA, REFERENCE))
+
+    @property
+    def request(self) -> Request:
+        return self.backend_request
+
+    def axes(self, logits: jax.Array) -> Axes:
+        return Axes(inputs="b", context="b", output="b", saved="b")
+
+    def describe(self, logits: jax.Array, labels: jax.Array) -> np.dtype:
+        return logits.dtype
+
+    def reference(
+        self, logits: jax.Array, labels: jax.Array, saves: bool
+    ) -> tuple[Terms, tuple[jax.Array, ...]]:
+        terms = _loss_terms(logits, labels)
+        return terms, terms[:1] if saves else ()
+
+    def forward(
+        self, kernels: ModuleType, logits: jax.Array, labels: jax.Array, saves: bool
+    ) -> tuple[Terms, tuple[jax.Array, ...]]:
+        terms = kernels.forward(logits, labels)
+        return terms, terms[:1] if saves else ()
+
+    def backward(
+        self,
+        kernels: ModuleType,
+        logits: jax.Array,
+        labels: jax.Array,
+        saved: tuple[jax.Array],
+        cotangent: Terms,
+    ) -> jax.Array:
+        return kernels.backward(logits, labels, *saved, *cotangent)
 
 
 def _count_pieces(rows: int, classes: int, dtype: np.dtype) -> int:
@@ -114,9 +173,9 @@ def linear_cross_entropy(
 
     def terms(
         x: jax.Array, kernel: jax.Array, bias: jax.Array | None, first_class: ArrayLike
-    ) -> tuple[jax.Array, jax.Array]:
-        logits = dense(x.astype(dtype), kernel, bias, precision=arithmetic)
-        return _loss_terms(logits, labels - first_class)
+    ) -> Terms:
+        logits = dense(as_rows(x).astype(dtype), kernel, bias, precision=arithmetic)
+        return fusion.run(_LossTerms(arithmetic.request), logits, labels.ravel() - first_class)
 
     if pieces == 1:
         log_total, picked = terms(x, kernel, bias, 0)
@@ -129,5 +188,5 @@ def linear_cross_entropy(
             (kernels, biases, width * jnp.arange(pieces, dtype=jnp.int32)),
         )
         log_total, picked = jax.nn.logsumexp(log_totals, axis=0), picks.sum(axis=0)
-    loss = jnp.where(labels < classes, log_total - picked, jnp.nan)
+    loss = jnp.where(labels < classes, (log_total - picked).reshape(labels.shape), jnp.nan)
     return jnp.where(labels < 0, 0, loss)

@@ -2,11 +2,88 @@
 
 from __future__ import annotations
 
+import dataclasses
+from types import ModuleType
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..backends.card import Card
+from ..backends.choice import Request
+from ..backends.implementations import REFERENCE, Implementation, Table
+from ..core import fusion
+from ..core.axes import Axes
 from ..precision import widen
+
+
+class _Angles(NamedTuple):
+    cosines: jax.Array  # (batch or 1, length, dim / 2)
+    sines: jax.Array
+
+
+class _RopeCall(NamedTuple):
+    dim: int
+    dtype: np.dtype
+
+
+def _mma_refusal(call: _RopeCall, card: Card) -> str | None:
+    if call.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
+        return "it takes only float16, bfloat16 and float32"
+    return (
+        f"it needs a head size that is a multiple of 16; got {call.dim}" if call.dim % 16 else None
+    )
+
+
+_MMA = Implementation("mma", "mma.rope", ("mma",), _mma_refusal, ("hopper", "mma"))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rope(fusion.FusedOp):
+    """A rotation's gradient is the opposite rotation, so it saves nothing."""
+
+    turned_heads: int  # The queries' and the keys'.
+    backend_request: Request
+
+    table = Table("rope", lambda call: None, (_MMA, REFERENCE))
+
+    @property
+    def request(self) -> Request:
+        return self.backend_request
+
+    def axes(self, qkv: jax.Array) -> Axes:
+        return Axes(inputs="b", context="B", output="b", saved="")
+
+    def describe(self, qkv: jax.Array, angles: _Angles) -> _RopeCall:
+        return _RopeCall(2 * angles.sines.shape[-1], qkv.dtype)
+
+    def reference(
+        self, qkv: jax.Array, angles: _Angles, saves: bool
+    ) -> tuple[jax.Array, tuple[()]]:
+        cos, sin = (each[:, :, None, None] for each in angles)
+        half = sin.shape[-1]
+        pairs = widen(qkv).reshape(*qkv.shape[:2], qkv.shape[2] // (2 * half), 2, half)
+        # With no split and no concatenation, XLA makes one pass of this, and of its gradient.
+        signs = np.array([-1, 1], pairs.dtype).reshape(1, 1, 1, 2, 1)
+        turned = pairs * cos + jnp.flip(pairs, axis=3) * (sin * signs)
+        is_turned = np.arange(pairs.shape[2]).reshape(1, 1, -1, 1, 1) < self.turned_heads
+        return jnp.where(is_turned, turned, pairs).astype(qkv.dtype).reshape(qkv.shape), ()
+
+    def forward(
+        self, kernels: ModuleType, qkv: jax.Array, angles: _Angles, saves: bool
+    ) -> tuple[jax.Array, tuple[()]]:
+        return kernels.rotate(qkv, *angles, self.turned_heads, backwards=False), ()
+
+    def backward(
+        self,
+        kernels: ModuleType,
+        qkv: jax.Array,
+        angles: _Angles,
+        saved: tuple[()],
+        cotangent: jax.Array,
+    ) -> jax.Array:
+        return kernels.rotate(cotangent, *angles, self.turned_heads, backwards=True)
 
 
 def rotate_packed(
@@ -27,15 +104,9 @@ def rotate_packed(
     Returns:
         An array like `qkv`.
     """
-    all_heads = heads + 2 * key_heads
-    half = qkv.shape[-1] // (2 * all_heads)
-    pairs = widen(qkv).reshape(*qkv.shape[:2], all_heads, 2, half)
-    frequencies = (theta ** (-np.arange(half) / half)).astype(pairs.dtype)
-    angles = positions.astype(pairs.dtype)[..., None] * frequencies[None, None]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    # Without the barrier, XLA would work out a sine and a cosine anew for every head.
-    cos, sin = jax.lax.optimization_barrier((jnp.stack([cos, cos], 2), jnp.stack([-sin, sin], 2)))
-    # With no split and no concatenation, this is one pass over memory, and so is its gradient.
-    turned = pairs * cos[:, :, None] + jnp.flip(pairs, axis=3) * sin[:, :, None]
-    is_value = np.arange(all_heads).reshape(1, 1, -1, 1, 1) >= heads + key_heads
-    return jnp.where(is_value, pairs, turned).astype(qkv.dtype).reshape(qkv.shape)
+    half = qkv.shape[-1] // (2 * (heads + 2 * key_heads))
+    dtype = jnp.promote_types(qkv.dtype, jnp.float32)
+    frequencies = (theta ** (-np.arange(half) / half)).astype(dtype)
+    radians = positions.astype(dtype)[..., None] * frequencies[None, None]
+    angles = _Angles(jnp.cos(radians), jnp.sin(radians))
+    return fusion.run(_Rope(heads + key_heads, Request.current()), qkv, angles)

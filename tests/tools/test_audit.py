@@ -65,6 +65,7 @@ def test_a_planted_overflow_and_underflow_come_first():
     ]
 
 
+@pytest.mark.needs_mode("bf16")
 def test_error_is_that_of_the_mode_against_float64():
     expected = np.float64(X) @ np.float64(W)
     for mode in ("true_fp16", "fp16_acc32", "bf16", "fp32"):
@@ -162,6 +163,7 @@ def test_changes_and_donates_nothing():
     assert not w.is_deleted()
 
 
+@pytest.mark.needs_mode("bf16")
 def test_rules_are_the_cheapest_that_meet_the_budget():
     def loss(w, x):
         # One is easy, one has a long sum, and one leaves fp16's range. All are stock JAX.
