@@ -126,6 +126,9 @@ class Predictor:
         for row in file.rows():  # a bad last row must not wait for all the others
             at_row(file, row, task.target, classes)
             count += 1
+        if classes.by_number:
+            pairs = [f"{n} as {self._labels[n]}" for n in sorted(classes.by_number)]
+            log.info("reading %s%s", ", ".join(pairs[:6]), ", ..." if len(pairs) > 6 else "")
         tally = jax.jit(task.tally)
 
         def start(chunk: list[Row]) -> Pending[dict[str, np.ndarray]]:

@@ -41,6 +41,23 @@ def their_outputs(source: str, head: Head, inputs: dict[str, torch.Tensor]) -> n
         return model(**inputs)[0].numpy()
 
 
+def largest_activation(source: str, head: Head, texts: list[str]) -> float:
+    """Over the outputs of all of transformers' modules in fp32. fp16 ends at 65,504."""
+    model = AUTO_CLASSES[head].from_pretrained(source, dtype=torch.float32).eval()
+    tokenizer, peaks = transformers.AutoTokenizer.from_pretrained(source), []
+
+    def note(module: object, inputs: object, output: object) -> None:
+        if isinstance(output, torch.Tensor):
+            peaks.append(output.abs().max().item())
+
+    for module in model.modules():
+        module.register_forward_hook(note)
+    with torch.no_grad():
+        for text in texts:
+            model(tokenizer([text], return_tensors="pt")["input_ids"])
+    return max(peaks)
+
+
 def our_outputs(ours: Pretrained, precision: str, inputs: dict[str, torch.Tensor]) -> np.ndarray:
     model = ours.model.clone(policy=Policy(precision))
     batch = {"token_ids": inputs["input_ids"].numpy()}
@@ -76,6 +93,7 @@ def compare(source: str) -> dict[str, object]:
         "fp32": f"{np.abs(our_outputs(ours, 'fp32', inputs) - expected).max():.1e}",
         "export": f"{np.abs(export - expected).max():.1e}" if same_ids else "other ids",
         "true_fp16": f"{np.abs(half - expected).max():.2g}",
+        "largest activation": round(largest_activation(source, head, [LONG_TEXT, *texts[:16]])),
         "same best": f"{(half.argmax(-1) == expected.argmax(-1)).mean():.1%}",
     }
     return row | ({"same entities": same_entities(source, ours)} if head is Head.TOKEN else {})

@@ -12,16 +12,17 @@ import torch
 import transformers
 
 
-def read(path: str) -> tuple[list[str], list[str]]:
+def read(path: str, label_column: str) -> tuple[list[str], list[str]]:
     with open(path, encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
-    return [row["text"] for row in rows], [row["label"] for row in rows]
+    return [row["text"] for row in rows], [row[label_column] for row in rows]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag in ("--init-from", "--data", "--eval-data"):
         parser.add_argument(flag, required=True)
+    parser.add_argument("--label-column", default="label")
     defaults = {"epochs": 3, "batch-size": 32, "seq-len": 128, "learning-rate": 5e-5, "seed": 0}
     for flag, default in defaults.items():
         parser.add_argument(f"--{flag}", type=type(default), default=default)
@@ -29,14 +30,14 @@ def main() -> None:
 
     torch.manual_seed(arguments.seed)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    names = sorted(set(read(arguments.data)[1]))
+    names = sorted(set(read(arguments.data, arguments.label_column)[1]))
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.init_from)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         arguments.init_from, num_labels=len(names), dtype=torch.float32
     ).to(device)
 
     def tensors(path: str) -> dict[str, torch.Tensor]:
-        texts, labels = read(path)
+        texts, labels = read(path, arguments.label_column)
         encoded = tokenizer(texts, padding=True, truncation=True, max_length=arguments.seq_len)
         columns = {**encoded, "labels": [names.index(label) for label in labels]}
         return {key: torch.tensor(value, device=device) for key, value in columns.items()}
@@ -51,9 +52,14 @@ def main() -> None:
     optimizer = torch.optim.AdamW(groups, arguments.learning_rate, eps=1e-6, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, round(steps / 10), steps)
 
+    def batch(columns: dict[str, torch.Tensor], rows: torch.Tensor) -> dict[str, torch.Tensor]:
+        """These rows, padded only to the longest of them."""
+        length = int(columns["attention_mask"][rows].sum(1).max())
+        return {key: x[rows, :length] if x.ndim > 1 else x[rows] for key, x in columns.items()}
+
     model.train()
     for rows in order.to(device).split(arguments.batch_size):
-        model(**{key: value[rows] for key, value in train.items()}).loss.backward()
+        model(**batch(train, rows)).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
@@ -63,7 +69,7 @@ def main() -> None:
     labels = held_out.pop("labels")
     with torch.no_grad():
         guesses = [
-            model(**{key: value[rows] for key, value in held_out.items()}).logits.argmax(-1)
+            model(**batch(held_out, rows)).logits.argmax(-1)
             for rows in torch.arange(len(labels), device=device).split(256)
         ]
     accuracy = (torch.cat(guesses) == labels).float().mean().item()

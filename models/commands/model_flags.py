@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 from collections.abc import Iterator
 
@@ -61,4 +62,11 @@ def loaded_predictor(arguments: argparse.Namespace) -> Iterator[Predictor]:
     with dtypes_for(policy):
         log.info("precision: %s, back end: %s", policy, describe_backend(policy))
         pretrained = from_saved(SavedModel(arguments.source), policy)
-        yield Predictor(*pretrained, arguments.max_length)
+        predictor = Predictor(*pretrained, arguments.max_length)
+        # Rows come and go by the thousand, and each time the collector would walk all of JAX's
+        # and the vocabulary's objects too, which takes a third of the host's time.
+        gc.freeze()
+        try:
+            yield predictor
+        finally:
+            gc.unfreeze()

@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import logging
+import operator
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TextIO
 
+from ..data.row import plain_name
 from ..data.table import Row, Table
 from ..data.textfile import TextFile, file_type
 from ..errors import InputError
@@ -51,7 +53,7 @@ def _command(arguments: argparse.Namespace) -> int:
     rows = functools.partial(_rows, options)
     count, names = _survey(rows())  # a bad row is found before the model loads
     with loaded_predictor(arguments) as predictor:
-        answers = predictor.predict(rows(), lambda row: list(map(str, row.values)), count)
+        answers = predictor.predict(rows(), operator.attrgetter("values"), count)
         if output is None:
             return _print(answers)
         with new_text_file(output) as file:
@@ -77,11 +79,16 @@ def _check_output(output: Path, data: Path, overwrite: bool) -> None:
 
 
 def _rows(options: DataOptions) -> Iterable[Row]:
-    """A table's rows, or the lines of a .txt file."""
-    path = Path(options.data or "")
-    if file_type(path) not in _PLAIN_TEXT or options.read_options.header or options.pair_column:
+    """A table's rows, or the lines of a .txt file that is no table."""
+    path, encoding = Path(options.data or ""), options.read_options.encoding
+    is_table = file_type(path) not in _PLAIN_TEXT or bool(options.read_options.header)
+    if not is_table:
+        first_line = next(TextFile(path, encoding).lines(), "")
+        has_header = "text" in map(plain_name, re.split(r'[\t,;|"]', first_line))
+        is_table = has_header or options.text_columns != ["text"]
+    if is_table:
         return Table(path, options.read_options).rows(options.text_columns, verbatim=True)
-    lines = TextFile(path, options.read_options.encoding).lines(verbatim=True)
+    lines = TextFile(path, encoding).lines(verbatim=True)
     texts = ((line.removesuffix("\n"),) for line in lines)
     return (Row(f"line {n}", text, ["text"], text) for n, text in enumerate(texts, 1))
 

@@ -15,10 +15,14 @@ class HeadLabels:
     Args:
         names: the head's.
         stored_names: the classes that a file lists, which name a head that has only numbers.
+
+    Attributes:
+        by_number: the classes that `number` has so far found by their number alone.
     """
 
     def __init__(self, names: Sequence[str], stored_names: Sequence[str] = ()) -> None:
         self.names = tuple(names)
+        self.by_number: set[int] = set()
         keys = [label_key(name) for name in names]
         self._exact = {key: number for number, key in enumerate(keys)}
         folded = Counter(key.casefold() for key in keys)
@@ -44,4 +48,6 @@ class HeadLabels:
             hint = nearest_hint(label, self.names)
             hint = hint if len(hint) < 200 else f"{hint[:200]}..."
             raise InputError(f"the model has no label {label[:60]!r}; {hint}")
+        if label != self.names[number] and label_key(label) == str(number):
+            self.by_number.add(number)
         return number

@@ -35,7 +35,7 @@ class Tokenizer:
     def __init__(self, definition: Json, options: Json | None = None) -> None:
         """Takes the contents of a `tokenizer.json` and of its `tokenizer_config.json`."""
         # Published files may ask for both: all-MiniLM-L6-v2 would cut every text to 128 tokens.
-        self.definition = definition | {"padding": None, "truncation": None}
+        self.definition: Json = definition | {"padding": None, "truncation": None}
         self.options = options or {"tokenizer_class": "BertTokenizer"}
         self._backend = _Backend(_with_markers_read(self.definition, self.options))
 

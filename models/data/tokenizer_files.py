@@ -169,7 +169,12 @@ def read_tokenizer(
     model = file["model"]
     if kind == "Unigram":  # whose whole vocabulary takes seconds to compile
         model = model | {"vocab": model["vocab"][:1], "unk_id": 0}
-    replaced = file | {"model": model, "added_tokens": [], "padding": None, "truncation": None}
+    replaced: Json = file | {
+        "model": model,
+        "added_tokens": [],
+        "padding": None,
+        "truncation": None,
+    }
     return definition, options, replaced
 
 

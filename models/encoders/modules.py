@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -23,7 +24,7 @@ from fp16gemm.precision import widen
 from .config import EncoderConfig, activation_name
 from .inputs import Batch, example_starts
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(nn.gelu, approximate=False),
     "gelu_tanh": nn.gelu,
     "relu": nn.relu,

@@ -93,4 +93,5 @@ class Embedding:
         vectors = runner.start_texts(
             [[text.lower() for text in row] for row in rows] if self.lowercase else rows
         )
-        return lambda: [{"embedding": vector} for vector in vectors().tolist()]
+        # fp32 has no more digits than these, and JSON would write twice as many.
+        return lambda: [{"embedding": row} for row in vectors().astype(float).round(8).tolist()]
