@@ -10,13 +10,15 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
+from ..data.conll import ConllFile
 from ..data.row import plain_name
 from ..data.table import Row, Table
 from ..data.textfile import TextFile, file_type
+from ..data.words import JoinedWords
 from ..errors import InputError
 from ..storage import new_text_file
 from ..tasks.labelled import Record
@@ -78,19 +80,32 @@ def _check_output(output: Path, data: Path, overwrite: bool) -> None:
         raise InputError(f"{output} exists; add --overwrite to replace it")
 
 
-def _rows(options: DataOptions) -> Iterable[Row]:
-    """A table's rows, or the lines of a .txt file that is no table."""
-    path, encoding = Path(options.data or ""), options.read_options.encoding
-    is_table = file_type(path) not in _PLAIN_TEXT or bool(options.read_options.header)
-    if not is_table:
-        first_line = next(TextFile(path, encoding).lines(), "")
-        has_header = "text" in map(plain_name, re.split(r'[\t,;|"]', first_line))
-        is_table = has_header or options.text_columns != ["text"]
-    if is_table:
-        return Table(path, options.read_options).rows(options.text_columns, verbatim=True)
-    lines = TextFile(path, encoding).lines(verbatim=True)
-    texts = ((line.removesuffix("\n"),) for line in lines)
-    return (Row(f"line {n}", text, ["text"], text) for n, text in enumerate(texts, 1))
+def _rows(options: DataOptions) -> Iterator[Row]:
+    """A table's rows, a CoNLL file's sentences, or the lines of a .txt file that is no table."""
+    path, columns, read = Path(options.data or ""), options.text_columns, options.read_options
+    if file_type(path).startswith(".conll"):
+        for row in ConllFile(str(path), read, options.text_column, options.label_column).rows():
+            yield _only_text(row.place, JoinedWords(" ".join(row.values[0])))
+    elif _is_plain_text(path, options):
+        for number, line in enumerate(TextFile(path, read.encoding).lines(verbatim=True), 1):
+            yield _only_text(f"line {number}", line.removesuffix("\n"))
+    else:
+        for row in Table(path, read).rows(columns, lists=columns[:1], verbatim=True):
+            if isinstance(words := row.values[0], tuple):
+                row = row._replace(values=(JoinedWords(" ".join(words)), *row.values[1:]))
+            yield row
+
+
+def _only_text(place: str, text: str) -> Row:
+    return Row(place, (text,), ["text"], [text])
+
+
+def _is_plain_text(path: Path, options: DataOptions) -> bool:
+    names_columns = options.read_options.header or options.text_columns != ["text"]
+    if names_columns or file_type(path) not in _PLAIN_TEXT:
+        return False
+    first_line = next(TextFile(path, options.read_options.encoding).lines(), "")
+    return "text" not in map(plain_name, re.split(r'[\t,;|"]', first_line))
 
 
 def _survey(rows: Iterable[Row]) -> tuple[int, list[tuple[str, int]]]:

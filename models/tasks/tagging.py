@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import logging
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from ..data.list_cells import list_in_cell
 from ..data.table import Row, Value
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
-from ..data.vocabulary import CHINESE
+from ..data.words import find_words, spaced, spaced_as_found
 from ..encoders.modules import Head
 from ..errors import InputError
 from .examples import FIRST_TOKEN, NO_LABEL, Examples
@@ -165,8 +164,8 @@ class Tagging(LabelledTask):
         """Each text's entities, with their characters and their words' mean probability."""
         if len(rows[0]) > 1:
             raise InputError(_ONE_TEXT)
-        matches = [list(_word_pattern().finditer(text)) for (text,) in rows]
-        has_token, logits = runner.start_words([list(_as_in_text(found)) for found in matches])
+        matches = [find_words(text) for (text,) in rows]
+        has_token, logits = runner.start_words([spaced_as_found(found) for found in matches])
 
         def finish() -> list[Record]:
             probabilities, is_tagged = softmax(logits()), iter(has_token.tolist())
@@ -189,13 +188,6 @@ class Tagging(LabelledTask):
         starts = np.concatenate([[0], np.cumsum(has_token)])[word_starts]
         labels = np.insert(np.concatenate(targets)[has_token], starts, FIRST_TOKEN)
         return labels, lambda: np.insert(logits(), starts, 0, axis=0)
-
-
-def _as_in_text(words: Sequence[re.Match[str]]) -> Iterator[str]:
-    """Each word, after a space if it has one."""
-    for index, word in enumerate(words):
-        space = " " if index and words[index - 1].end() < word.start() else ""
-        yield space + unicodedata.normalize("NFC", word[0])
 
 
 def _located(
@@ -246,16 +238,3 @@ def _prefixes_and_kinds(names: tuple[str, ...]) -> list[tuple[str, str | None]]:
         else:
             parts.append((name, "") if name in ("B", "I") else (bare, name))
     return parts
-
-
-def spaced(words: Iterable[str]) -> list[str]:
-    """Words as they stand in a text. RoBERTa's tokens include the space before them."""
-    return [f" {word}" if index else word for index, word in enumerate(words)]
-
-
-@functools.cache
-def _word_pattern() -> re.Pattern[str]:
-    """BERT's words: each punctuation mark and each Chinese character is one of its own."""
-    marks = [c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "P"]
-    alone = re.escape("".join(marks) + "$+<=>^`|~") + CHINESE
-    return re.compile(rf"[{alone}]|[^\s{alone}]+")

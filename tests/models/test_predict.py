@@ -86,14 +86,22 @@ def test_entities_are_those_of_transformers_pipeline():
         ]
 
 
-def test_a_tagger_reads_all_of_a_long_text_and_counts_its_own_characters(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("name", "content", "text"),
+    [
+        ("a.txt", "  e\u0301 " + "ab " * 100, "  e\u0301 " + "ab " * 100),
+        ("a.jsonl", '{"text": ["U.N.", "a-b"]}', "U.N. a-b"),
+        ("a.conll", "U.N. B-ORG\na-b O\n", "U.N. a-b"),
+    ],
+    ids=["long", "list", "conll"],
+)
+def test_a_tagger_tags_every_word_as_the_file_has_it(tmp_path, capsys, name, content, text):
     def always_a_person(name, x):
         return np.float32([0, 99, 0, 0, 0]) if name == "classifier.bias" else x
 
-    text = "  e\u0301 " + "ab " * 100
     model = with_tensors(BERT / "token", tmp_path / "model", always_a_person)
-    (tmp_path / "a.txt").write_text(text, "utf-8")
-    run(predict, model, tmp_path / "a.txt")
+    (tmp_path / name).write_text(content, "utf-8")
+    run(predict, model, tmp_path / name)
     entities = json.loads(capsys.readouterr().out)["entities"]
     assert [text[x["start"] : x["end"]] for x in entities] == text.split()
 
