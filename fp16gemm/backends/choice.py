@@ -112,8 +112,8 @@ def is_available(mode: Mode, request: Request, card: Card) -> bool:
 def favours_mma(mode: Mode, card: Card) -> bool:
     """Whether our `mma.sync` GEMM should run where it has not been timed against a library's.
 
-    Only true_fp16's library calls pass through Python. Data-centre cards from Hopper on have faster
-    instructions than `mma.sync`, which cuBLAS uses.
+    In true_fp16 only ours is sure to sum K in one pass. But data-centre cards from Hopper on have
+    faster instructions than `mma.sync`, which cuBLAS uses.
     """
     return mode == Mode.TRUE_FP16 and card.capability[0] not in (9, 10, 11)
 

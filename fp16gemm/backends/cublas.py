@@ -60,7 +60,11 @@ def _multiply(a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:
         jax.ShapeDtypeStruct((gemm.batch, gemm.m, gemm.n), jnp.float16),
         jax.ShapeDtypeStruct((_workspace_bytes(target_card()),), jnp.uint8),
     )
-    return buffer_callback(functools.partial(_launch, gemm), results)(a, b)[0]
+    # XLA records the call into its CUDA graphs, so Python runs only when the buffers move.
+    launch = buffer_callback(
+        functools.partial(_launch, gemm), results, command_buffer_compatible=True
+    )
+    return launch(a, b)[0]
 
 
 def dot(

@@ -23,6 +23,7 @@ _LAYOUT_BATCH_COUNT, _LAYOUT_BATCH_STRIDE = 5, 6
 _PREF_WORKSPACE, _PREF_REDUCTIONS, _PREF_IMPLEMENTATIONS = 1, 3, 12
 _PREF_ALIGNMENTS = (5, 6, 7, 8)
 _WIDER_ACCUMULATORS = 0xFE << 8
+_CAPTURE_MODE_RELAXED = 2  # From cuda.h.
 _ONE, _ZERO = ctypes.c_uint16(0x3C00), ctypes.c_uint16(0)  # As fp16.
 
 
@@ -133,6 +134,9 @@ def matmul(
     context = c_void_p()
     _call_driver("cuStreamGetCtx", c_void_p(stream), byref(context))
     _call_driver("cuCtxPushCurrent_v2", context)
+    # XLA may be recording the stream into a graph, during which cuBLAS could not set itself up.
+    capture_mode = c_int(_CAPTURE_MODE_RELAXED)
+    _call_driver("cuThreadExchangeStreamCaptureMode", byref(capture_mode))
     try:
         plan = _plan(context.value, gemm, workspace_bytes)
         _call(
@@ -145,4 +149,5 @@ def matmul(
             *(c_void_p(workspace), c_size_t(workspace_bytes), c_void_p(stream)),
         )
     finally:
+        _call_driver("cuThreadExchangeStreamCaptureMode", byref(capture_mode))
         _call_driver("cuCtxPopCurrent_v2", byref(c_void_p()))

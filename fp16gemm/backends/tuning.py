@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import math
 import statistics
@@ -19,18 +20,20 @@ from . import trials
 from .card import Card
 from .gemm import is_symbolic
 
-# Below this a job takes a few microseconds whatever runs it, and timing would measure the host.
-_LEAST_FLOPS = 2e9
+# A smaller job takes too little of a step to be worth the second or two that timing it costs.
+_LEAST_FLOPS_PER_CORE = 1e8
 # A timed call holds copies of the job up to this much work, which hides the cost of dispatch.
 _FLOPS_PER_CALL, _MOST_COPIES = 2e11, 8
 _ROUNDS, _ROUND_SECONDS = 5, 0.003
+_is_candidate = contextvars.ContextVar("is_candidate", default=False)
 
 
 def can_measure(card: Card, flops: int) -> bool:
     """The processes of one job would each find their own winner, so they never measure."""
     if card.device is None or not env_flag("FP16GEMM_TUNE", default=True):
         return False
-    return not is_symbolic([flops]) and flops >= _LEAST_FLOPS and jax.process_count() == 1
+    is_large = not is_symbolic([flops]) and flops >= _LEAST_FLOPS_PER_CORE * card.cores
+    return is_large and jax.process_count() == 1
 
 
 def fastest(
@@ -41,6 +44,7 @@ def fastest(
     flops: int,
     *,
     same_bits: bool = False,
+    can_wait: bool = False,
 ) -> str:
     """The name of the fastest candidate, or of the first where nothing can be measured.
 
@@ -51,6 +55,8 @@ def fastest(
         card: where to measure.
         flops: the size of the job.
         same_bits: whether to rule out candidates whose result is not exactly the first one's.
+        can_wait: whether the first will do as part of a candidate in a larger race, which may
+            well rule out all of these.
     """
     names = list(candidates)
     if len(names) == 1 or not can_measure(card, flops):
@@ -59,6 +65,8 @@ def fastest(
     question = f"{question}, on {types}, among {names}"
     if (known := trials.recall(card, question)) in candidates:
         return str(known)
+    if can_wait and _is_candidate.get():
+        return names[0]
     copies = min(_MOST_COPIES, math.ceil(_FLOPS_PER_CALL / flops))
     try:
         race = functools.partial(_race, candidates, types, card, copies, same_bits)
@@ -89,11 +97,14 @@ def _race(
     args = [jax.tree.map(_random_like, tuple(types))] * copies
 
     def build(job: Callable[..., Any]) -> Any:
-        program = jax.jit(lambda all_args: [job(*own) for own in all_args])
-        return trials.run_aside(card, lambda: program.lower(args).compile())
+        _is_candidate.set(True)
+        return jax.jit(lambda all_args: [job(*own) for own in all_args]).lower(args).compile()
+
+    def build_aside(job: Callable[..., Any]) -> Any:
+        return trials.run_aside(card, functools.partial(build, job))
 
     with ThreadPoolExecutor(len(candidates)) as pool:
-        programs = dict(zip(candidates, pool.map(build, candidates.values()), strict=True))
+        programs = dict(zip(candidates, pool.map(build_aside, candidates.values()), strict=True))
     if same_bits:
         results = {name: np.asarray(program(args)[0]) for name, program in programs.items()}
         first = next(iter(results.values()))

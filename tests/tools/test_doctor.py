@@ -119,7 +119,7 @@ def test_a_back_end_that_lies_fails(claimed, lie, complaint, capsys, monkeypatch
 
 
 def test_a_fallback_is_shown_and_fails_only_when_strict(capsys, monkeypatch):
-    def on_a_turing(mode, request, card):
+    def on_a_turing(mode, request, card, gemm):
         return choice.route(mode, request, Card("cuda", (7, 5)))
 
     monkeypatch.setattr(checkup, "route", on_a_turing)

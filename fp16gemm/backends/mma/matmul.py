@@ -59,7 +59,7 @@ def multiply(
     card, args = target_card(), (a, b, epilogue.inputs)
     jobs = {str(own): functools.partial(job, own) for own in short_list(gemm, mode, card.cores)}
     question = f"{gemm} in {mode} to {np.dtype(dtype)}, {epilogue.label}, {epilogue.keeps_slope}"
-    return jobs[tuning.fastest(question, jobs, args, card, gemm.flops)](*args)
+    return jobs[tuning.fastest(question, jobs, args, card, gemm.flops, can_wait=True)](*args)
 
 
 def dot(

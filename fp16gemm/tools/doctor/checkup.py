@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from ...backends.card import default_card
 from ...backends.choice import BACKENDS, Request, route
+from ...backends.gemm import Gemm
 from ...core.dot import dot_general
 from ...precision import Mode
 from . import probes
@@ -27,25 +28,17 @@ _TIMING_SECONDS = 0.03
 
 
 class Claim(NamedTuple):
-    operand_bits: range
+    operand_bits: tuple[int, ...]
     exponent_bits: int
     accumulator_bits: int
 
 
-def _exactly(bits: int) -> range:
-    return range(bits, bits + 1)
-
-
 CLAIMS = {
-    Mode.TRUE_FP16: Claim(_exactly(11), 5, 11),
-    Mode.FP16_ACC32: Claim(_exactly(11), 5, 24),
-    Mode.BF16: Claim(_exactly(8), 8, 24),
-    Mode.TF32: Claim(_exactly(11), 8, 24),
-    # Two halves of 11 bits. A low half that may be negative adds a bit.
-    Mode.TF32X3: Claim(range(22, 24), 8, 24),
-    Mode.FP16X3: Claim(range(22, 24), 8, 24),
-    Mode.FP32: Claim(_exactly(24), 8, 24),
-    Mode.FP64: Claim(_exactly(53), 11, 53),
+    mode: Claim(
+        mode.info.operand_bits, mode.info.exponent_bits, jnp.finfo(mode.info.accumulator).nmant + 1
+    )
+    for mode in Mode
+    if mode != Mode.AUTO
 }
 
 
@@ -158,7 +151,7 @@ def check_mode(mode: Mode) -> Checkup:
         return Checkup(mode, "unavailable", request.backend, notes=[refusal])
     result = Checkup(mode)
     try:
-        result.backend, running, reason = route(mode, request, card)
+        result.backend, running, reason = route(mode, request, card, Gemm(1, *[gemm_size()] * 3))
         if running != mode:
             result.fallback = running
             result.notes.append(f"{reason}: it runs as {running}")

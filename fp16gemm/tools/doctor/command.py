@@ -19,10 +19,11 @@ from ...backends.card import default_card
 from ...backends.choice import BACKENDS, Request, use_backend
 from ...precision import Mode, parse_mode
 from ..columns import align
+from . import kernels
 from .checkup import CLAIMS, Checkup, check_mode, check_stock_jax, gemm_size
 from .probes import Findings
 
-_PACKAGES = re.compile(r"fp16gemm|jax.*|flax|optax|numpy|nvidia.(cublas|cudnn).*")
+_PACKAGES = re.compile(r"fp16gemm|jax.*|flax|optax|numpy|nvidia.(cublas|cudnn|cuda.nvrtc).*")
 _VARIABLES = ("FP16GEMM_", "MXNET_FC_", "JAX_", "XLA_FLAGS", "NVIDIA_TF32_OVERRIDE")
 # Repeated timings of one GEMM differ by up to this factor.
 _TIMING_NOISE = 1.15
@@ -75,11 +76,15 @@ def _as_data(checkup: Checkup) -> dict[str, Any]:
 def examine(modes: Sequence[Mode]) -> dict[str, Any]:
     checkups = {mode: check_mode(mode) for mode in modes}
     statuses = {checkup.status for checkup in checkups.values()}
+    families = kernels.check_families()
+    statuses |= {row["status"] for row in families if row["status"] == "failed"}
     return {
         "ok": "ok" in statuses and "failed" not in statuses,
         **_machine(),
         "gemm_size": gemm_size(),
         "modes": [_as_data(checkup) for checkup in checkups.values()],
+        "families": families,
+        "operations": kernels.choices(modes),
         "stock_jax": check_stock_jax(),
         "verdict": speed_verdict(checkups),
     }
@@ -118,6 +123,8 @@ def _as_text(report: Mapping[str, Any]) -> str:
         f"on normal inputs at {report['gemm_size']}^3.",
         *(f"{row['mode']}: {note}" for row in report["modes"] for note in row["notes"]),
         "",
+        *kernels.as_text(report["families"], report["operations"]),
+        "",
         "Stock lax.dot_general, asked for fp16's 11-bit accumulator:",
     ]
     for row in report["stock_jax"]:
@@ -125,6 +132,7 @@ def _as_text(report: Mapping[str, Any]) -> str:
         outcome = f"raises {row['raises']}" if row["raises"] else outcome
         lines.append(f"  {row['request']} {outcome}")
     failed = [row["mode"] for row in report["modes"] if row["status"] == "failed"]
+    failed += [row["family"] for row in report["families"] if row["status"] == "failed"]
     if report["ok"]:
         summary = "OK: every mode that ran is what it claims."
     else:

@@ -45,7 +45,7 @@ def _race(
     if options.peers and any(mode.dtype == jnp.float32 for mode in options.modes):
         peers[f"{model.peer} fp32"] = jnp.float32
     for name, dtype in peers.items():
-        programs.append(model.module.peer({"name": name}, config, batch, dtype))
+        programs.append(model.module.peer({"name": name, "backend": "xla"}, config, batch, dtype))
     contenders = compile_all(programs)
     has_torch_peers = options.peers and options.pytorch and model.module is bert
     if has_torch_peers and pytorch.available("transformers"):

@@ -1,0 +1,74 @@
+"""Whether each kernel family works on this card, and what a transformer's layer would run on."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ...backends import families
+from ...backends.card import default_card
+from ...backends.choice import Request, is_available
+from ...ops.attention import packed_attention
+from ...ops.dense import dense
+from ...ops.mlp import feed_forward
+from ...ops.norm import add_layer_norm
+from ...precision import SIXTEEN_BIT_MODES, Mode
+from ..columns import align
+from ..explain import explain
+
+Row = dict[str, Any]
+_BATCH, _LENGTH, _WIDTH, _HEADS = 32, 512, 768, 12
+
+
+def check_families() -> list[Row]:
+    """Runs each known-answer check afresh, even where it is cached or would be skipped."""
+    rows, card = [], default_card()
+    for name, family in families.FAMILIES.items():
+        if note := family.refusal(card):
+            status = "unavailable"
+        else:
+            status = "failed" if (note := families.run_check(name, card)) else "ok"
+        rows.append({"family": name, "status": status, "note": note})
+    return rows
+
+
+def _layer(mode: Mode, x: jax.Array) -> jax.Array:
+    """A layer of BERT-base. It is only traced, so its weights can be anything."""
+    wide, bias = jnp.zeros((_WIDTH, 4 * _WIDTH)), jnp.zeros(4 * _WIDTH)
+    qkv = dense(x, wide[:, _WIDTH:], bias[_WIDTH:], precision=mode)
+    dropout: dict[str, Any] = {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
+    attended = packed_attention(qkv, _HEADS, precision=mode, **dropout)
+    x = add_layer_norm(attended, x, bias[:_WIDTH], None)
+    return feed_forward(x, wide, bias, wide.T, precision=mode)
+
+
+def choices(modes: Sequence[Mode]) -> list[Row]:
+    """What runs each operation's forward pass, for the modes that have kernels."""
+    rows, card = [], default_card()
+    for mode in modes if card.is_nvidia else ():
+        if mode in SIXTEEN_BIT_MODES and is_available(mode, Request.current(), card):
+            x = jax.ShapeDtypeStruct((_BATCH, _LENGTH, _WIDTH), mode.activation_dtype)
+            for op in explain(functools.partial(_layer, mode), x).operations:
+                rows.append(
+                    {"mode": mode, "operation": op.name, "backend": op.backend, "why": op.why}
+                )
+    return rows
+
+
+def as_text(checked: Sequence[Mapping[str, Any]], chosen: Sequence[Mapping[str, Any]]) -> list[str]:
+    statuses = [
+        (row["family"], row["status"].replace("failed", "FAILED"), row["note"] or "")
+        for row in checked
+    ]
+    lines = [align([("kernels", "status", ""), *statuses])]
+    if chosen:
+        rows = [
+            (row["mode"], row["operation"], row["backend"] or "no", row["why"]) for row in chosen
+        ]
+        title = f"A layer of BERT-base on {_BATCH} x {_LENGTH} tokens:"
+        lines += ["", title, align([("mode", "operation", "fused", "why"), *rows])]
+    return lines
