@@ -17,7 +17,7 @@ import pytest
 from fp16gemm import Mode, dot_product_attention, packed_attention, use_backend
 from fp16gemm.backends import tuning
 from fp16gemm.backends.gemm import Gemm
-from fp16gemm.backends.mma import gemm_tiling, launch, matmul, nvrtc, pointwise
+from fp16gemm.backends.mma import cross_entropy, gemm_tiling, launch, matmul, nvrtc, pointwise, rope
 from fp16gemm.backends.mma.epilogue import Epilogue
 from fp16gemm.ops.norm import add_norm, norm
 from tests.cards import RTX_4090, T4
@@ -146,3 +146,16 @@ def test_activations(check, card, activation):
         return plain, pointwise.gate_grad(x, bias, activation, pointwise.gate(x, bias, activation))
 
     check(card, activations, array(1000, 2000), array(2000, dtype=jnp.float32))
+
+
+@BOTH_CARDS
+@pytest.mark.parametrize("classes", [32768, 30522])
+def test_rope_and_the_loss(check, card, classes):
+    def kernels(logits, qkv, angles):
+        labels = jnp.zeros(len(logits), jnp.int32)
+        totals = cross_entropy.forward(logits, labels)
+        turned = rope.rotate(qkv, angles, angles, 4, backwards=False)
+        return turned, cross_entropy.backward(logits, labels, totals[0], *totals)
+
+    angles = array(1, 100, 32, dtype=jnp.float32)
+    check(card, kernels, array(100, classes), array(2, 100, 384), angles)
