@@ -203,6 +203,19 @@ def run_lone_block(
     )
 
 
+@jax.custom_jvp
+def _with_whole_gradient(stacked: jax.Array) -> jax.Array:
+    """The identity, whose gradient XLA must put together once, in this dtype.
+
+    Otherwise it joins the layers' gradients anew in each of the optimizer's kernels, and then does
+    not fuse those with each other.
+    """
+    return stacked
+
+
+_with_whole_gradient.defjvp(lambda x, tangent: (*x, lax.optimization_barrier(*tangent)))
+
+
 def _gathered(weight: jax.Array) -> jax.Array:
     """In a loop, XLA would let FSDP weights, not the batch, decide how activations are split."""
     mesh = jax.typeof(weight).sharding.mesh
@@ -229,6 +242,12 @@ def run_stacked(
     Either way their scope is `layers`, so that a rule of `with_precision` holds on any device.
     """
     count = len(stacked.qkv.kernel)
+    # Cast inside a loop, the kernels would be among what it saves for the backward pass.
+    linears = {name: own for name, own in stacked._asdict().items() if isinstance(own, Linear)}
+    for name, (kernel, bias) in linears.items():
+        stacked = stacked._replace(
+            **{name: Linear(_with_whole_gradient(kernel.astype(x.dtype)), bias)}
+        )
     if should_unroll(remat) if unroll is None else unroll:
         # The gradient of one unstack is one concatenation. That of each index is a padded array.
         leaves, tree = jax.tree.flatten(stacked)
@@ -263,11 +282,6 @@ def run_stacked(
         layer = layer._replace(weights=jax.tree.map(_gathered, layer.weights))
         return block(spec, precision, stream, layer, tokens), None
 
-    # Cast inside the loop, the kernels would be among what it saves for the backward pass.
-    linears = {name: own for name, own in stacked._asdict().items() if isinstance(own, Linear)}
-    stacked = stacked._replace(
-        **{name: own._replace(kernel=own.kernel.astype(x.dtype)) for name, own in linears.items()}
-    )
     each = _Layer(stacked, dropout_keys, None if cache is None else jnp.arange(count))
     with jax.named_scope("layers"):
         return _end(lax.scan(step, stream, each)[0])

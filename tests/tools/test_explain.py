@@ -10,9 +10,10 @@ import fp16gemm
 from fp16gemm import explain, linen, matmul, nnx, use_backend, use_precision
 from fp16gemm.backends.card import H100, Card
 from tests import stock_models
-from tests.cards import needs_hopper_jax, pretend  # noqa: F401
+from tests.cards import RTX_4090, needs_hopper_jax, needs_nvrtc
 
 X, W = np.ones((4, 8), np.float32), np.ones((8, 16), np.float32)
+STAGES = "forward", "backward"
 
 
 def test_rows_hold_the_gradients_and_print_as_a_table(pretend):
@@ -108,3 +109,43 @@ def test_gemms_inside_fused_kernels_are_listed(pretend):
 def test_only_float_products_count():
     rows = explain(lambda x: jnp.sin(x @ x.T), X.astype(np.int32))
     assert not rows and str(rows) == "no float matmul"
+
+
+def test_an_operation_without_kernels_says_why(pretend):
+    def why(x, precision="true_fp16"):
+        (found,) = explain(lambda x: fp16gemm.dense(x, W, precision=precision), x).operations
+        assert (found.name, found.stage, found.fused) == ("dense", "forward", False)
+        return found.why
+
+    rows = np.ones((128, 8), np.float16)
+    pretend(Card("cpu"))
+    assert "needs an NVIDIA GPU" in why(rows)
+    pretend(RTX_4090)
+    assert "cast it to float16" in why(np.float32(rows))
+    assert "4 rows are too few" in why(rows[:4])
+    assert "have kernels" in why(rows, "fp32")
+
+
+@needs_hopper_jax
+@needs_nvrtc
+def test_a_stacks_operations_are_counted_with_their_families(pretend):
+    pretend(H100)
+    layer, x = linen.Transformer(3, 2, 128, precision="bf16", unroll=False), np.ones((2, 64, 128))
+    params = jax.eval_shape(layer.init, jax.random.key(0), x)
+    found = explain(jax.grad(lambda params: layer.apply(params, x).sum()), params)
+    families = {"dense": "hopper", "attention": "hopper", "mlp": "hopper", "norm": "mma"}
+    assert {(op.name, op.stage, op.count, op.backend) for op in found.operations} == {
+        (name, stage, 3, family) for name, family in families.items() for stage in STAGES
+    }
+    assert found.backend == "hopper+mma"
+    assert str(found).endswith("Operations: 18 of 18 fused")
+
+
+@needs_hopper_jax
+def test_with_precision_names_its_rule_and_keeps_the_family(pretend):
+    pretend(H100)
+    layer = linen.Dense(64, precision="true_fp16", dtype=jnp.float16)
+    params = jax.eval_shape(layer.init, jax.random.key(0), x := np.ones((128, 64)))
+    (row,) = explain(fp16gemm.with_precision(layer.apply, {"Dense": "fp16_acc32"}), params, x)
+    assert (row.mode, row.backend) == ("fp16_acc32", "hopper")
+    assert row.why == "set by the rule 'Dense'; part of a fused operation"
