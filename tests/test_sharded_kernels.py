@@ -60,7 +60,9 @@ def test_a_data_parallel_transformer_gives_one_devices_gradients(kind, fsdp, opt
     specs = [P(None, None, "data") if fsdp and w.ndim == 3 else P() for w in weights]
     found, moved = run_sharded(step, make_mesh(kind, (4, 1)), args, [*specs, *[P("data")] * 2])
     assert_close(found, expected, 1e-4)
-    assert len({(name, stage) for name, stage, _ in fake_kernels}) == 8
+    assert len({(name, stage) for name, stage, _ in fake_kernels}) == 2 * (
+        4 + ("rope_theta" in options)
+    )
     assert {shape[0] for *_, shape in fake_kernels} == {BATCH // 4, BATCH * LENGTH // 4}
     gathered_activations = [
         name for name in moved if f"[{BATCH}," in name or f"[{BATCH * LENGTH}," in name
@@ -94,7 +96,7 @@ def test_tensor_parallel_layers_gather_nothing_and_add_each_bias_once(fake_kerne
     specs = P("data"), P(None, "model"), P("model"), P("model"), P()
     found, moved = run_sharded(with_gradients(ours, 5), make_mesh("auto"), args, specs)
     assert_close(found, with_gradients(theirs, 5)(*args), 1e-4)
-    assert {shape for *_, shape in fake_kernels} == {(24, WIDTH), (24, 12)} and not moved
+    assert {shape for *_, shape in fake_kernels} == {(48, WIDTH), (48, 12)} and not moved
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 def as_rows(x: jax.Array) -> jax.Array:
     """(..., features) as (rows, features)."""
-    return jax.lax.collapse(x[None], 0, x.ndim)
+    return x[None] if x.ndim == 1 else jax.lax.collapse(x, 0, x.ndim - 1)
 
 
 def check_shapes(x: jax.Array, **expected: tuple[jax.Array | None, tuple[int, ...]]) -> None:
