@@ -40,10 +40,10 @@ class Corpus:
     """
 
     def __init__(
-        self, paths: Sequence[str], text_column: str, options: ReadOptions | str | None = None
+        self, paths: Sequence[str], text_column: str, options: ReadOptions | None = None
     ) -> None:
         self._text_column = text_column
-        self._options = options if isinstance(options, ReadOptions) else ReadOptions(options)
+        self._options = options or ReadOptions()
         # A file that the user named must be read. One that lay in a folder may be something else.
         self._named = {path for path in map(Path, paths) if not path.is_dir()}
         found = [file for path in paths for file in _expand(Path(path))]

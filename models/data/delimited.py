@@ -61,7 +61,8 @@ class DelimitedFile:
             quoting = choose_quoting(body, found.line + 1, self._shape, file.path, found.quoted)
         self._quoting = quoting or "csv"
 
-    def records(self) -> Iterator[Record]:
+    def records(self, verbatim: bool = False) -> Iterator[Record]:
+        """Each row. Only with `verbatim` does a bare field keep the spaces that start it."""
         names, shape = self._header.names, self._shape
         passed_over, spilled = _Tally(), _Tally()
         above = itertools.islice(self._file.lines(), max(self._header.line - 1, 0))
@@ -70,7 +71,7 @@ class DelimitedFile:
                 passed_over.add(number)
 
         blanks = range(0)
-        for number, fields in self._split_body():
+        for number, fields in self._split_body(verbatim):
             if len(fields) <= 1 and not (fields and fields[0].strip()):
                 # With one column, that is an empty value, unless it only ends the file.
                 blanks = range(blanks.start if blanks else number, number + 1)
@@ -103,7 +104,7 @@ class DelimitedFile:
     def _body(self) -> Iterator[str]:
         return itertools.islice(self._file.lines(verbatim=True), self._header.line, None)
 
-    def _split_body(self) -> Iterator[tuple[int, list[str]]]:
+    def _split_body(self, verbatim: bool) -> Iterator[tuple[int, list[str]]]:
         first, path = self._header.line + 1, self._file.path
         if self._quoting == "none":
             yield from enumerate(map(self._shape.split, self._body()), first)
@@ -111,7 +112,7 @@ class DelimitedFile:
         for row in quoted_rows(self._body(), first, self._shape, path):
             if self._doubts_quotes:
                 check_span(row, self._shape, path)
-            yield row.first_line, row.fields
+            yield row.first_line, row.with_spaces(self._shape) if verbatim else row.fields
 
     def _is_no_row(self, fields: list[str]) -> bool:
         """Joined files repeat their header, and pasted ones end in a Markdown fence."""

@@ -51,6 +51,14 @@ class QuotedRow(NamedTuple):
         """Whether this looks like several rows between two stray quotes."""
         return self.whole_rows >= 2 and self.whole_rows > self.lines / 2
 
+    def with_spaces(self, shape: Shape) -> list[str]:
+        """The fields with the leading spaces that are skipped so that `a, "b, c"` has two."""
+        if self.first_line != self.last_line or not self.lines:
+            return self.fields
+        spaced = next(csv.reader([self.last_text], delimiter=shape.separator))
+        same = [x.lstrip(" ") for x in spaced] == [x.lstrip(" ") for x in self.fields]
+        return spaced if same else self.fields
+
 
 class UnbalancedQuotes(InputError):
     pass

@@ -98,7 +98,7 @@ class Table:
         self, columns: Sequence[str], lists: Collection[str], verbatim: bool, wide: bool
     ) -> Iterator[Row]:
         empty = True
-        for place, names, cells, indices in self._records(columns, wide):
+        for place, names, cells, indices in self._records(columns, verbatim, wide):
             values: list[Value] = []
             for column, index in zip(columns, indices, strict=True):
                 cell = cells[index]
@@ -114,7 +114,7 @@ class Table:
         if empty:
             raise InputError(f"{self} holds no data: it has no rows")
 
-    def _records(self, columns: Sequence[str], wide: bool) -> Iterator[Record]:
+    def _records(self, columns: Sequence[str], verbatim: bool, wide: bool) -> Iterator[Record]:
         file, options, key = self._file, self._options, tuple(columns)
         if file is None:
             for shard in self._shards:
@@ -127,7 +127,7 @@ class Table:
         else:
             if key not in self._delimited:
                 self._delimited[key] = DelimitedFile(file, columns, options.header, options.quoting)
-            yield from self._delimited[key].records()
+            yield from self._delimited[key].records(verbatim)
 
 
 def _start(file: TextFile) -> str:

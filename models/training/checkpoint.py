@@ -174,5 +174,6 @@ def _orbax() -> Any:
     # The state is replicated, so each process reads or writes it alone, with no barriers.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    # Compressing fp32 weights saves under a tenth of the disk, and takes most of a save's time.
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -90,8 +90,10 @@ class Experiment:
         self.optimizer = self._optimizer_config()
         self.batches = batches_for(self.data, settings, self.devices.count * settings.accumulation)
 
-        pretrained, self._pretrained = self._pretrained, None  # frees its tensors
-        self._params = pretrained and pretrained.params(self.model, self.labels, settings.seed)
+        self._params = None
+        if self._pretrained:
+            self._params = self._pretrained.params(self.model, self.labels, settings.seed)
+            self._pretrained = None  # frees its tensors
 
     def __str__(self) -> str:
         config, steps = self.model.config, self.optimizer.total_steps

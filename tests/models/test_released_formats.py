@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from fp16gemm.models.commands import train
 from fp16gemm.models.pretrained import load_pretrained
+from fp16gemm.models.training.run_folder import RunFolder
 
 from tests.oracle import assert_close
 
@@ -25,6 +26,7 @@ def test_a_checkpoint_resumes_to_the_result_that_its_release_got(released, tmp_p
     flags = ["--resume", "--out", released.path, "--text", tmp_path / "text.txt", "--devices", 1]
     assert train.main([*map(str, flags), "--cache-dir", str(tmp_path / "cache")]) == 0
     assert "step_4" in capsys.readouterr().out
+    assert RunFolder(released.path).saved_settings()["pack"] is False
     assert released.column("loss") == pytest.approx(losses, rel=1e-4)
     # A softmax ignores the key's bias, so its gradient is rounding noise, which Adam scales up.
     names = [name for name in weights if not name.endswith("key.bias")]

@@ -103,9 +103,9 @@ def test_lines_that_are_no_rows_are_counted(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.csv", 'text\ne\u0301 \n\n""\ntext\n\n\n'),
-        ("a.csv", "id,text\n1,e\u0301 \n2,\n\n,\n4,text\n"),
-        ("a.json", '[{"text": "e\u0301 "}, {"text": null}, {"text": ""}, {"text": "text"}]'),
+        ("a.csv", 'text\n e\u0301 \n\n""\ntext\n\n\n'),
+        ("a.csv", "id,text\n1, e\u0301 \n2,\n\n,\n4,text\n"),
+        ("a.json", '[{"text": " e\u0301 "}, {"text": null}, {"text": ""}, {"text": "text"}]'),
     ],
 )
 def test_rows_leaves_none_out_and_can_leave_text_as_it_is(tmp_path, name, content):
@@ -113,7 +113,7 @@ def test_rows_leaves_none_out_and_can_leave_text_as_it_is(tmp_path, name, conten
     table = Table(tmp_path / name)
     assert [row.values[0] for row in table.rows(["text"])] == ["\xe9", "", "", "text"]
     first = next(table.rows(["text"], verbatim=True))
-    assert first.values == ("e\u0301 ",) == (first.cells[first.names.index("text")],)
+    assert first.values == (" e\u0301 ",) == (first.cells[first.names.index("text")],)
 
 
 def test_a_list_is_a_value_where_one_is_expected(tmp_path):
