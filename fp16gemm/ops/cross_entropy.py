@@ -19,9 +19,9 @@ from ..backends.gemm import pad_to, round_up
 from ..backends.implementations import REFERENCE, Implementation, Table
 from ..core import fusion
 from ..core.axes import Axes
-from ..core.dot import Arithmetic
+from ..core.dot import Arithmetic, dot_general
 from ..precision import AUTO, PrecisionLike, widen
-from .dense import dense
+from .dense import add_bias
 from .rows import as_rows
 
 # Tensor cores need aligned rows, and a vocabulary such as BERT's 30,522 is not.
@@ -29,6 +29,7 @@ _ALIGNMENT = 256
 # How many logits may exist at once: on a GPU in 16 bits (2 GiB), and where they pass through fp32.
 _MOST_NARROW_LOGITS, _MOST_WIDE_LOGITS = 2**30, 2**22
 _MOST_PIECES = 16  # More would leave each GEMM too small to be fast.
+_BY_FEATURES = (((1,), (1,)), ((), ()))
 
 # For each row, the log-sum-exp of its logits and its label's logit. Their difference is the loss.
 Terms: TypeAlias = tuple[jax.Array, jax.Array]
@@ -166,26 +167,29 @@ def linear_cross_entropy(
     pieces = _count_pieces(math.prod(labels.shape), classes, dtype)
     width = classes if classes < _ALIGNMENT else round_up(-(-classes // pieces), _ALIGNMENT)
     pieces = -(-classes // width)
-    kernel = pad_to(kernel.astype(dtype), (features, pieces * width))
+    # The kernel is mostly an embedding table's transpose, which this one undoes. A real transpose
+    # would make XLA keep the table's gradient, and so its scatter and its optimizer, column-major.
+    table = pad_to(kernel.T.astype(dtype), (pieces * width, features))
     if pieces * width > classes:  # No softmax gives the added classes any share.
         bias = jnp.zeros(classes, jnp.float32) if bias is None else widen(bias)
         bias = pad_to(bias, (pieces * width,), max(float(jnp.finfo(dtype).min) / 2, -1e30))
 
     def terms(
-        x: jax.Array, kernel: jax.Array, bias: jax.Array | None, first_class: ArrayLike
+        x: jax.Array, table: jax.Array, bias: jax.Array | None, first_class: ArrayLike
     ) -> Terms:
-        logits = dense(as_rows(x).astype(dtype), kernel, bias, precision=arithmetic)
+        logits = dot_general(as_rows(x).astype(dtype), table, _BY_FEATURES, arithmetic)
+        logits = logits if bias is None else add_bias(logits, bias)
         return fusion.run(_LossTerms(arithmetic.request), logits, labels.ravel() - first_class)
 
     if pieces == 1:
-        log_total, picked = terms(x, kernel, bias, 0)
+        log_total, picked = terms(x, table, bias, 0)
     else:
-        kernels = kernel.reshape(features, pieces, width).swapaxes(0, 1)
+        tables = table.reshape(pieces, width, features)
         biases = None if bias is None else bias.reshape(pieces, width)
         wide, recomputed = widen(x), jax.checkpoint(terms, prevent_cse=False)
         log_totals, picks = lax.map(
             lambda piece: recomputed(wide, *piece),
-            (kernels, biases, width * jnp.arange(pieces, dtype=jnp.int32)),
+            (tables, biases, width * jnp.arange(pieces, dtype=jnp.int32)),
         )
         log_total, picked = jax.nn.logsumexp(log_totals, axis=0), picks.sum(axis=0)
     loss = jnp.where(labels < classes, (log_total - picked).reshape(labels.shape), jnp.nan)
