@@ -252,7 +252,7 @@ def dot_product_attention(
             "are mutually exclusive. Please specify only one of them."
         )
     policy = dot.Arithmetic.of(precision, query).policy
-    own_products = {
+    own_products: dict[str, Any] = {
         "qk_attn_weights_einsum": hooks.wrap_product(qk_attn_weights_einsum, policy),
         "attn_weights_value_einsum": hooks.wrap_product(attn_weights_value_einsum, policy),
         "einsum_dot_general": hooks.wrap_product(einsum_dot_general, policy),
@@ -267,7 +267,9 @@ def dot_product_attention(
     }
     flax_attention = functools.partial(
         nn.dot_product_attention,
-        *(query, key, value),
+        query,
+        key,
+        value,
         module=module,
         force_fp32_for_softmax=force_fp32_for_softmax,
         **own_products,

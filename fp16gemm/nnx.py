@@ -71,7 +71,7 @@ def _hook_options(
     layer: nnx.Linear | nnx.LinearGeneral | nnx.Einsum, out_sharding: ShardingLike
 ) -> dict[str, Any]:
     """What Flax passes to a hook, which need not know `preferred_element_type` unless it is set."""
-    options = {"precision": layer.precision, "out_sharding": out_sharding}
+    options: dict[str, Any] = {"precision": layer.precision, "out_sharding": out_sharding}
     if layer.preferred_element_type is not None:
         options["preferred_element_type"] = layer.preferred_element_type
     return options

@@ -47,7 +47,7 @@ def attention(
         q, k = rope(q, positions, rope_theta), rope(k, positions, rope_theta)
     k, v = (each[:, :, np.arange(num_heads) * groups // num_heads] for each in (k, v))
     ahead = np.arange(length)[None] - np.arange(length)[:, None]
-    left, right = options.get("window") or (length, length)
+    left, right = (length if n is None else n for n in options.get("window") or (None, None))
     seen = (-left <= ahead) & (ahead <= (0 if options.get("causal") else right))
     if segment_ids is not None:
         seen = seen & (segment_ids[:, None, :, None] == segment_ids[:, None, None, :])

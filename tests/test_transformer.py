@@ -42,6 +42,7 @@ MODELS = {
         {"norm_first": True, "use_bias": False, "gated": True, "rope_theta": 10, "window": (2, 1)},
         (SEGMENTS, POSITIONS),
     ),
+    "open window": ({"window": (None, 1)}, ()),
     "the rest": (
         {"norm": "rms", "activation": "relu", "gated": True, "num_kv_heads": 1, "remat": True}
         | {"causal": True, "window": [2, 2]},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule
@@ -108,7 +108,8 @@ class Layout:
 
     def sharding_rule(self) -> SdyShardingRule:
         """What lets XLA carry shardings from the operands to the results, and back."""
-        mappings, sizes = [], {}
+        mappings = []
+        sizes: dict[str, Any] = {}
         for i, (term, shape) in enumerate(zip(self.terms, self.shapes, strict=True)):
             factors: list[str | CompoundFactor] = []
             for axis, (label, size) in enumerate(zip(term, shape, strict=True)):

@@ -159,11 +159,11 @@ def run(op: FusedOp, inputs: Any, context: Any = ()) -> Any:
     """The output of `op`, by the best implementation in its table."""
     leaves, tree = jax.tree.flatten((inputs, context))
     leaves = gather_weights(spread(op.axes(inputs)[:2], (inputs, context)), leaves)
-    inputs, context = tree.unflatten(leaves)
+    inputs, context = jax.tree.unflatten(tree, leaves)
     if reason := _why_no_kernel(op, inputs, context):
         return mark_unfused(op.reference(inputs, context, False)[0], op.table.operation, reason)
     show_devices_to(fused_p)
-    return _apply(op, *tree.unflatten(vary_alike(*leaves)))
+    return _apply(op, *jax.tree.unflatten(tree, vary_alike(*leaves)))
 
 
 @dataclasses.dataclass(frozen=True)

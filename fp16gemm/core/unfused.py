@@ -30,4 +30,5 @@ ad.primitive_jvps[unfused_p] = _jvp
 
 def mark_unfused(outputs: Tree, operation: str, reason: str) -> Tree:
     (first, *rest), tree = jax.tree.flatten(outputs)
-    return tree.unflatten([unfused_p.bind(first, operation=operation, reason=reason), *rest])
+    marked = unfused_p.bind(first, operation=operation, reason=reason)
+    return jax.tree.unflatten(tree, [marked, *rest])

@@ -20,7 +20,7 @@ class Cache(NamedTuple):
     keys: jax.Array  # (layers, batch, max_length, key_heads, dim), after RoPE.
     values: jax.Array  # Likewise.
     segment_ids: jax.Array  # (batch, max_length)
-    index: jax.Array  # How many tokens it holds.
+    filled: jax.Array  # How many tokens it holds.
 
 
 def empty_cache(
@@ -31,8 +31,8 @@ def empty_cache(
         raise ValueError(f"a cache is for a shape (batch, max_length, features); got {input_shape}")
     batch, length, features = input_shape
     shape = layers, batch, length, spec.key_heads, spec.head_dim(features)
-    ids, index = jnp.zeros((batch, length), jnp.int32), jnp.zeros((), jnp.int32)
-    return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), ids, index)
+    ids, filled = jnp.zeros((batch, length), jnp.int32), jnp.zeros((), jnp.int32)
+    return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), ids, filled)
 
 
 def admit(cache: Cache, x: jax.Array, segment_ids: jax.Array | None) -> Cache:
@@ -48,15 +48,15 @@ def admit(cache: Cache, x: jax.Array, segment_ids: jax.Array | None) -> Cache:
             f"the cache holds {cache.keys.dtype}, which would round these {x.dtype} keys; "
             "make it under the precision that you decode in"
         )
-    if not isinstance(cache.index, jax.core.Tracer) and cache.index + length > room:
+    if not isinstance(cache.filled, jax.core.Tracer) and cache.filled + length > room:
         raise ValueError(
-            f"the cache is full: it holds {cache.index} of {room} tokens, and got {length} more"
+            f"the cache is full: it holds {cache.filled} of {room} tokens, and got {length} more"
         )
     if segment_ids is None:  # They continue each sequence's last segment.
-        last = lax.dynamic_slice_in_dim(cache.segment_ids, jnp.maximum(cache.index - 1, 0), 1, 1)
+        last = lax.dynamic_slice_in_dim(cache.segment_ids, jnp.maximum(cache.filled - 1, 0), 1, 1)
         segment_ids = jnp.broadcast_to(last, (batch, length))
     ids = lax.dynamic_update_slice_in_dim(
-        cache.segment_ids, segment_ids.astype(jnp.int32), cache.index, axis=1
+        cache.segment_ids, segment_ids.astype(jnp.int32), cache.filled, axis=1
     )
     return cache._replace(segment_ids=ids)
 
@@ -69,19 +69,19 @@ def attend_with_cache(
     dropout_key: jax.Array | None,
     precision: Arithmetic,
 ) -> tuple[jax.Array, Cache]:
-    """Stores one layer's new keys and values at `cache.index`, and attends to all so far."""
+    """Stores one layer's new keys and values at `cache.filled`, and attends to all so far."""
     (batch, length, _), (*_, room, key_heads, dim) = qkv.shape, cache.keys.shape
     query, key, value = jnp.split(
         qkv.reshape(batch, length, -1, dim), [spec.num_heads, spec.num_heads + key_heads], axis=2
     )
-    start = tuple(jnp.int32(i) for i in (layer, 0, cache.index, 0, 0))
+    start = tuple(jnp.int32(i) for i in (layer, 0, cache.filled, 0, 0))
     cache = cache._replace(
         keys=lax.dynamic_update_slice(cache.keys, key[None].astype(cache.keys.dtype), start),
         values=lax.dynamic_update_slice(cache.values, value[None].astype(cache.keys.dtype), start),
     )
-    distance = (cache.index + jnp.arange(length))[:, None] - jnp.arange(room)[None]
+    distance = (cache.filled + jnp.arange(length))[:, None] - jnp.arange(room)[None]
     left = None if spec.window is None else spec.window[0]
-    query_ids = lax.dynamic_slice_in_dim(cache.segment_ids, cache.index, length, axis=1)
+    query_ids = lax.dynamic_slice_in_dim(cache.segment_ids, cache.filled, length, axis=1)
     attended = dot_product_attention(
         query,
         cache.keys[layer].astype(qkv.dtype),
@@ -93,5 +93,5 @@ def attend_with_cache(
         precision=precision,
     )
     # Under jit a full cache cannot raise, and JAX would overwrite its last tokens in silence.
-    attended = jnp.where(cache.index + length <= room, attended, jnp.nan)
+    attended = jnp.where(cache.filled + length <= room, attended, jnp.nan)
     return attended.reshape(batch, length, -1), cache

@@ -132,7 +132,7 @@ class _Blocks(nn.Module, kw_only=True):
         """As in Flax's attention, the call that finds no cache makes one of its input's size."""
         if not self.decode:
             return None
-        if self.has_variable("cache", "index"):
+        if self.has_variable("cache", "filled"):
             return Cache(*(self.get_variable("cache", name) for name in Cache._fields))
         self._store_cache(empty_cache(BlockSpec.of(self), layers, x.shape, x.dtype))
         return None

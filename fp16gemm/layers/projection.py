@@ -23,7 +23,7 @@ def _rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return x.astype(dtype).astype(x.dtype)
 
 
-_rounded.defjvp(lambda dtype, primals, tangents: (_rounded(*primals, dtype), *tangents))
+_rounded.defjvp(lambda dtype, primals, tangents: (_rounded(primals[0], dtype), tangents[0]))
 
 
 def _is_16_bit(x: jax.Array) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,19 +44,19 @@ class _Layer(NamedTuple):
 
     weights: BlockWeights  # With the norms that follow its halves.
     dropout_keys: jax.Array | None
-    index: jax.Array | int | None  # Into the cache.
+    number: jax.Array | int | None  # Which of the cache's layers is its own.
 
 
 def _block(
     spec: BlockSpec, precision: Arithmetic, stream: _Stream, layer: _Layer, tokens: Tokens
 ) -> _Stream:
-    (x, residual, cache), (weights, keys, index) = stream, layer
+    (x, residual, cache), (weights, keys, number) = stream, layer
     if cache is None:
         return _Stream(*run_block(spec, weights, x, residual, tokens, keys, precision), None)
     with jax.named_scope("attention"):
         qkv = project_qkv(spec, weights.qkv, x, tokens.positions, precision)
         key = None if keys is None else keys[0]
-        attended, cache = attend_with_cache(spec, qkv, cache, jnp.asarray(index), key, precision)
+        attended, cache = attend_with_cache(spec, qkv, cache, jnp.asarray(number), key, precision)
     return _Stream(*after_attention(spec, weights, attended, residual, keys, precision), cache)
 
 
@@ -89,13 +89,13 @@ def _begin(x: jax.Array, tokens: Tokens, cache: Cache | None) -> tuple[Tokens, C
     if cache is not None:
         cache = admit(cache, x, segment_ids)
         if positions is None:
-            positions = cache.index + jnp.arange(x.shape[1])[None]
+            positions = cache.filled + jnp.arange(x.shape[1])[None]
     return Tokens(segment_ids, positions, tokens.keep), cache
 
 
 def _end(stream: _Stream) -> tuple[jax.Array, Cache | None]:
     x, _, cache = stream
-    return x, None if cache is None else cache._replace(index=cache.index + x.shape[1])
+    return x, None if cache is None else cache._replace(filled=cache.filled + x.shape[1])
 
 
 def _run_unrolled(
@@ -243,18 +243,19 @@ def run_stacked(
     """
     count = len(stacked.qkv.kernel)
     # Cast inside a loop, the kernels would be among what it saves for the backward pass.
-    linears = {name: own for name, own in stacked._asdict().items() if isinstance(own, Linear)}
-    for name, (kernel, bias) in linears.items():
-        stacked = stacked._replace(
-            **{name: Linear(_with_whole_gradient(kernel.astype(x.dtype)), bias)}
-        )
+    linears: dict[str, Any] = {
+        name: Linear(_with_whole_gradient(own.kernel.astype(x.dtype)), own.bias)
+        for name, own in stacked._asdict().items()
+        if isinstance(own, Linear)
+    }
+    stacked = stacked._replace(**linears)
     if should_unroll(remat) if unroll is None else unroll:
         # The gradient of one unstack is one concatenation. That of each index is a padded array.
         leaves, tree = jax.tree.flatten(stacked)
-        layers = map(tree.unflatten, zip(*map(jnp.unstack, leaves), strict=True))
+        layers = zip(*map(jnp.unstack, leaves), strict=True)
         return _run_unrolled(
             [spec] * count,
-            list(layers),
+            [jax.tree.unflatten(tree, own) for own in layers],
             ["layers"] * count,
             x,
             tokens,

@@ -20,7 +20,7 @@ from ..core.unfused import mark_unfused
 from ..precision import PrecisionLike
 from .attention_op import Attention
 
-WindowSize: TypeAlias = int | tuple[int, int]
+WindowSize: TypeAlias = int | tuple[int | None, int | None]
 SegmentIds: TypeAlias = ArrayLike | Sequence[ArrayLike]
 
 
@@ -64,15 +64,18 @@ def _window(is_causal: bool, size: WindowSize | None) -> tuple[int | None, int |
     if size is None:
         return None, 0 if is_causal else None
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(isinstance(n, numbers.Integral) and n >= 0 for n in sides):
+    given = [n for n in sides if n is not None]
+    if len(sides) != 2 or not all(isinstance(n, numbers.Integral) and n >= 0 for n in given):
         raise ValueError(f"local_window_size is a whole number >= 0, or (left, right); got {size}")
-    return int(sides[0]), 0 if is_causal else int(sides[1])
+    left, right = (None if n is None else int(n) for n in sides)
+    return left, 0 if is_causal else right
 
 
 def _segment_ids(
     ids: SegmentIds, batch: tuple[int, ...], queries: int, keys: int
 ) -> tuple[jax.Array, jax.Array]:
-    query_ids, key_ids = ids if _is_pair(ids, batch) else (ids, ids)  # type: ignore[misc]
+    pair: Any = ids if _is_pair(ids, batch) else (ids, ids)
+    query_ids, key_ids = pair
     return (
         _per_token("segment_ids", query_ids, batch, queries),
         _per_token("segment_ids", key_ids, batch, keys),
@@ -134,7 +137,7 @@ def dot_product_attention(
         query_seq_lengths: (batch...). Later queries are padding, and give zeros.
         key_value_seq_lengths: (batch...). Later keys are padding, and may hold anything.
         local_window_size: `(left, right)`, or one number for both. Query i attends only to keys
-            i - left to i + right.
+            i - left to i + right. A side that is None has no limit.
         segment_ids: (batch..., T), or a pair for queries and keys. Attention stays within an id.
         dropout_rate: the share of weights to drop.
         dropout_rng: the key that decides which.

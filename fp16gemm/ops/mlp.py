@@ -91,7 +91,8 @@ class _Mlp(fusion.FusedOp):
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The hidden layer, and the gradients of the first product and of its bias."""
         (hidden, slope), mode = saved, self.arithmetic.policy.input_grad
-        return hidden, *kernels.activation_input_grad(cotangent, inputs.down_kernel, slope, mode)
+        grad, bias_grad = kernels.activation_input_grad(cotangent, inputs.down_kernel, slope, mode)
+        return hidden, grad, bias_grad
 
     def backward(
         self,

@@ -151,7 +151,8 @@ def _operations_in(jaxpr: Any, outer: Location) -> Iterator[tuple[JaxprEqn, Loca
 
 def explain_jaxpr(jaxpr: Any) -> Explanation:
     """`explain` for a program that is already traced."""
-    operations, decisions = [], {}
+    operations = []
+    decisions: dict[int, Decision] = {}
     for eqn, place in _operations_in(jaxpr, Location()):
         params, backend = eqn.params, None
         if eqn.primitive is unfused_p:

@@ -94,7 +94,8 @@ class _Finder:
     def _equation(self, eqn: JaxprEqn, operands: list[_Value], outer: Location) -> list[_Value]:
         if eqn.primitive in (lax.dot_general_p, dot_p):
             if eqn.primitive is lax.dot_general_p:
-                self._record(eqn, *operands, outer.enter(eqn))
+                left, right = operands
+                self._record(eqn, left, right, outer.enter(eqn))
             of_parameters = all(x.origin == _Origin.PARAMETER for x in operands)
             return [_Value(_Origin.PARAMETER if of_parameters else _Origin.ACTIVATION)]
         if eqn.primitive.name in _SAME_VALUES and len(operands) == len(eqn.outvars):

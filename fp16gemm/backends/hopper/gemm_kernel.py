@@ -202,15 +202,14 @@ def _shared_memory(job: Job, tiling: Tiling) -> _Shared:
     room = mosaic.SHARED_BYTES - groups * per_group - 1024
     stages = min(room // (2 * planes * STEP * (tiling.block_m + tiling.n)), 8)
     ring = Gemm(stages, tiling.block_m, tiling.n, STEP, gemm.a_transposed, gemm.b_transposed)
-    consumers = {"num_arrivals": tiling.stack, "num_barriers": stages}
+    # A multicast load overwrites the stage in both blocks of a pair, so both must be done with it.
+    pair_barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("pair",))
+    free_barrier = pair_barrier if tiling.paired else plgpu.Barrier
     return _Shared(
         a=[mosaic.shared_tiles(ring.a_shape, x.dtype) for x in job.a],
         b=[mosaic.shared_tiles(ring.b_shape, x.dtype) for x in job.b],
         epilogue=epilogue.scratch(tiling),
-        # A multicast load overwrites the stage in both blocks, so both must be done with it.
-        free=plgpu.ClusterBarrier(collective_axes=("pair",), **consumers)
-        if tiling.paired
-        else plgpu.Barrier(**consumers),
+        free=free_barrier(num_arrivals=tiling.stack, num_barriers=stages),
         full=plgpu.Barrier(num_arrivals=2 * planes, num_barriers=stages * groups // tiling.stack),
         out=mosaic.shared_tiles((groups, buffers, CHUNK, CHUNK), epilogue.dtype),
     )

@@ -20,9 +20,12 @@ def _kernel(
     file: str, label: str, shape: tuple[int, ...], epilogue: Epilogue, sums: bool
 ) -> Kernel:
     (rows, width), block_rows = shape, _SUMMING_BLOCK_ROWS if sums else _BLOCK_ROWS
-    constants = {"ROWS": rows, "WIDTH": width, "BLOCK_ROWS": block_rows, **epilogue.constants}
+    sizes = {"ROWS": rows, "WIDTH": width, "BLOCK_ROWS": block_rows}
     blocks = -(-rows // block_rows) * -(-width // _BLOCK_COLUMNS)
-    return Kernel(file, constants, blocks, _THREADS, 32 * _THREADS * sums, label=label)
+    shared_bytes = 32 * _THREADS * sums
+    return Kernel(
+        file, {**sizes, **epilogue.constants}, blocks, _THREADS, shared_bytes, label=label
+    )
 
 
 def _finish(product: jax.Array, epilogue: Epilogue) -> Finished:

@@ -33,7 +33,7 @@ class Claim(NamedTuple):
     accumulator_bits: int
 
 
-CLAIMS = {
+CLAIMS: dict[Mode, Claim] = {
     mode: Claim(
         mode.info.operand_bits, mode.info.exponent_bits, jnp.finfo(mode.info.accumulator).nmant + 1
     )
@@ -151,7 +151,8 @@ def check_mode(mode: Mode) -> Checkup:
         return Checkup(mode, "unavailable", request.backend, notes=[refusal])
     result = Checkup(mode)
     try:
-        result.backend, running, reason = route(mode, request, card, Gemm(1, *[gemm_size()] * 3))
+        size = gemm_size()
+        result.backend, running, reason = route(mode, request, card, Gemm(1, size, size, size))
         if running != mode:
             result.fallback = running
             result.notes.append(f"{reason}: it runs as {running}")
