@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,15 @@ class DropoutSeeds(NamedTuple):
     columns: jax.Array
 
 
+class Words(NamedTuple):
+    """Random words that were drawn from a key ahead of time, and go wherever it would."""
+
+    values: jax.Array  # int32, at least as many as `count_words` asks for.
+
+
+KeyOrWords: TypeAlias = jax.Array | Words
+
+
 def check_rate(rate: ArrayLike) -> float:
     """The rate as a Python number, which kernels are compiled for."""
     if isinstance(rate, jax.core.Tracer):
@@ -35,15 +44,32 @@ def check_rate(rate: ArrayLike) -> float:
     return value
 
 
-def draw(key: jax.Array | None, rate: float, shape: Sequence[int]) -> DropoutSeeds | None:
+def count_words(shape: Sequence[int]) -> int:
+    return math.prod(shape[:-1]) + shape[-1]
+
+
+def _words(key: jax.Array, count: int) -> jax.Array:
+    return jax.random.bits(key, (count,), jnp.uint32).view(jnp.int32)
+
+
+def draw_ahead(keys: jax.Array, shape: Sequence[int]) -> list[Words]:
+    """For each key, enough words for an array of this shape or a smaller one.
+
+    XLA compiles a copy of the generator for each draw, which for a draw in every layer is a third
+    of its work on a training step. This is one draw.
+    """
+    return list(map(Words, jnp.unstack(jax.vmap(lambda k: _words(k, count_words(shape)))(keys))))
+
+
+def draw(key: KeyOrWords | None, rate: float, shape: Sequence[int]) -> DropoutSeeds | None:
     """The seeds for an array of this shape, or None if nothing is dropped."""
     if check_rate(rate) == 0:
         return None
     if key is None:
         raise ValueError(f"dropout_rate={rate} needs a key: pass dropout_rng")
-    rows = math.prod(shape[:-1])
-    words = jax.random.bits(key, (rows + shape[-1],), jnp.uint32).view(jnp.int32) | 1
-    return DropoutSeeds(words[:rows].reshape(shape[:-1]), words[rows:])
+    rows, count = math.prod(shape[:-1]), count_words(shape)
+    words = key.values if isinstance(key, Words) else _words(key, count)
+    return DropoutSeeds(words[:rows].reshape(shape[:-1]) | 1, words[rows:count] | 1)
 
 
 def threshold(rate: float) -> np.int32:

@@ -10,7 +10,7 @@ they are one value under two names, so that the backward kernel adds their gradi
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,9 @@ from ..precision import PrecisionLike, widen
 from .spec import BlockSpec, BlockWeights, Linear, Norm
 
 __all__ = ["BlockSpec", "BlockWeights", "Linear", "Norm", "Tokens", "run_block"]
+
+# For the dropout on attention's weights, on its output, and on the MLP's.
+BlockKeys: TypeAlias = jax.Array | tuple[dropout.Words, ...]
 
 
 class Tokens(NamedTuple):
@@ -61,7 +64,7 @@ def _join(
     bias: jax.Array | None,
     residual: jax.Array,
     rate: float,
-    key: jax.Array | None,
+    key: dropout.KeyOrWords | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The end of a half block, as the next `(x, residual)`."""
     rate = 0.0 if key is None else rate
@@ -87,7 +90,7 @@ def after_attention(
     weights: BlockWeights,
     attended: jax.Array,
     residual: jax.Array,
-    dropout_keys: jax.Array | None,
+    dropout_keys: BlockKeys | None,
     precision: PrecisionLike | Arithmetic,
 ) -> tuple[jax.Array, jax.Array]:
     """The rest of a block, in which tokens no longer meet."""
@@ -118,7 +121,7 @@ def run_block(
     x: jax.Array,
     residual: jax.Array,
     tokens: Tokens,
-    dropout_keys: jax.Array | None,
+    dropout_keys: BlockKeys | None,
     precision: PrecisionLike | Arithmetic,
 ) -> tuple[jax.Array, jax.Array]:
     """One block.
@@ -129,7 +132,7 @@ def run_block(
         x: the attention's input, (batch, length, features), in the activations' dtype.
         residual: what the attention's output is added to, likewise.
         tokens: segments and positions.
-        dropout_keys: (3,), for attention's weights, its output and the MLP's. None drops nothing.
+        dropout_keys: three of them. None drops nothing.
         precision: a mode or a policy.
 
     Returns:

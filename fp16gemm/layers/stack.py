@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ..backends import dropout
 from ..backends.card import default_card
 from ..core.dot import Arithmetic
 from ..ops.norm import norm
 from ..precision import PrecisionLike
-from .block import Tokens, after_attention, project_qkv, run_block
+from .block import BlockKeys, Tokens, after_attention, project_qkv, run_block
 from .cache import Cache, admit, attend_with_cache
 from .spec import BlockSpec, BlockWeights, Linear, Norm
 
@@ -43,7 +44,7 @@ class _Layer(NamedTuple):
     """What differs from one block to the next."""
 
     weights: BlockWeights  # With the norms that follow its halves.
-    dropout_keys: jax.Array | None
+    dropout_keys: BlockKeys | None
     number: jax.Array | int | None  # Which of the cache's layers is its own.
 
 
@@ -55,7 +56,7 @@ def _block(
         return _Stream(*run_block(spec, weights, x, residual, tokens, keys, precision), None)
     with jax.named_scope("attention"):
         qkv = project_qkv(spec, weights.qkv, x, tokens.positions, precision)
-        key = None if keys is None else keys[0]
+        key: Any = None if keys is None else keys[0]
         attended, cache = attend_with_cache(spec, qkv, cache, jnp.asarray(number), key, precision)
     return _Stream(*after_attention(spec, weights, attended, residual, keys, precision), cache)
 
@@ -98,6 +99,21 @@ def _end(stream: _Stream) -> tuple[jax.Array, Cache | None]:
     return x, None if cache is None else cache._replace(filled=cache.filled + x.shape[1])
 
 
+def _keys_by_layer(
+    keys: jax.Array | None, specs: Sequence[BlockSpec], x: jax.Array, cache: Cache | None
+) -> Sequence[BlockKeys | None]:
+    """Each layer's three keys, or the words that it would draw from them."""
+    if keys is None:
+        return [None] * len(specs)
+    if cache is not None:
+        return list(keys)
+    batch, length, _ = x.shape
+    scores = batch, max(spec.num_heads for spec in specs), length, length
+    shapes = scores, x.shape, x.shape
+    drawn = (dropout.draw_ahead(keys[:, i], shape) for i, shape in enumerate(shapes))
+    return list(zip(*drawn, strict=True))
+
+
 def _run_unrolled(
     specs: Sequence[BlockSpec],
     layers: Sequence[BlockWeights],
@@ -119,9 +135,9 @@ def _run_unrolled(
         following = [*(layer.attention_norm for layer in layers[1:]), final_norm]
         layers = list(map(_with_following_norms, layers, following))
     block = _remat_block if remat else _saving_block
+    keys = _keys_by_layer(dropout_keys, specs, x, cache)
     for i, (spec, weights, scope) in enumerate(zip(specs, layers, scopes, strict=True)):
-        keys = None if dropout_keys is None else dropout_keys[i]
-        layer = _Layer(weights, keys, None if cache is None else i)
+        layer = _Layer(weights, keys[i], None if cache is None else i)
         own_tokens = tokens if i == len(layers) - 1 else tokens._replace(keep=None)
         with jax.named_scope(scope) if scope else contextlib.nullcontext():
             stream = block(spec, precision, stream, layer, own_tokens)

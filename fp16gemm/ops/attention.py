@@ -214,7 +214,7 @@ def packed_attention(
     local_window_size: WindowSize | None = None,
     segment_ids: jax.Array | None = None,
     dropout_rate: float = 0.0,
-    dropout_rng: jax.Array | None = None,
+    dropout_rng: dropout.KeyOrWords | None = None,
 ) -> jax.Array:
     """Self-attention on the output of one fused projection, which kernels read in place.
 

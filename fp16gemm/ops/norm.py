@@ -113,7 +113,7 @@ def _run(
     epsilon: float,
     dtype: DTypeLike | None,
     dropout_rate: float = 0.0,
-    dropout_rng: jax.Array | None = None,
+    dropout_rng: dropout.KeyOrWords | None = None,
     copies: int = 1,
     returns_sum: bool = False,
 ) -> tuple[jax.Array, ...]:
@@ -161,7 +161,7 @@ def add_norm(
     input_bias: jax.Array | None = None,
     epsilon: float = 1e-6,
     dropout_rate: float = 0.0,
-    dropout_rng: jax.Array | None = None,
+    dropout_rng: dropout.KeyOrWords | None = None,
     dtype: DTypeLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The border between two parts of a transformer, in one pass over memory.
