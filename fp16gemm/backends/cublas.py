@@ -12,12 +12,13 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.typing import DTypeLike
 
 from ..precision import Mode
-from . import cublas_lt
+from . import cublas_lt, tuning
 from .card import Card, target_card
 from .gemm import DimensionNumbers, Gemm, aligned, as_gemm
 
 # Other sizes get kernels that avoid the tensor cores and sum in another order.
 _ALIGNMENT = 16
+_LARGEST_TILE = 128 * 256
 
 
 def refusal(mode: Mode, card: Card) -> str | None:
@@ -35,7 +36,7 @@ def _address(buffer: Any) -> int:
     return buffer.__cuda_array_interface__["data"][0]
 
 
-def _launch(gemm: Gemm, context: Any, results: Any, a: Any, b: Any) -> None:
+def _launch(gemm: Gemm, algorithm: int, context: Any, results: Any, a: Any, b: Any) -> None:
     out, workspace = map(_address, results)
     a_address, b_address = _address(a), _address(b)
     for start in range(0, gemm.batch, cublas_lt.MAX_BATCH):
@@ -43,6 +44,7 @@ def _launch(gemm: Gemm, context: Any, results: Any, a: Any, b: Any) -> None:
         skipped = 2 * start  # Bytes for each element of one matrix.
         cublas_lt.matmul(
             part,
+            algorithm,
             a_address + skipped * gemm.m * gemm.k,
             b_address + skipped * gemm.k * gemm.n,
             out + skipped * gemm.m * gemm.n,
@@ -52,9 +54,7 @@ def _launch(gemm: Gemm, context: Any, results: Any, a: Any, b: Any) -> None:
         )
 
 
-def _multiply(a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:
-    if max(gemm.m, gemm.n, gemm.k) >= 2**31:
-        raise ValueError(f"cuBLAS takes matrix sides below 2**31; split {gemm}")
+def _multiply_with(algorithm: int, gemm: Gemm, a: jax.Array, b: jax.Array) -> jax.Array:
     # XLA owns the workspace, so calls on different streams never share one.
     results = (
         jax.ShapeDtypeStruct((gemm.batch, gemm.m, gemm.n), jnp.float16),
@@ -62,9 +62,22 @@ def _multiply(a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:
     )
     # XLA records the call into its CUDA graphs, so Python runs only when the buffers move.
     launch = buffer_callback(
-        functools.partial(_launch, gemm), results, command_buffer_compatible=True
+        functools.partial(_launch, gemm, algorithm), results, command_buffer_compatible=True
     )
     return launch(a, b)[0]
+
+
+def _multiply(a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:
+    if max(gemm.m, gemm.n, gemm.k) >= 2**31:
+        raise ValueError(f"cuBLAS takes matrix sides below 2**31; split {gemm}")
+    # cuBLAS would split K to fill the card with a small result. Forbidden to, it often picks tiles
+    # that leave cores idle, so its next suggestions are timed too.
+    card = target_card()
+    is_small = gemm.batch * gemm.m * gemm.n < _LARGEST_TILE * 2 * card.cores
+    algorithms = range(cublas_lt.ALGORITHMS if is_small else 1)
+    jobs = {f"suggestion {i}": functools.partial(_multiply_with, i, gemm) for i in algorithms}
+    fastest = tuning.fastest(f"cuBLAS's {gemm}", jobs, (a, b), card, gemm.flops, same_bits=True)
+    return jobs[fastest](a, b)
 
 
 def dot(

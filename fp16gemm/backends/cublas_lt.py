@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from ctypes import byref, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from . import cuda_libraries
 from .gemm import Gemm
 
 MAX_BATCH = 65535  # Some kernels map the batch to a 16-bit grid axis.
+ALGORITHMS = 6  # How many of cuBLAS's suggestions can be asked for.
 
 # From cublasLt.h, the same in CUDA 12 and 13.
 _R_16F, _COMPUTE_16F = 2, 64
@@ -43,7 +45,7 @@ class _Plan(NamedTuple):
     a: c_void_p
     b: c_void_p
     out: c_void_p
-    heuristic: _Heuristic
+    heuristics: Sequence[_Heuristic]  # The best first.
 
 
 @functools.cache
@@ -104,7 +106,7 @@ def _plan(context: int, gemm: Gemm, workspace_bytes: int) -> _Plan:
         _layout(*gemm.a_shape),
         _layout(*gemm.b_shape),
         _layout(gemm.batch, gemm.m, gemm.n),
-        _Heuristic(),
+        (),
     )
     # The compute type is only a minimum. The masks rule out wider accumulators, and split-K,
     # whose partial sums would be added outside the fp16 accumulator.
@@ -115,21 +117,32 @@ def _plan(context: int, gemm: Gemm, workspace_bytes: int) -> _Plan:
         **{attribute: c_uint32(16) for attribute in _PREF_ALIGNMENTS},
     }
     preference, found = _create("MatmulPreference", attributes=limits), c_int()
+    heuristics = (_Heuristic * ALGORITHMS)()
     try:
         problem = plan.handle, plan.operation, plan.b, plan.a, plan.out, plan.out
-        results = 1, byref(plan.heuristic), byref(found)
+        results = ALGORITHMS, heuristics, byref(found)
         _call("cublasLtMatmulAlgoGetHeuristic", *problem, preference, *results)
     finally:
         _call("cublasLtMatmulPreferenceDestroy", preference)
     if not found.value:
         raise RuntimeError(f"cuBLASLt has no kernel that accumulates {gemm} in fp16")
-    return plan
+    return plan._replace(heuristics=heuristics[: found.value])
 
 
 def matmul(
-    gemm: Gemm, a: int, b: int, out: int, workspace: int, workspace_bytes: int, stream: int
+    gemm: Gemm,
+    algorithm: int,
+    a: int,
+    b: int,
+    out: int,
+    workspace: int,
+    workspace_bytes: int,
+    stream: int,
 ) -> None:
-    """Enqueues `out = a @ b` on `stream`. The operands are device addresses."""
+    """Enqueues `out = a @ b` on `stream`. The operands are device addresses.
+
+    `algorithm` counts along cuBLAS's suggestions. Past the last, it is the first again.
+    """
     # The calling thread may have another device's context current, or none.
     context = c_void_p()
     _call_driver("cuStreamGetCtx", c_void_p(stream), byref(context))
@@ -139,13 +152,14 @@ def matmul(
     _call_driver("cuThreadExchangeStreamCaptureMode", byref(capture_mode))
     try:
         plan = _plan(context.value, gemm, workspace_bytes)
+        heuristic = plan.heuristics[algorithm if algorithm < len(plan.heuristics) else 0]
         _call(
             "cublasLtMatmul",
             plan.handle,
             plan.operation,
             *(byref(_ONE), c_void_p(b), plan.b, c_void_p(a), plan.a),
             *(byref(_ZERO), c_void_p(out), plan.out, c_void_p(out), plan.out),
-            byref(plan.heuristic),  # Its first field is the algorithm.
+            byref(heuristic),  # Its first field is the algorithm.
             *(c_void_p(workspace), c_size_t(workspace_bytes), c_void_p(stream)),
         )
     finally:

@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
-import os
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +11,7 @@ from typing import TypeVar
 import jax
 import jaxlib
 
+from . import disk_cache
 from .card import Card, compiling_for
 
 T = TypeVar("T")
@@ -32,24 +29,12 @@ def run_aside(card: Card, function: Callable[[], T]) -> T:
         return pool.submit(on_card).result()
 
 
-def cache_folder() -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(root), "fp16gemm", "kernels")
-
-
-@functools.cache
-def _source_digest() -> str:
-    files = sorted(Path(__file__).parent.rglob("*"))
-    sources = (file.read_bytes() for file in files if file.suffix in (".py", ".cu", ".cuh"))
-    return hashlib.sha256(b"".join(sources)).hexdigest()
-
-
 def _file(card: Card, question: str) -> Path:
-    """An answer holds for one kind of card, one CUDA, one JAX and one version of our kernels."""
+    """An answer holds for one kind of card, one CUDA and one JAX."""
     device = card.device
     hardware = device and (device.device_kind, device.client.platform_version)
-    setting = hardware, card.capability, jax.__version__, jaxlib.__version__, _source_digest()
-    return cache_folder() / hashlib.sha256(repr((setting, question)).encode()).hexdigest()[:32]
+    setting = hardware, card.capability, jax.__version__, jaxlib.__version__
+    return disk_cache.file_for((setting, question), ".txt")
 
 
 def recall(card: Card, question: str) -> str | None:
@@ -64,8 +49,4 @@ def remember(card: Card, question: str, answer: str, evidence: str = "") -> None
     """Where the cache cannot be written, the answer lasts for this process."""
     file = _file(card, question)
     _remembered[file] = answer
-    with contextlib.suppress(OSError):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
-            partial.write(f"{answer}\n{question}\n{evidence}\n".encode())
-        os.replace(partial.name, file)
+    disk_cache.write(file, f"{answer}\n{question}\n{evidence}\n".encode())

@@ -14,17 +14,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from ..precision import env_flag
+from ..precision import env_flag, widen
 from . import trials
 from .card import Card
 from .gemm import is_symbolic
 
 # A smaller job takes too little of a step to be worth the second or two that timing it costs.
 _LEAST_FLOPS_PER_CORE = 1e8
-# A timed call holds copies of the job up to this much work, which hides the cost of dispatch.
-_FLOPS_PER_CALL, _MOST_COPIES = 2e11, 8
-_ROUNDS, _ROUND_SECONDS = 5, 0.003
+# A timed call repeats the job up to this much work, a few milliseconds. That hides the cost of
+# dispatch, which for a program that calls cuBLAS is over half a millisecond.
+_FLOPS_PER_CALL_AND_CORE, _MOST_COPIES = 1.2e10, 48
+_ROUNDS, _CALLS = 3, 4
 _is_candidate = contextvars.ContextVar("is_candidate", default=False)
 
 
@@ -67,7 +69,7 @@ def fastest(
         return str(known)
     if can_wait and _is_candidate.get():
         return names[0]
-    copies = min(_MOST_COPIES, math.ceil(_FLOPS_PER_CALL / flops))
+    copies = min(_MOST_COPIES, math.ceil(_FLOPS_PER_CALL_AND_CORE * card.cores / flops))
     try:
         race = functools.partial(_race, candidates, types, card, copies, same_bits)
         seconds = trials.run_aside(card, race)
@@ -85,6 +87,27 @@ def _random_like(array: Any) -> jax.Array:
     return jnp.asarray(np.resize(run, array.shape))
 
 
+def _repeated(job: Callable[..., Any], copies: int, args: Sequence[Any]) -> Any:
+    """The last result of `copies` runs, and one element of each run's results.
+
+    Each run waits for the one before. Otherwise XLA would merge them, or hold all results at once.
+    """
+
+    @jax.jit
+    def once(args: Sequence[Any]) -> Any:
+        result = lax.optimization_barrier(job(*args))
+        args, samples = lax.optimization_barrier(
+            (args, jax.tree.map(lambda x: x.ravel()[0], result))
+        )
+        return args, result, samples
+
+    all_samples = []
+    for _ in range(copies):
+        args, result, samples = once(args)
+        all_samples += map(widen, jax.tree.leaves(samples))
+    return result, jnp.stack(all_samples)
+
+
 def _race(
     candidates: Mapping[str, Callable[..., Any]],
     types: Sequence[Any],
@@ -93,12 +116,11 @@ def _race(
     same_bits: bool,
 ) -> dict[str, float]:
     """Each candidate's time for one job."""
-    # XLA cannot know that the copies get the same arrays, so it computes each.
-    args = [jax.tree.map(_random_like, tuple(types))] * copies
+    args = jax.tree.map(_random_like, tuple(types))
 
     def build(job: Callable[..., Any]) -> Any:
         _is_candidate.set(True)
-        return jax.jit(lambda all_args: [job(*own) for own in all_args]).lower(args).compile()
+        return jax.jit(functools.partial(_repeated, job, copies)).lower(args).compile()
 
     def build_aside(job: Callable[..., Any]) -> Any:
         return trials.run_aside(card, functools.partial(build, job))
@@ -106,9 +128,10 @@ def _race(
     with ThreadPoolExecutor(len(candidates)) as pool:
         programs = dict(zip(candidates, pool.map(build_aside, candidates.values()), strict=True))
     if same_bits:
-        results = {name: np.asarray(program(args)[0]) for name, program in programs.items()}
-        first = next(iter(results.values()))
-        programs = {name: own for name, own in programs.items() if (results[name] == first).all()}
+        first, _ = next(iter(programs.values()))(args)
+        programs = {
+            name: own for name, own in programs.items() if jnp.array_equal(own(args)[0], first)
+        }
     return {name: own / copies for name, own in _time_calls(programs, args).items()}
 
 
@@ -122,7 +145,6 @@ def _time_calls(programs: Mapping[str, Any], args: Any) -> dict[str, float]:
 
     for program in programs.values():
         seconds(program, 2)  # Loads the kernels, and records their CUDA graph.
-    calls = math.ceil(_ROUND_SECONDS / min(seconds(own, 1) for own in programs.values()))
     # In turns, so that a clock that is still rising favours none.
-    rounds = [[seconds(program, calls) for program in programs.values()] for _ in range(_ROUNDS)]
+    rounds = [[seconds(program, _CALLS) for program in programs.values()] for _ in range(_ROUNDS)]
     return dict(zip(programs, map(statistics.median, zip(*rounds, strict=True)), strict=True))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fp16gemm import explain, feed_forward
-from fp16gemm.backends import trials, tuning
+from fp16gemm.backends import disk_cache, trials, tuning
 from fp16gemm.backends.card import Card, default_card
 from tests.oracle import assert_close, normal
 
@@ -58,7 +58,7 @@ def test_a_faster_candidate_with_other_bits_is_ruled_out(fastest):
 def test_a_cache_that_is_damaged_or_cannot_be_written(fastest, monkeypatch, tmp_path):
     candidates = {"a": slow, "b": lambda x: 2 * x}
     fastest(candidates)
-    (file,) = trials.cache_folder().iterdir()
+    (file,) = disk_cache.folder().iterdir()
     file.write_bytes(b"\xff")
     for root in tmp_path, file:
         monkeypatch.setenv("XDG_CACHE_HOME", str(root))

@@ -38,20 +38,18 @@ class Tiling(NamedTuple):
         return max(self.stages * (left + right), tile_bytes(self.m, self.n))
 
 
-# Widths of 64 and its multiples load whole lines of the cache. The odd sizes are for weight
+# Widths of 64 and its multiples load whole lines of the cache. The smaller tiles are for weight
 # gradients, which have about as many tiles as a card has cores.
 TILINGS = (
     Tiling(128, 256, 32, 4, 2, 4),
     Tiling(128, 128, 64, 3, 2, 2),
     Tiling(128, 192, 32, 4, 2, 4),
-    Tiling(192, 96, 32, 4, 4, 2),
     Tiling(64, 128, 64, 4, 2, 2),
-    Tiling(64, 96, 64, 4, 2, 2),
     Tiling(64, 64, 64, 4, 2, 2),
 )
 # An fp16 accumulator takes half the registers, so a warp can have twice the results.
 NARROW_TILINGS = (Tiling(128, 256, 32, 4, 2, 2),)
-_TIMED = 4
+_TIMED = 3
 
 
 def _cost(tiling: Tiling, gemm: Gemm, cores: int) -> float:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import re
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import cuda_libraries
+from .. import cuda_libraries, disk_cache
 from ..card import Capability
 
 SOURCES = Path(__file__).parent / "cuda"
@@ -39,6 +41,17 @@ def compile_to_ptx(source: str, capability: Capability) -> str:
     """PTX for cards of that capability and all later ones. `source` may include our files."""
     if (library := cuda_libraries.load("nvrtc")) is None:
         raise RuntimeError("the mma kernels need NVRTC: pip install 'jax[cuda13]' brings it")
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    file = disk_cache.file_for((source, capability, major.value, minor.value), ".ptx.zlib")
+    with contextlib.suppress(OSError, zlib.error):  # Its checksum tells of a damaged file.
+        return zlib.decompress(file.read_bytes()).decode()
+    ptx = _compile(library, source, capability)
+    disk_cache.write(file, zlib.compress(ptx.encode()))
+    return ptx
+
+
+def _compile(library: ctypes.CDLL, source: str, capability: Capability) -> str:
     files, program = _sources(), ctypes.c_void_p()
     headers = len(files), _strings(list(files.values())), _strings(list(files))
     if status := library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, *headers):
