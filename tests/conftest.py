@@ -87,6 +87,9 @@ def pytest_runtest_setup(item):
     for name, reason in skipped_families().items():
         if item.get_closest_marker(name):
             pytest.skip(f"no {name} kernels: {reason}")
+    for mark in item.iter_markers("stands_in_for"):
+        if mark.args[0] not in skipped_families():
+            pytest.skip(f"this GPU runs the {mark.args[0]} kernels itself")
     for mark in item.iter_markers("needs_mode"):
         for mode in mark.args:
             if reason := lacks(mode):

@@ -12,7 +12,7 @@ from tests import oracle
 from tests.cards import run_mma_on_cpu
 
 REFERENCE = pytest.param("reference", marks=pytest.mark.cpu)
-MMA_ON_CPU = pytest.param("mma-on-cpu", marks=pytest.mark.cpu)
+MMA_ON_CPU = pytest.param("mma-on-cpu", marks=[pytest.mark.cpu, pytest.mark.stands_in_for("mma")])
 MMA = pytest.param("mma", marks=pytest.mark.mma)
 HOPPER = pytest.param("hopper", marks=pytest.mark.hopper)
 

@@ -1,4 +1,4 @@
-"""What is kept between processes: checks, timings and compiled kernels. Losing it costs only time."""
+"""What is kept between processes: checks, timings and compiled kernels. It only saves time."""
 
 from __future__ import annotations
 

@@ -142,10 +142,19 @@ GATED_MLP = MLP._replace(
     operation="gated mlp",
     entries=(_HOPPER_LINEAR._replace(families=("hopper", "mma")), *MLP.entries[1:]),
 )
-NORM = Table(
-    "norm",
-    _norm_refusal,
-    (Implementation("mma", "mma.norm", ("mma",), mma.norm_refusal, ("hopper", "mma")), REFERENCE),
+
+
+def _for_every_card(
+    module: str, refusal: Callable[[Any, Card], str | None]
+) -> tuple[Implementation, ...]:
+    """A kernel that needs no tensor core is written once, and serves both families."""
+    return Implementation("mma", module, ("mma",), refusal, named_by=("hopper", "mma")), REFERENCE
+
+
+NORM = Table("norm", _norm_refusal, _for_every_card("mma.norm", mma.norm_refusal))
+ROPE = Table("rope", lambda call: None, _for_every_card("mma.rope", mma.rope_refusal))
+CROSS_ENTROPY = Table(
+    "cross entropy", lambda dtype: None, _for_every_card("mma.cross_entropy", mma.dtype_refusal)
 )
 
 

@@ -172,3 +172,8 @@ class NormCall(NamedTuple):
     rows: int
     width: int
     dtypes: frozenset[np.dtype]
+
+
+class RopeCall(NamedTuple):
+    dim: int  # Of a head.
+    dtype: np.dtype

@@ -101,7 +101,7 @@ def _repeated(job: Callable[..., Any], copies: int, args: Sequence[Any]) -> Any:
         )
         return args, result, samples
 
-    all_samples = []
+    all_samples: list[jax.Array] = []
     for _ in range(copies):
         args, result, samples = once(args)
         all_samples += map(widen, jax.tree.leaves(samples))

@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from ..backends.card import Card, default_card
+from ..backends.card import default_card
 from ..backends.choice import Request
 from ..backends.gemm import pad_to, round_up
-from ..backends.implementations import REFERENCE, Implementation, Table
+from ..backends.implementations import CROSS_ENTROPY
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
@@ -58,20 +58,13 @@ def _loss_terms_jvp(
     return (log_total, picked), ((softmax * direction).sum(-1), picked_direction)
 
 
-def _mma_refusal(dtype: np.dtype, card: Card) -> str | None:
-    return None if dtype.itemsize <= 4 else "it takes only float16, bfloat16 and float32"
-
-
-_MMA = Implementation("mma", "mma.cross_entropy", ("mma",), _mma_refusal, ("hopper", "mma"))
-
-
 @dataclasses.dataclass(frozen=True)
 class _LossTerms(fusion.FusedOp):
     """Of (rows, classes) logits. It saves the log-sum-exp, from which the softmax follows."""
 
     backend_request: Request
 
-    table = Table("cross entropy", lambda call: None, (_MMA, REFERENCE))
+    table = CROSS_ENTROPY
 
     @property
     def request(self) -> Request:

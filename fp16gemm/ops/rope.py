@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..backends.card import Card
 from ..backends.choice import Request
-from ..backends.implementations import REFERENCE, Implementation, Table
+from ..backends.implementations import ROPE
+from ..backends.specs import RopeCall
 from ..core import fusion
 from ..core.axes import Axes
 from ..precision import widen
@@ -23,22 +23,6 @@ class _Angles(NamedTuple):
     sines: jax.Array
 
 
-class _RopeCall(NamedTuple):
-    dim: int
-    dtype: np.dtype
-
-
-def _mma_refusal(call: _RopeCall, card: Card) -> str | None:
-    if call.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
-        return "it takes only float16, bfloat16 and float32"
-    return (
-        f"it needs a head size that is a multiple of 16; got {call.dim}" if call.dim % 16 else None
-    )
-
-
-_MMA = Implementation("mma", "mma.rope", ("mma",), _mma_refusal, ("hopper", "mma"))
-
-
 @dataclasses.dataclass(frozen=True)
 class _Rope(fusion.FusedOp):
     """A rotation's gradient is the opposite rotation, so it saves nothing."""
@@ -46,7 +30,7 @@ class _Rope(fusion.FusedOp):
     turned_heads: int  # The queries' and the keys'.
     backend_request: Request
 
-    table = Table("rope", lambda call: None, (_MMA, REFERENCE))
+    table = ROPE
 
     @property
     def request(self) -> Request:
@@ -55,8 +39,8 @@ class _Rope(fusion.FusedOp):
     def axes(self, qkv: jax.Array) -> Axes:
         return Axes(inputs="b", context="B", output="b", saved="")
 
-    def describe(self, qkv: jax.Array, angles: _Angles) -> _RopeCall:
-        return _RopeCall(2 * angles.sines.shape[-1], qkv.dtype)
+    def describe(self, qkv: jax.Array, angles: _Angles) -> RopeCall:
+        return RopeCall(2 * angles.sines.shape[-1], qkv.dtype)
 
     def reference(
         self, qkv: jax.Array, angles: _Angles, saves: bool

@@ -70,6 +70,7 @@ def test_a_bypass_is_told_from_auto():
     assert "BYPASS" in str(rows) and str(rows).endswith("18 in auto, 3 outside fp16gemm")
 
 
+@pytest.mark.needs_mode("bf16", "tf32")
 def test_attention_has_eighteen_gemms_in_their_modes():
     options = {"decode": False, "precision": "true_fp16,input_grad=bf16,weight_grad=tf32"}
     layer = nnx.eval_shape(lambda: nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0), **options))

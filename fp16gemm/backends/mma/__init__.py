@@ -16,7 +16,7 @@ from ...precision import SIXTEEN_BIT_MODES, Mode
 from .. import cuda_libraries, known_answers
 from ..card import Card
 from ..gemm import DimensionNumbers
-from ..specs import AttentionCall, LinearCall, NormCall
+from ..specs import AttentionCall, LinearCall, NormCall, RopeCall
 
 TURING, AMPERE = (7, 5), (8, 0)
 WIDEST_NORM, WIDEST_HEAD = 8192, 128
@@ -51,12 +51,22 @@ def linear_refusal(call: LinearCall, card: Card) -> str | None:
     return None
 
 
-def norm_refusal(call: NormCall, card: Card) -> str | None:
-    if not call.dtypes <= set(map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32))):
+def dtype_refusal(dtype: DTypeLike, card: Card) -> str | None:
+    if dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
         return "it takes only float16, bfloat16 and float32"
+    return None
+
+
+def norm_refusal(call: NormCall, card: Card) -> str | None:
     if call.width > WIDEST_NORM:
         return f"it takes rows of at most {WIDEST_NORM}; got {call.width}"
-    return None
+    return next(filter(None, (dtype_refusal(dtype, card) for dtype in call.dtypes)), None)
+
+
+def rope_refusal(call: RopeCall, card: Card) -> str | None:
+    if call.dim % 16:
+        return f"it needs a head size that is a multiple of 16; got {call.dim}"
+    return dtype_refusal(call.dtype, card)
 
 
 def dot(

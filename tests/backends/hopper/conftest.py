@@ -2,7 +2,7 @@ import jax
 import pytest
 
 PLACES = [
-    pytest.param("interpreted", marks=pytest.mark.cpu),
+    pytest.param("interpreted", marks=[pytest.mark.cpu, pytest.mark.stands_in_for("hopper")]),
     pytest.param("gpu", marks=pytest.mark.hopper),
 ]
 

@@ -1,0 +1,128 @@
+"""Runs each `mma` kernel on ragged shapes under compute-sanitizer's memcheck and racecheck.
+
+It needs a GPU of compute capability 8.0 or later, and exits with 1 if either tool finds a fault.
+"""
+
+import functools
+import itertools
+import os
+import subprocess
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fp16gemm import Mode
+from fp16gemm.backends.card import compiling_for, default_card, target_card
+from fp16gemm.backends.dropout import DropoutSeeds
+from fp16gemm.backends.gemm import Gemm
+from fp16gemm.backends.mma import (
+    attention,
+    attention_tiling,
+    cross_entropy,
+    gemm_tiling,
+    matmul,
+    norm,
+    pointwise,
+    rope,
+)
+from fp16gemm.backends.mma.epilogue import Epilogue
+from fp16gemm.backends.specs import AttentionSpec, Masks, NormInputs, NormSpec
+
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape: int, dtype: Any = np.float16) -> np.ndarray:
+    return RANDOM.standard_normal(shape).astype(dtype)
+
+
+def seeds(*shape: int) -> DropoutSeeds:
+    rows, columns = (
+        RANDOM.integers(2**31, size=n, dtype=np.int32) for n in (shape[:-1], shape[-1])
+    )
+    return DropoutSeeds(rows | 1, columns | 1)
+
+
+def run(function: Any, *args: Any) -> Any:
+    """A program for each kernel, so that its arrays are allocations of their own, with bounds."""
+    return jax.block_until_ready(jax.jit(function)(*args))
+
+
+def gemm_in(tiling: gemm_tiling.Tiling, layout: tuple[bool, bool], mode: Mode, slope: bool) -> None:
+    gemm = Gemm(1, tiling.m + 24, tiling.n + 40, (tiling.stages + 1) * tiling.k + 8, *layout)
+
+    def multiply(a: Any, b: Any, extra: Any) -> Any:
+        epilogue = Epilogue(slope=extra) if slope else Epilogue(extra, "gelu", True)
+        return matmul.multiply_with(tiling, a, b, gemm, mode, mode.dtype, epilogue)
+
+    shapes = gemm.a_shape, gemm.b_shape, (gemm.m, gemm.n) if slope else (gemm.n,)
+    run(multiply, *(normal(*shape, dtype=mode.dtype) for shape in shapes))
+
+
+def attention_in(mode: Mode, dim: int, masks: Masks, **options: Any) -> None:
+    spec = AttentionSpec(mode, mode, heads=2, key_heads=1, scale=0.1, **options)
+    inputs = (normal(1, 203, 4 * dim),)
+    forward, backward = attention_tiling.tilings(spec, spec.shape(inputs), masks, target_card())
+    for tiling in forward:
+        out, total = run(functools.partial(attention.forward_with, tiling, spec), inputs, masks)
+    for own in backward:
+        run(functools.partial(attention.backward_with, own, spec), inputs, masks, out, total, out)
+
+
+def norm_of(width: int, spec: NormSpec) -> None:
+    x, vector = normal(131, width), normal(width, dtype=np.float32)
+    inputs, dropped = NormInputs(x, x, vector, vector, vector), seeds(131, width)
+    out, total, statistics = run(functools.partial(norm.forward, spec), inputs, dropped)
+    run(functools.partial(norm.backward, spec), inputs, dropped, total, statistics, (out,), total)
+
+
+def pointwise_kernels() -> None:
+    x, bias = normal(131, 272), normal(272, dtype=np.float32)
+    run(pointwise.activate_grad, *run(lambda *a: pointwise.activate(*a, "gelu", True), x, bias))
+    hidden = run(lambda *a: pointwise.gate(*a, "silu"), x, bias)
+    run(lambda x, bias, grad: pointwise.gate_grad(x, bias, "silu", grad), x, bias, hidden)
+    angles = normal(1, 131, 8, dtype=np.float32)
+    run(lambda *a: rope.rotate(*a, 9, backwards=False), x[None], angles, angles)
+    logits, labels = normal(7, 1027), np.arange(-1, 6, dtype=np.int32)
+    totals = run(cross_entropy.forward, logits, labels)
+    run(cross_entropy.backward, logits, labels, totals[0], *totals)
+
+
+def launch_all() -> None:
+    layouts = itertools.cycle(itertools.product([False, True], repeat=2))
+    modes = itertools.cycle([Mode.TRUE_FP16, Mode.BF16, Mode.FP16_ACC32])
+    for i, tiling in enumerate((*gemm_tiling.NARROW_TILINGS, *gemm_tiling.TILINGS)):
+        gemm_in(tiling, next(layouts), next(modes), slope=i % 2 == 1)
+    ids = np.arange(203, dtype=np.int32)[None] // 70
+    packed = Masks(None, ids, ids, seeds(1, 2, 203, 203))
+    masked = Masks(normal(1, 1, 203, 203) > 0, None, None, None, normal(1, 2, 203, 203))
+    for capability in (7, 5), None:
+        with compiling_for(default_card().limited_to(capability)):
+            attention_in(Mode.TRUE_FP16, 64, packed, dropout_rate=0.1)
+            attention_in(Mode.FP16_ACC32, 128, Masks(None, None, None, None), window=(90, 0))
+    attention_in(Mode.TRUE_FP16, 40, masked, rows_may_be_empty=True)
+    norm_of(768, NormSpec("layer", 1e-6, 0.1, jnp.dtype(np.float16)))
+    norm_of(4099, NormSpec("rms", 1e-6, 0.1, jnp.dtype(np.float16), returns_sum=True))
+    pointwise_kernels()
+    print("all kernels ran")
+
+
+def main() -> int:
+    if sys.argv[1:] == ["--launch"]:
+        launch_all()
+        return 0
+    # JAX's own allocator would hide an access that runs into a neighbouring array.
+    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    options = "--kernel-name", "kns=fp16gemm", "--report-api-errors", "no", "--error-exitcode", "1"
+    program = sys.executable, __file__, "--launch"
+    checks = [
+        subprocess.Popen(["compute-sanitizer", "--tool", tool, *options, *program], env=environment)
+        for tool in ("memcheck", "racecheck")
+    ]
+    return int(any([check.wait() for check in checks]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
