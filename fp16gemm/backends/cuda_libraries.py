@@ -29,5 +29,10 @@ def load(library: str) -> ctypes.CDLL | None:
     """A library of CUDA 12 or 13, by a name such as "nvrtc". None if it is not installed."""
     for path in _candidates(library):
         with contextlib.suppress(OSError):
+            # NVRTC opens this part of itself by name, and older wheels do not say where it is.
+            for part in (
+                Path(path).parent.glob(f"lib{library}-builtins.so.*") if "/" in path else ()
+            ):
+                ctypes.CDLL(str(part))
             return ctypes.CDLL(path)
     return None

@@ -23,4 +23,5 @@ def test_with_precision_gives_each_gemm_its_mode():
 
 def test_a_stock_transformer_is_routed_to_the_gpus_back_ends():
     model = with_precision(stock_models.nnx_transformer(), "true_fp16")
-    assert {row.backend for row in explain(model, stock_models.IDS)} in ({"hopper"}, {"cublas"})
+    backends = {row.backend for row in explain(model, stock_models.IDS)}
+    assert backends in ({"hopper"}, {"mma"}, {"cublas"})
