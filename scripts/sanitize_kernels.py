@@ -6,8 +6,10 @@ It needs a GPU of compute capability 8.0 or later, and exits with 1 if either to
 import functools
 import itertools
 import os
+import shlex
 import subprocess
 import sys
+import tempfile
 from typing import Any
 
 import jax
@@ -31,6 +33,10 @@ from fp16gemm.backends.mma import (
 from fp16gemm.backends.mma.epilogue import Epilogue
 from fp16gemm.backends.specs import AttentionSpec, Masks, NormInputs, NormSpec
 
+SANITIZER = shlex.split(
+    "compute-sanitizer --kernel-name kns=fp16gemm --target-processes application-only "
+    "--report-api-errors no --error-exitcode 1"
+)
 RANDOM = np.random.default_rng(0)
 
 
@@ -113,15 +119,22 @@ def main() -> int:
     if sys.argv[1:] == ["--launch"]:
         launch_all()
         return 0
-    # JAX's own allocator would hide an access that runs into a neighbouring array.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    options = "--kernel-name", "kns=fp16gemm", "--report-api-errors", "no", "--error-exitcode", "1"
     program = sys.executable, __file__, "--launch"
-    checks = [
-        subprocess.Popen(["compute-sanitizer", "--tool", tool, *options, *program], env=environment)
-        for tool in ("memcheck", "racecheck")
-    ]
-    return int(any([check.wait() for check in checks]))
+    with tempfile.TemporaryDirectory() as compiled:
+        environment = os.environ | {
+            # JAX's own allocator would hide an access that runs into a neighbouring array.
+            "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
+            # XLA's compiler can hang under the sanitizer, so a first run fills its cache.
+            "JAX_COMPILATION_CACHE_DIR": compiled,
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        subprocess.run(program, env=environment, check=True)
+        checks = [
+            subprocess.Popen([*SANITIZER, "--tool", tool, *program], env=environment)
+            for tool in ("memcheck", "racecheck")
+        ]
+        statuses = [check.wait() for check in checks]
+    return int(any(statuses))
 
 
 if __name__ == "__main__":

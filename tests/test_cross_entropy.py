@@ -56,7 +56,7 @@ def test_the_gradients_run_in_theirs():
     assert by_depth == {8: "true_fp16", 5: "fp16_acc32", 3: "tf32"}
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16_acc32"])
 def test_it_never_holds_all_the_logits_in_fp32(precision):
     rows, classes = 4096, 30522
 

@@ -109,9 +109,10 @@ def probes(swamp):
         "mix": ("out", {"v": columns}),
         "scores, gradient of q": ("q", {"k": columns * (1 - last), "v": last, "cotangent": ONES}),
         "scores, gradient of k": ("k", {"q": columns, "v": marks, "cotangent": ONES}),
+        # Keys of either sign cancel the softmax's row term, which kernels take from the output.
         "mix, gradient of weights": (
             "q",
-            {"k": marks, "v": alternating(1, EYE[0]), "cotangent": rows},
+            {"k": alternating(1, -1), "v": alternating(1, EYE[0]), "cotangent": rows},
         ),
         "mix, gradient of v": ("v", {"cotangent": columns}),
     }

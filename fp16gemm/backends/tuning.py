@@ -22,7 +22,7 @@ from .card import Card
 from .gemm import is_symbolic
 
 # A smaller job takes too little of a step to be worth the second or two that timing it costs.
-_LEAST_FLOPS_PER_CORE = 1e8
+_LEAST_FLOPS_PER_CORE = 5e7
 # A timed call repeats the job up to this much work, a few milliseconds. That hides the cost of
 # dispatch, which for a program that calls cuBLAS is over half a millisecond.
 _FLOPS_PER_CALL_AND_CORE, _MOST_COPIES = 1.2e10, 48

@@ -8,6 +8,7 @@ import fp16gemm
 from fp16gemm import Mode
 from fp16gemm.backends import choice, emulate
 from fp16gemm.backends.card import Card, default_card
+from fp16gemm.backends.families import FAMILIES
 from fp16gemm.tools.doctor import checkup, probes
 from fp16gemm.tools.doctor import command as doctor
 
@@ -15,6 +16,12 @@ from fp16gemm.tools.doctor import command as doctor
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
     monkeypatch.setattr(checkup, "_TIMING_SECONDS", 1e-6)
+
+
+@pytest.fixture
+def only_modes(monkeypatch):
+    """Checking the kernels compiles all of them, which one test does."""
+    monkeypatch.setattr(doctor.kernels, "check_families", list)
 
 
 def run(capsys, *argv):
@@ -41,6 +48,10 @@ def test_every_mode_passes_on_this_machine(capsys):
     )
     assert report["stock_jax"][0]["accumulator_bits"] == 24
     assert "jaxlib" in report["versions"]
+    assert {row["family"]: row["status"] for row in report["families"]} == {
+        name: "unavailable" if family.refusal(default_card()) else "ok"
+        for name, family in FAMILIES.items()
+    }
 
 
 @pytest.mark.parametrize(("card", "block"), [("v100", 4), ("a100", 8), ("ada", 8), ("h100", 16)])
@@ -107,7 +118,7 @@ LIES = {
 
 
 @pytest.mark.parametrize(("claimed", "lie", "complaint"), LIES.values(), ids=LIES)
-def test_a_back_end_that_lies_fails(claimed, lie, complaint, capsys, monkeypatch):
+def test_a_back_end_that_lies_fails(claimed, lie, complaint, capsys, monkeypatch, only_modes):
     def dot(lhs, rhs, dims, mode, dtype, out_sharding=None):
         return lie(lhs, rhs, dims).astype(dtype)
 
@@ -118,7 +129,7 @@ def test_a_back_end_that_lies_fails(claimed, lie, complaint, capsys, monkeypatch
     assert text.endswith(f"FAILED: {claimed}.\n")
 
 
-def test_a_fallback_is_shown_and_fails_only_when_strict(capsys, monkeypatch):
+def test_a_fallback_is_shown_and_fails_only_when_strict(capsys, monkeypatch, only_modes):
     def on_a_turing(mode, request, card, gemm):
         return choice.route(mode, request, Card("cuda", (7, 5)))
 
@@ -134,7 +145,7 @@ def test_a_fallback_is_shown_and_fails_only_when_strict(capsys, monkeypatch):
     assert "needs compute capability 8.0" in rows["tf32"]["notes"][0]
 
 
-def test_a_back_end_that_runs_nothing_fails(capsys):
+def test_a_back_end_that_runs_nothing_fails(capsys, only_modes):
     report, rows = run(capsys, "--backend", "emulate:v100", "--modes", "bf16")
     assert (report["ok"], rows["bf16"]["status"]) == (False, "unavailable")
 

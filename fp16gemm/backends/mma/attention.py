@@ -135,13 +135,12 @@ def backward_with(
     arrays["log_total"] = _whole_tiles(log_total - math.log2(gain), tile, math.inf)
     arrays["cotangent"] = _merge_heads(cotangent, spec)
 
-    blocks = spec.heads * -(-shape.queries // query_rows) + spec.key_heads * -(
-        -shape.keys // key_rows
-    )
+    query_blocks, key_blocks = -(-shape.queries // query_rows), -(-shape.keys // key_rows)
+    loops = {**of_queries.constants("QUERY_"), **of_keys.constants("KEY_")}
     kernel = Kernel(
         "attention_grad",
-        {**_constants(spec, shape), **of_queries.constants("QUERY_"), **of_keys.constants("KEY_")},
-        blocks=shape.batch * blocks,
+        {**_constants(spec, shape), **loops, "BATCH": shape.batch},
+        blocks=shape.batch * (spec.heads * query_blocks + spec.key_heads * key_blocks),
         threads=32 * warps,
         shared_bytes=max(own.shared_bytes(warps, shape.dim, 2) for own in (of_queries, of_keys)),
     )

@@ -1,9 +1,9 @@
 // Attention's backward pass. Some blocks take queries and the others keys, and both kinds compute
 // the scores again. So each gradient is one pass through one accumulator, with no atomic sums.
 //
-// Constants: those of attention.cuh; GradSum, the gradients' accumulator; SCALE; and the shapes of
-// two TileLoops, as QUERY_SLABS, KEY_SLABS and so on. Dropout's gain comes folded into `log_total`
-// and `mean_grad`.
+// Constants: those of attention.cuh; GradSum, the gradients' accumulator; BATCH; SCALE; and the
+// shapes of two TileLoops, as QUERY_SLABS, KEY_SLABS and so on. Dropout's gain comes folded into
+// `log_total` and `mean_grad`.
 #include "attention.cuh"
 
 struct Arguments : AttentionArguments {
@@ -89,10 +89,17 @@ DEVICE void key_and_value_gradients(const Arguments& args, int batch, int key_he
 DEVICE void run(const Arguments& args) {
   // The blocks of one key head are neighbours, so they share its tokens in L2. Those with the most
   // to do come first.
-  constexpr int PER_KEY_HEAD = KeyLoop::BLOCKS + GROUP * QueryLoop::BLOCKS;
-  const int block = blockIdx.x % PER_KEY_HEAD, key_head = blockIdx.x / PER_KEY_HEAD % KEY_HEADS;
-  const int batch = blockIdx.x / PER_KEY_HEAD / KEY_HEADS;
-  if (block < KeyLoop::BLOCKS) return key_and_value_gradients(args, batch, key_head, block);
+  constexpr int KEY_BLOCKS = KeyLoop::BLOCKS, QUERY_BLOCKS = GROUP * QueryLoop::BLOCKS;
+  constexpr int PER_KEY_HEAD = KEY_BLOCKS + QUERY_BLOCKS, ALL_KEY_BLOCKS = BATCH * KEY_HEADS * KEY_BLOCKS;
+  int owner = blockIdx.x / PER_KEY_HEAD, block = blockIdx.x % PER_KEY_HEAD;
+  // A block of keys that serves several heads runs so long that, started late, it would end alone.
+  if (GROUP > 1) {
+    const int rest = int(blockIdx.x) - ALL_KEY_BLOCKS;
+    owner = rest < 0 ? blockIdx.x / KEY_BLOCKS : rest / QUERY_BLOCKS;
+    block = rest < 0 ? blockIdx.x % KEY_BLOCKS : KEY_BLOCKS + rest % QUERY_BLOCKS;
+  }
+  const int batch = owner / KEY_HEADS, key_head = owner % KEY_HEADS;
+  if (block < KEY_BLOCKS) return key_and_value_gradients(args, batch, key_head, block);
   const int from_end = PER_KEY_HEAD - 1 - block;
   query_gradient(args, batch, key_head * GROUP + from_end % GROUP, from_end / GROUP);
 }
