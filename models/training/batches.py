@@ -101,11 +101,9 @@ class PackedBatches(Batches):
 
     @functools.cached_property
     def _held_out_slots(self) -> np.ndarray:
-        """(batches, rows, slots), with no more rows than the unpacked batch has."""
-        slots = self._packed(self._examples.held_out)
-        batches = math.ceil(len(slots) / self._settings.batch_size)
-        rows = round_up(math.ceil(len(slots) / batches), self._row_multiple)
-        return _with_rows(slots, batches * rows).reshape(batches, rows, -1)
+        """(batches, rows, slots), with a training batch's usual rows, to share its kernels."""
+        slots, rows = self._packed(self._examples.held_out), self._shapes[0].rows
+        return _with_rows(slots, round_up(len(slots), rows)).reshape(-1, rows, slots.shape[1])
 
     def _arranged(self, step: int) -> np.ndarray:
         """A step's examples as (rows, slots), in the smallest shape that holds them."""

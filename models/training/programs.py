@@ -7,7 +7,7 @@ import concurrent.futures
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fp16gemm.backends import quick_start
 from fp16gemm.tools.explain import Explanation, explain_jaxpr
 
 from ..encoders.tensor_names import Params
@@ -51,6 +52,19 @@ class Layout(NamedTuple):
         return batch
 
 
+class _Program(NamedTuple):
+    """A function of a layout and then `args`, some of which it consumes."""
+
+    function: Callable[..., Any]
+    layout: Layout
+    args: tuple[Any, ...]
+    donated: tuple[int, ...]
+
+    def trace(self) -> jax.stages.Traced:
+        step = functools.partial(self.function, self.layout)
+        return jax.jit(step, donate_argnums=self.donated).trace(*self.args)
+
+
 class Programs:
     """The training step for each shape of batch, and the evaluation step.
 
@@ -75,7 +89,6 @@ class Programs:
         train = make_train_step(model, experiment.optimizer, devices.mesh, accumulation, task)
         evaluate = make_eval_step(model, devices.mesh, task)
 
-        @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
         def train_step(
             layout: Layout, state: TrainState, joined: jax.Array, optimizer: OptimizerConfig
         ) -> tuple[TrainState, jax.Array]:
@@ -84,37 +97,48 @@ class Programs:
             metrics["real_tokens"] = (batch["segment_ids"] != 0).sum()
             return state, jnp.stack([metrics[name].astype(jnp.float32) for name in _METRICS])
 
-        @functools.partial(jax.jit, static_argnums=0)
         def eval_step(layout: Layout, params: Params, joined: jax.Array) -> dict[str, jax.Array]:
             return evaluate(params, layout.split(joined))
 
         state = devices.describe_replicated(experiment.state_shapes)
         steps = range(experiment.first_step, experiment.optimizer.total_steps)
-        self._traced = {}
-        for batch in experiment.batches.samples(steps):
-            joined = self.put(batch)
-            traced = train_step.trace(Layout.of(batch), state, joined, self._optimizer)
-            self._traced[joined.shape] = traced
-        held_out = next(experiment.batches.held_out())
-        self._traced_eval = eval_step.trace(Layout.of(held_out), state.params, self.put(held_out))
+        samples, held_out = experiment.batches.samples(steps), next(experiment.batches.held_out())
+        self._shapes = [Layout.join(batch).shape for batch in samples]
+        self._programs = [
+            _Program(train_step, Layout.of(batch), (state, self.put(batch), self._optimizer), (0,))
+            for batch in samples
+        ]
+        eval_args = state.params, self.put(held_out)
+        self._programs.append(_Program(eval_step, Layout.of(held_out), eval_args, ()))
 
-        explanations = [explain_jaxpr(traced.jaxpr) for traced in self._traced.values()]
+        tokens = samples[0]["token_ids"].size // (devices.count * accumulation)
+        self._is_small = quick_start.suits(model.policy, tokens, model.config.hidden_size)
+        explanations = [explain_jaxpr(traced.jaxpr) for traced in self._trace()[:-1]]
         self.explanation = Explanation(
             (row for explanation in explanations for row in explanation),
             (op for explanation in explanations for op in explanation.operations),
         )
         self.memory_bytes: int | None = None
 
+    def _trace(self) -> list[jax.stages.Traced]:
+        """Only the first call takes long: JAX keeps the traces of the steps inside."""
+        with quick_start.tracing() if self._is_small else contextlib.nullcontext():
+            return [program.trace() for program in self._programs]
+
+    def _lower(self) -> list[jax.stages.Lowered]:
+        return [traced.lower() for traced in self._trace()]
+
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
         """Compile all programs side by side, while the body runs."""
         # Lowering may time kernels, so it ends before anything else uses the device.
-        lowered = [traced.lower() for traced in (*self._traced.values(), self._traced_eval)]
+        lowered = quick_start.lowered(self._lower) if self._is_small else self._lower()
+        options: Any = quick_start.COMPILER_OPTIONS if self._is_small else None
         with concurrent.futures.ThreadPoolExecutor(len(lowered), "compiler") as pool:
-            futures = [pool.submit(program.compile) for program in lowered]
+            futures = [pool.submit(program.compile, options) for program in lowered]
             yield
             *steps, self._eval_step = (future.result() for future in futures)
-        self._steps = dict(zip(self._traced, steps, strict=True))
+        self._steps = dict(zip(self._shapes, steps, strict=True))
         self.memory_bytes = max(self._devices.check_step_fits(step) or 0 for step in steps) or None
 
     def put(self, batch: Batch) -> jax.Array:

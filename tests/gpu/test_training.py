@@ -14,6 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import fp16gemm
 from fp16gemm import cli
+from fp16gemm.backends import quick_start
 
 pytestmark = pytest.mark.gpu
 
@@ -70,8 +71,18 @@ def train(tmp_path, monkeypatch):
     compilation_cache.reset_cache()
 
 
-@pytest.mark.parametrize("precision", MODES)
-def test_the_trainer_on_packed_documents_with_dropout(train, precision):
+@pytest.mark.parametrize(
+    "precision, is_small",
+    [
+        ("true_fp16", True),
+        ("true_fp16", False),
+        ("fp16_acc32", False),
+        pytest.param("bf16", True, marks=pytest.mark.needs_mode("bf16")),
+    ],
+)
+def test_the_trainer_on_packed_documents_with_dropout(train, monkeypatch, precision, is_small):
+    if not is_small:  # It then gets the kernels of a large step.
+        monkeypatch.setattr(quick_start, "suits", lambda *_: False)
     losses, summary = train(precision)
     assert (summary["precision"], summary["skipped"]) == (precision, 0)
     assert "emulate" not in summary["backend"]

@@ -122,7 +122,9 @@ def test_bad_input_gets_one_line_before_anything_compiles(
 
 
 @needs_hopper_jax
-@pytest.mark.parametrize(("width", "length", "on_hopper"), [(12, 9, False), (128, 128, True)])
+@pytest.mark.parametrize(
+    ("width", "length", "on_hopper"), [(12, 9, False), (128, 128, True), (128, 64, False)]
+)
 def test_the_first_line_names_hopper_only_if_the_step_reaches_its_kernels(
     workshop, tmp_path, monkeypatch, capsys, pretend, width, length, on_hopper
 ):
@@ -134,7 +136,7 @@ def test_the_first_line_names_hopper_only_if_the_step_reaches_its_kernels(
     config = workshop.config.read_text().replace("hidden_size = 16", f"hidden_size = {width}")
     (tmp_path / "a.toml").write_text(config.replace("max_positions = 16", "max_positions = 128"))
     flags = ("--config", tmp_path / "a.toml", "--seq-len", length, "--precision", "bf16")
-    workshop.train(tmp_path / "run", *flags, status=130)
+    workshop.train(tmp_path / "run", *flags, "--batch-size", 128, status=130)
     first = capsys.readouterr().out.splitlines()[0]
     assert first.startswith("precision: bf16 (from --precision), back end: ")
     assert ("hopper" in first) == on_hopper, first

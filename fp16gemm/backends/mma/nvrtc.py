@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
+from typing import TypeAlias
 
 from .. import cuda_libraries, disk_cache
 from ..card import Capability
@@ -17,6 +21,8 @@ SOURCES = Path(__file__).parent / "cuda"
 # A driver refuses PTX that is newer than itself, and pip's NVRTC often is. The kernels use nothing
 # beyond this version, which every driver that JAX supports can read.
 _PTX_VERSION = "8.0"
+Job: TypeAlias = tuple[str, Capability]
+_deferred: ContextVar[set[Job] | None] = ContextVar("deferred", default=None)
 
 
 @functools.cache
@@ -36,7 +42,22 @@ def _read(library: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
     return text.value.decode()
 
 
-@functools.lru_cache(maxsize=256)
+@contextlib.contextmanager
+def deferring() -> Iterator[set[Job]]:
+    """In this block, a kernel that has yet to be compiled gets empty PTX, and joins the set.
+
+    When the block ends, those are compiled on all cores.
+    """
+    jobs: set[Job] = set()
+    token = _deferred.set(jobs)
+    try:
+        yield jobs
+    finally:
+        _deferred.reset(token)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda job: compile_to_ptx(*job), jobs))
+
+
 def compile_to_ptx(source: str, capability: Capability) -> str:
     """PTX for cards of that capability and all later ones. `source` may include our files."""
     if (library := cuda_libraries.load("nvrtc")) is None:
@@ -46,11 +67,15 @@ def compile_to_ptx(source: str, capability: Capability) -> str:
     file = disk_cache.file_for((source, capability, major.value, minor.value), ".ptx.zlib")
     with contextlib.suppress(OSError, zlib.error):  # Its checksum tells of a damaged file.
         return zlib.decompress(file.read_bytes()).decode()
+    if (jobs := _deferred.get()) is not None:
+        jobs.add((source, capability))
+        return ""
     ptx = _compile(library, source, capability)
     disk_cache.write(file, zlib.compress(ptx.encode()))
     return ptx
 
 
+@functools.lru_cache(maxsize=256)
 def _compile(library: ctypes.CDLL, source: str, capability: Capability) -> str:
     files, program = _sources(), ctypes.c_void_p()
     headers = len(files), _strings(list(files.values())), _strings(list(files))
