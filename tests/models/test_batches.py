@@ -115,7 +115,7 @@ def test_a_packed_run_on_two_devices_follows_the_padded_one(
 
 def test_another_recipe_seed_and_length_give_the_same_programs(flags_for, monkeypatch):
     texts = []
-    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: texts.append(self.as_text()))
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self, _: texts.append(self.as_text()))
     monkeypatch.setattr("fp16gemm.models.training.devices.Devices.check_step_fits", lambda *_: 0)
 
     def programs(**changes):
