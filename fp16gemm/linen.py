@@ -25,6 +25,7 @@ from .core.einsum import einsum, spell_out
 from .layers import hooks, normalization
 from .layers.linen_blocks import MLP, Transformer, TransformerBlock
 from .layers.projection import add_bias, project, uncast_bias
+from .ops.activation import gelu
 from .precision import AUTO, PrecisionLike, check_precision
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "Transformer",
     "TransformerBlock",
     "dot_product_attention",
+    "gelu",
 ]
 
 

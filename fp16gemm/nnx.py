@@ -22,6 +22,7 @@ from .core.einsum import einsum, matmul, spell_out
 from .layers import hooks, normalization
 from .layers.nnx_blocks import MLP, Transformer, TransformerBlock
 from .layers.projection import add_bias, project, uncast_bias
+from .ops.activation import gelu
 from .precision import PrecisionLike, check_precision
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Transformer",
     "TransformerBlock",
     "dot_product_attention",
+    "gelu",
 ]
 
 

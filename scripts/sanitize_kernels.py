@@ -87,13 +87,13 @@ def norm_of(width: int, spec: NormSpec) -> None:
 def pointwise_kernels() -> None:
     x, bias = normal(131, 272), normal(272, dtype=np.float32)
     run(pointwise.activate_grad, *run(lambda *a: pointwise.activate(*a, "gelu", True), x, bias))
+    run(lambda x: pointwise.times_slope_at(x, "gelu", x), x)
     hidden = run(lambda *a: pointwise.gate(*a, "silu"), x, bias)
     run(lambda x, bias, grad: pointwise.gate_grad(x, bias, "silu", grad), x, bias, hidden)
     angles = normal(1, 131, 8, dtype=np.float32)
     run(lambda *a: rope.rotate(*a, 9, backwards=False), x[None], angles, angles)
     logits, labels = normal(7, 1027), np.arange(-1, 6, dtype=np.int32)
-    totals = run(cross_entropy.forward, logits, labels)
-    run(cross_entropy.backward, logits, labels, totals[0], *totals)
+    run(cross_entropy.forward, logits, labels)
 
 
 def launch_all() -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from ..precision import SIXTEEN_BIT_MODES, Mode
@@ -79,6 +80,12 @@ def _needs_16_bits(modes: Sequence[Mode]) -> str | None:
     return None
 
 
+def _too_few_rows(rows: int) -> str | None:
+    if rows < _FEWEST_ROWS:
+        return f"{rows} rows are too few for a kernel, which needs {_FEWEST_ROWS}"
+    return None
+
+
 def _attention_refusal(call: AttentionCall) -> str | None:
     spec, shape = call.spec, call.shape
     if shape.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
@@ -95,15 +102,15 @@ def _linear_refusal(call: LinearCall) -> str | None:
         return reason
     if call.dtype != (dtype := call.policy.forward.dtype):
         return f"the input is {call.dtype}; cast it to {dtype}, or give the layer that dtype"
-    if call.rows < _FEWEST_ROWS:
-        return f"{call.rows} rows are too few for a kernel, which needs {_FEWEST_ROWS}"
-    return None
+    return _too_few_rows(call.rows)
 
 
 def _norm_refusal(call: NormCall) -> str | None:
-    if call.rows < _FEWEST_ROWS:
-        return f"{call.rows} rows are too few for a kernel, which needs {_FEWEST_ROWS}"
-    return None
+    return _too_few_rows(call.rows)
+
+
+def _activation_refusal(x: jax.ShapeDtypeStruct) -> str | None:
+    return _too_few_rows(x.shape[0])
 
 
 def _mma_linear_refusal(call: LinearCall, card: Card) -> str | None:
@@ -137,7 +144,7 @@ DENSE = Table(
     "dense", _linear_refusal, (_HOPPER_LINEAR, _MMA_LINEAR, REFERENCE._replace(is_timed=True))
 )
 MLP = Table("mlp", _linear_refusal, (_HOPPER_LINEAR, _MMA_LINEAR, _LIBRARY_MLP, REFERENCE))
-# The gate needs no tensor core, so Hopper's GEMMs take it from `mma` too.
+# A gate that Hopper's GEMM does not fuse is `mma`'s kernel.
 GATED_MLP = MLP._replace(
     operation="gated mlp",
     entries=(_HOPPER_LINEAR._replace(families=("hopper", "mma")), *MLP.entries[1:]),
@@ -152,6 +159,9 @@ def _for_every_card(
 
 
 NORM = Table("norm", _norm_refusal, _for_every_card("mma.norm", mma.norm_refusal))
+ACTIVATION = Table(
+    "activation", _activation_refusal, _for_every_card("mma.pointwise", mma.pointwise_refusal)
+)
 ROPE = Table("rope", lambda call: None, _for_every_card("mma.rope", mma.rope_refusal))
 CROSS_ENTROPY = Table(
     "cross entropy", lambda dtype: None, _for_every_card("mma.cross_entropy", mma.dtype_refusal)

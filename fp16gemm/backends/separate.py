@@ -49,5 +49,28 @@ def activation_input_grad(
     return pointwise.activate_grad(input_grad(cotangent, kernel, mode), slope)
 
 
+def linear_gate(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    activation: Activation,
+    mode: Mode,
+    saves: bool,
+) -> tuple[jax.Array, jax.Array]:
+    both = linear(x, kernel, None, mode)
+    return pointwise.gate(both, bias, activation), both
+
+
+def gate_input_grad(
+    cotangent: jax.Array,
+    kernel: jax.Array,
+    both: jax.Array,
+    bias: jax.Array | None,
+    activation: Activation,
+    mode: Mode,
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    return pointwise.gate_grad(both, bias, activation, input_grad(cotangent, kernel, mode))
+
+
 def weight_grads(pairs: Sequence[tuple[jax.Array, jax.Array]], mode: Mode) -> list[jax.Array]:
     return [_product(x, cotangent, (0, 0), mode) for x, cotangent in pairs]

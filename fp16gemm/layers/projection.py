@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ..backends.layout import axes_in_type
 from ..core.dot import Arithmetic, dot_general
 from ..ops.dense import dense
+from ..ops.rows import can_merge
 from ..precision import AUTO, PrecisionLike, widen
 
 
@@ -44,12 +44,6 @@ def add_bias(out: jax.Array, bias: jax.Array, dtype: DTypeLike) -> jax.Array:
     if dtype not in (jnp.float16, jnp.bfloat16):
         return out + bias
     return (widen(out) + _rounded(widen(bias), dtype)).astype(jnp.result_type(out, dtype))
-
-
-def _can_merge(x: jax.Array, first_of_second: int) -> bool:
-    """Whether `x` can become a matrix: an explicit mesh may split only each group's first axis."""
-    split = axes_in_type(jax.typeof(x))
-    return not any(axes for i, axes in enumerate(split) if i not in (0, first_of_second))
 
 
 def project(
@@ -87,8 +81,8 @@ def project(
         and inputs.dtype == kernel.dtype
         and jnp.issubdtype(inputs.dtype, jnp.floating)
         and Arithmetic.of(precision, inputs, kernel).policy != AUTO
-        and _can_merge(inputs, kept)
-        and _can_merge(kernel, len(summed))
+        and can_merge(inputs, kept)
+        and can_merge(kernel, len(summed))
     ):
         depth, width = math.prod(inputs.shape[kept:]), math.prod(features)
         out = dense(

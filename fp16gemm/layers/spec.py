@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..backends.specs import Activation, NormKind
 from ..core.dot import Arithmetic
-from ..ops.mlp import check_activation
+from ..ops.activation import check_activation
 from ..ops.norm import check_kind
 from ..precision import AUTO, PrecisionLike, check_precision
 

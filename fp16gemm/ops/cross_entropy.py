@@ -96,7 +96,11 @@ class _LossTerms(fusion.FusedOp):
         saved: tuple[jax.Array],
         cotangent: Terms,
     ) -> jax.Array:
-        return kernels.backward(logits, labels, *saved, *cotangent)
+        # Left to XLA, which writes an elementwise result over its input. A kernel could not.
+        (log_total,), (log_total_grad, picked_grad) = saved, cotangent
+        softmax = jnp.exp(widen(logits) - log_total[:, None])
+        picked = jnp.where(_is_label(logits, labels), picked_grad[:, None], 0)
+        return (softmax * log_total_grad[:, None] + picked).astype(logits.dtype)
 
 
 def _count_pieces(rows: int, classes: int, dtype: np.dtype) -> int:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
@@ -13,29 +11,16 @@ import jax.numpy as jnp
 
 from ..backends import implementations
 from ..backends.choice import Request
-from ..backends.mma import pointwise
 from ..backends.specs import Activation, LinearCall
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
-from ..names import unknown_name
 from ..precision import PrecisionLike, widen
+from .activation import ACTIVATIONS, check_activation
 from .dense import MATMUL
 from .rows import as_rows, check_shapes
 
-ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
-    "gelu": lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-}
 Saved: TypeAlias = tuple[jax.Array, ...]
-
-
-def check_activation(name: str) -> Activation:
-    if name not in ACTIVATIONS:
-        raise unknown_name("activation", str(name), ACTIVATIONS)
-    return name  # type: ignore[return-value]
 
 
 class _Inputs(NamedTuple):
@@ -135,16 +120,16 @@ class _GatedMlp(_Mlp):
         self, kernels: ModuleType, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, Saved]:
         (x, up, bias, down), mode = inputs, self.arithmetic.policy.forward
-        both = kernels.linear(x, up, None, mode)
-        hidden = pointwise.gate(both, bias, self.activation)
+        hidden, both = kernels.linear_gate(x, up, bias, self.activation, mode, saves)
         return kernels.linear(hidden, down, None, mode), (both,) if saves else ()
 
     def inner_grads(
         self, kernels: ModuleType, inputs: _Inputs, saved: Saved, cotangent: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         mode = self.arithmetic.policy.input_grad
-        hidden_grad = kernels.input_grad(cotangent, inputs.down_kernel, mode)
-        return pointwise.gate_grad(saved[0], inputs.up_bias, self.activation, hidden_grad)
+        return kernels.gate_input_grad(
+            cotangent, inputs.down_kernel, saved[0], inputs.up_bias, self.activation, mode
+        )
 
 
 def _widen_and_add(x: jax.Array, bias: jax.Array | None) -> jax.Array:

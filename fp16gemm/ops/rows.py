@@ -5,10 +5,18 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
+from ..backends.layout import axes_in_type
+
 
 def as_rows(x: jax.Array) -> jax.Array:
     """(..., features) as (rows, features)."""
     return x[None] if x.ndim == 1 else jax.lax.collapse(x, 0, x.ndim - 1)
+
+
+def can_merge(x: jax.Array, first_of_second: int) -> bool:
+    """Whether `x` can become a matrix: an explicit mesh may split only each group's first axis."""
+    split = axes_in_type(jax.typeof(x))
+    return not any(axes for i, axes in enumerate(split) if i not in (0, first_of_second))
 
 
 def check_shapes(x: jax.Array, **expected: tuple[jax.Array | None, tuple[int, ...]]) -> None:

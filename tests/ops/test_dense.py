@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fp16gemm import Mode, Policy, dense, explain, feed_forward, use_backend
+from fp16gemm import Mode, Policy, dense, explain, feed_forward, linen, use_backend, use_precision
 from fp16gemm.backends.card import default_card
 from fp16gemm.ops.mlp import mlp
 from tests.families import MMA, MMA_ON_CPU, REFERENCE, on
@@ -80,7 +80,7 @@ def check_mlp(family, precision, activation, gated, has_bias, width=128, inner=1
 )
 def test_mlp(family, precision, activation, gated, has_bias):
     need_gemm_kernel(family)
-    check_mlp(family, precision, activation, gated, has_bias)
+    check_mlp(family, precision, activation, gated, has_bias, inner=320 if gated else 192)
 
 
 def test_mlp_without_gradients(family):
@@ -140,6 +140,19 @@ def test_kernels_take_slices_of_stacked_weights(family):
     ours = functools.partial(stack, functools.partial(dense, precision="fp16_acc32"))
     reference = functools.partial(stack, lambda x, kernel, bias: x @ kernel + bias)
     assert_close(family.value_and_grads(ours, *args), in_fp32(reference, *args), 2e-3)
+
+
+@on(MMA_ON_CPU, MMA)
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])
+def test_the_stand_in_for_gelu_rounds_once_in_a_mode(family, name):
+    x = np.linspace(-8, 8, 3 * 67 * 72, dtype=np.float16).reshape(3, 67, 72)
+    ours = functools.partial(linen.gelu, approximate=name == "gelu_tanh")
+    np.testing.assert_array_equal(ours(x), ACTIVATIONS[name](x))
+    with use_precision("true_fp16"):
+        found = family.value_and_grads(ours, x)
+    assert_close(found, in_fp32(ACTIVATIONS[name], x), 4e-4)
+    # Flax's own, in fp16 throughout, is far off in the tail.
+    np.testing.assert_allclose(found[0], ACTIVATIONS[name](np.float32(x)), rtol=5e-4, atol=2e-6)
 
 
 def test_gelu_is_exact():

@@ -13,20 +13,28 @@ import jax.numpy as jnp
 
 from ...precision import Mode
 from ..gemm import Gemm, pad_to, round_up
+from ..mma import pointwise
 from ..specs import Activation
-from . import mosaic
+from . import gates, mosaic
 from .epilogues import BiasActivation, Epilogue, KeepFp32, TimesSlope
 from .gemm_kernel import Job, multiply
-from .tiling import CHUNK, faster_together
+from .tiling import CHUNK, Tiling, faster_together, gate_tilings
 
 
 def _times_kernel(
-    x: jax.Array, kernel: jax.Array, mode: Mode, epilogue: Epilogue, *, transposed: bool = False
+    x: jax.Array,
+    kernel: jax.Array,
+    mode: Mode,
+    epilogue: Epilogue,
+    *,
+    transposed: bool = False,
+    tiling: Tiling | None = None,
 ) -> list[jax.Array]:
     """The epilogue's outputs for `x @ kernel`, or `x @ kernel.T`, with the rows still padded."""
     rows, columns = round_up(len(x), CHUNK), kernel.shape[0 if transposed else 1]
     gemm = Gemm(1, rows, columns, x.shape[1], b_transposed=transposed)
-    return multiply([Job([pad_to(x[None], gemm.a_shape)], [kernel[None]], gemm, mode, epilogue)])[0]
+    job = Job([pad_to(x[None], gemm.a_shape)], [kernel[None]], gemm, mode, epilogue)
+    return multiply([job], tiling)[0]
 
 
 def linear(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, mode: Mode) -> jax.Array:
@@ -64,6 +72,46 @@ def activation_input_grad(
     epilogue = TimesSlope(pad_to(slope[None], (1, round_up(rows, CHUNK), columns)))
     gradient, partial_sums = _times_kernel(cotangent, kernel, mode, epilogue, transposed=True)
     return gradient[0, :rows], partial_sums[:, :columns].sum(axis=0)
+
+
+def _fuses_gate(inner: int, bias: jax.Array | None) -> bool:
+    """Gated models seldom have a bias. With one, the gate is a kernel of its own."""
+    return bias is None and inner >= 4 * CHUNK
+
+
+def linear_gate(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    activation: Activation,
+    mode: Mode,
+    saves: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    """The gated activation of `x @ kernel + bias`, and if it `saves`, `x @ kernel`."""
+    if not _fuses_gate(kernel.shape[1] // 2, bias):
+        both = linear(x, kernel, None, mode)
+        return pointwise.gate(both, bias, activation), both
+    epilogue, (tiling, _) = gates.Gate(x.dtype, activation, saves), gate_tilings(mode)
+    results = _times_kernel(x, gates.interleave(kernel), mode, epilogue, tiling=tiling)
+    return results[0][0, : len(x)], results[1][0, : len(x)] if saves else None
+
+
+def gate_input_grad(
+    cotangent: jax.Array,
+    kernel: jax.Array,
+    both: jax.Array,
+    bias: jax.Array | None,
+    activation: Activation,
+    mode: Mode,
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The hidden layer again, and the gradients of `both` and of `bias`."""
+    if not _fuses_gate(len(kernel), bias):
+        return pointwise.gate_grad(both, bias, activation, input_grad(cotangent, kernel, mode))
+    (rows, columns), (_, tiling) = both.shape, gate_tilings(mode)
+    padded = pad_to(both[None], (1, round_up(rows, CHUNK), columns))
+    epilogue = gates.GateGradient(padded, activation)
+    hidden, grad = _times_kernel(cotangent, kernel, mode, epilogue, transposed=True, tiling=tiling)
+    return hidden[0, :rows], grad[0, :rows], None
 
 
 def _gradient_job(x: jax.Array, cotangent: jax.Array, mode: Mode, epilogue: Epilogue) -> Job:

@@ -15,7 +15,7 @@ from ..gemm import Gemm, round_up
 from ..specs import Activation
 from . import mosaic
 from .activations import VALUE_AND_SLOPE
-from .mosaic import Allocation, Ref
+from .mosaic import Allocation, Index, Ref
 from .tiling import CHUNK, Tiling
 
 
@@ -35,10 +35,19 @@ class OutputTile(NamedTuple):
 
     def chunk(self, ref: Ref, row: int, column: int) -> Ref:
         """A square of this tile, in an array that is shaped like the product."""
-        return ref.at[self.batch, pl.ds(self.row + row, CHUNK), pl.ds(self.column + column, CHUNK)]
+        return self.square(ref, self.row + row, self.column + column)
+
+    def square(self, ref: Ref, row: Index, column: Index) -> Ref:
+        """A square anywhere in this tile's matrix. A batch of one may have no axis."""
+        matrix = ref.at[self.batch] if len(ref.shape) == 3 else ref
+        return matrix.at[pl.ds(row, CHUNK), pl.ds(column, CHUNK)]
+
+    def slot(self, index: int) -> list[Ref]:
+        """The scratch of the tile's `index`-th chunk, where each warpgroup has two by turns."""
+        return [ref.at[2 * self.warpgroup + index % 2] for ref in self.scratch]
 
 
-def _chunk_of(product: jax.Array, row: int, column: int) -> jax.Array:
+def chunk_of(product: jax.Array, row: int, column: int) -> jax.Array:
     return product[row : row + CHUNK, column : column + CHUNK]
 
 
@@ -64,7 +73,7 @@ class Epilogue:
 
     def finish(self, product: jax.Array, tile: OutputTile) -> None:
         for row, column in tile.tiling.chunks:
-            tile.store(_chunk_of(product, row, column), tile.chunk(tile.outputs[0], row, column))
+            tile.store(chunk_of(product, row, column), tile.chunk(tile.outputs[0], row, column))
 
 
 class KeepFp32(Epilogue):
@@ -80,7 +89,7 @@ class KeepFp32(Epilogue):
 
     def finish(self, product: jax.Array, tile: OutputTile) -> None:
         for row, column in tile.tiling.chunks:
-            tile.chunk(tile.outputs[0], row, column)[...] = _chunk_of(product, row, column)
+            tile.chunk(tile.outputs[0], row, column)[...] = chunk_of(product, row, column)
 
 
 class BiasActivation(Epilogue):
@@ -121,7 +130,7 @@ class BiasActivation(Epilogue):
             bias, loaded = (ref.at[tile.warpgroup] for ref in tile.scratch)
             plgpu.barrier_wait(loaded)
         for row, column in tile.tiling.chunks:
-            chunk = _chunk_of(product, row, column).astype(jnp.float32)
+            chunk = chunk_of(product, row, column).astype(jnp.float32)
             if tile.operand is not None:
                 own = mosaic.load(bias.at[pl.ds(column, CHUNK)], mosaic.PER_COLUMN)
                 chunk += mosaic.spread(own, 1, chunk.shape)
@@ -154,15 +163,10 @@ class TimesSlope(Epilogue):
         slopes = mosaic.shared_tiles((slots, CHUNK, CHUNK), self.dtype)
         return slopes, plgpu.Barrier(num_barriers=slots)
 
-    def _slot(self, tile: OutputTile, index: int) -> list[Ref]:
-        """The buffer of the tile's `index`-th chunk, and its barrier."""
-        slot = 2 * tile.warpgroup + index % 2
-        return [ref.at[slot] for ref in tile.scratch]
-
     def _fetch(self, tile: OutputTile, index: int) -> None:
         if index < len(tile.tiling.chunks):
             source = tile.chunk(tile.operand, *tile.tiling.chunks[index])
-            plgpu.copy_gmem_to_smem(source, *self._slot(tile, index))
+            plgpu.copy_gmem_to_smem(source, *tile.slot(index))
 
     def prefetch(self, tile: OutputTile) -> None:
         self._fetch(tile, 0)
@@ -172,10 +176,10 @@ class TimesSlope(Epilogue):
         gradient, partial_sums = tile.outputs
         sums: dict[int, jax.Array] = {}
         for index, (row, column) in enumerate(tile.tiling.chunks):
-            buffer, loaded = self._slot(tile, index)
+            buffer, loaded = tile.slot(index)
             plgpu.barrier_wait(loaded)
             slope = plgpu.load(buffer, layout=mosaic.TILE).astype(jnp.float32)
-            chunk = _chunk_of(product, row, column).astype(jnp.float32) * slope
+            chunk = chunk_of(product, row, column).astype(jnp.float32) * slope
             stored = tile.store(chunk, tile.chunk(gradient, row, column))
             # `store` is a barrier, so every thread has read the buffer.
             self._fetch(tile, index + 2)

@@ -215,6 +215,12 @@ def _shared_memory(job: Job, tiling: Tiling) -> _Shared:
     )
 
 
+def _without_lone_batch(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """XLA lets the next operation overwrite a result only if it has the very same shape."""
+    is_lone = len(array.shape) == 3 and array.shape[0] == 1
+    return jax.ShapeDtypeStruct(array.shape[is_lone:], array.dtype)
+
+
 def multiply(jobs: Sequence[Job], tiling: Tiling | None = None) -> list[list[jax.Array]]:
     """Each job's outputs.
 
@@ -245,11 +251,12 @@ def multiply(jobs: Sequence[Job], tiling: Tiling | None = None) -> list[list[jax
             plgpu.set_max_registers(232 if plan.warpgroups == 2 else 160, action="increase")
             for_own_job(_Block.consume)
 
-    return mosaic.launch(
+    types = [job.epilogue.out_types(job.gemm, plan) for job in jobs]
+    results = mosaic.launch(
         kernel,
         first.epilogue.name,
         inputs=[_Inputs(job.a, job.b, job.epilogue.operand) for job in jobs],
-        out_type=[job.epilogue.out_types(job.gemm, plan) for job in jobs],
+        out_type=jax.tree.map(_without_lone_batch, types),
         scratch=_shared_memory(first, plan),
         grid=(sum(clusters),),
         grid_names=("cluster",),
@@ -257,3 +264,4 @@ def multiply(jobs: Sequence[Job], tiling: Tiling | None = None) -> list[list[jax
         thread_name="warpgroup",
         **({"cluster": (2,), "cluster_names": ("pair",)} if plan.paired else {}),
     )
+    return jax.tree.map(lambda result, like: result.reshape(like.shape), results, types)

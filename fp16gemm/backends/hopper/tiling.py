@@ -75,6 +75,14 @@ def tilings(mode: Mode) -> tuple[Tiling, ...]:
     return (*_LARGE, *_SMALL)
 
 
+def gate_tilings(mode: Mode) -> tuple[Tiling, Tiling]:
+    """For a gate and for its gradient, whose epilogue has no registers to spare for a wider tile.
+
+    Both take turns, to hide such long epilogues.
+    """
+    return Tiling(128, 256 if mode == Mode.TRUE_FP16 else 128), Tiling(128, 128)
+
+
 def _microseconds(tiling: Tiling, gemms: Sequence[Gemm], cores: int) -> float:
     """A model fitted to an H100: a step pays for its products and for its loads."""
     area, loaded = tiling.block_m * tiling.n, tiling.block_m + tiling.n

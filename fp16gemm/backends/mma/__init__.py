@@ -63,6 +63,10 @@ def norm_refusal(call: NormCall, card: Card) -> str | None:
     return next(filter(None, (dtype_refusal(dtype, card) for dtype in call.dtypes)), None)
 
 
+def pointwise_refusal(x: jax.ShapeDtypeStruct, card: Card) -> str | None:
+    return "it needs a width that is a multiple of 8" if x.shape[1] % 8 else None
+
+
 def rope_refusal(call: RopeCall, card: Card) -> str | None:
     if call.dim % 16:
         return f"it needs a head size that is a multiple of 16; got {call.dim}"

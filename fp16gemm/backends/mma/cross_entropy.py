@@ -1,4 +1,4 @@
-"""The kernels for a softmax cross-entropy, which read (rows, classes) logits once each."""
+"""The kernel for a softmax cross-entropy, which reads (rows, classes) logits once."""
 
 from __future__ import annotations
 
@@ -26,26 +26,3 @@ def forward(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]
     inputs = {"logits": logits, "labels": labels}
     results: Any = kernel(inputs, {"log_total": each_row, "picked": each_row})
     return tuple(results)
-
-
-def backward(
-    logits: jax.Array,
-    labels: jax.Array,
-    log_total: jax.Array,
-    log_total_grad: jax.Array,
-    picked_grad: jax.Array,
-) -> jax.Array:
-    """The gradient of the logits, from those of `forward`'s results."""
-    rows, classes = logits.shape
-    threads, constants = _threads(classes), {"CLASSES": classes, "UNROLL": _UNROLL}
-    blocks = rows * -(-classes // (8 * _UNROLL * threads))
-    inputs = {
-        "logits": logits,
-        "labels": labels,
-        "log_total": log_total,
-        "log_total_grad": log_total_grad,
-        "picked_grad": picked_grad,
-    }
-    outputs = {"logits_grad": jax.ShapeDtypeStruct(logits.shape, logits.dtype)}
-    results: Any = Kernel("cross_entropy_grad", constants, blocks, threads)(inputs, outputs)
-    return results[0]

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from ...precision import Mode
 from ..gemm import Gemm
 from ..specs import Activation
+from . import pointwise
 from .epilogue import Epilogue, Finished
 from .matmul import PLAIN, multiply
 
@@ -53,6 +54,31 @@ def activation_input_grad(
     """`(cotangent @ kernel.T) * slope`, and the fp32 sum of its rows."""
     out, _, sums = _product(cotangent, kernel, (1, 1), mode, Epilogue(slope=slope))
     return out, sums
+
+
+def linear_gate(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    activation: Activation,
+    mode: Mode,
+    saves: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """The gated activation of `x @ kernel + bias`, and `x @ kernel`."""
+    both = linear(x, kernel, None, mode)
+    return pointwise.gate(both, bias, activation), both
+
+
+def gate_input_grad(
+    cotangent: jax.Array,
+    kernel: jax.Array,
+    both: jax.Array,
+    bias: jax.Array | None,
+    activation: Activation,
+    mode: Mode,
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The hidden layer again, and the gradients of `both` and of `bias`."""
+    return pointwise.gate_grad(both, bias, activation, input_grad(cotangent, kernel, mode))
 
 
 def weight_grads(pairs: Sequence[tuple[jax.Array, jax.Array]], mode: Mode) -> list[jax.Array]:

@@ -50,6 +50,16 @@ def activate_grad(cotangent: jax.Array, slope: jax.Array) -> tuple[jax.Array, An
     return out[0], sums
 
 
+def times_slope_at(x: jax.Array, activation: Activation, cotangent: jax.Array) -> jax.Array:
+    """`cotangent` times the activation's slope at `x`."""
+    chunks = x.size // 8
+    constants = {"CHUNKS": chunks, **Epilogue(activation=activation).constants}
+    kernel = Kernel("activate_grad", constants, -(-chunks // _THREADS), _THREADS)  # type: ignore[arg-type]
+    inputs = {"x": x.reshape(chunks, 8), "cotangent": cotangent.reshape(chunks, 8)}
+    results: Any = kernel(inputs, {"x_grad": jax.ShapeDtypeStruct((chunks, 8), x.dtype)})
+    return results[0].reshape(x.shape)
+
+
 def _gate(
     product: jax.Array,
     bias: jax.Array | None,

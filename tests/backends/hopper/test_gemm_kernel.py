@@ -181,6 +181,44 @@ def test_input_gradients(run, monkeypatch):
     assert_close(run(both, *map(np.float16, (cotangent, kernel, slope))), expected, 0)
 
 
+@pytest.mark.parametrize("mode, name", [(Mode.TRUE_FP16, "silu"), (Mode.BF16, "gelu")])
+def test_a_gate_and_its_gradients(run, mode, name):
+    from fp16gemm.backends.hopper import dense
+
+    # The last tile overhangs the gates, next to which lie the values.
+    x, up, down = whole(0, 130, 64), whole(1, 64, 640) / 8, whole(2, 320, 64)
+
+    def both_passes(x, up, down):
+        hidden, both = dense.linear_gate(x, up, None, name, mode, True)
+        return hidden, both, *dense.gate_input_grad(x, down, both, None, name, mode)[:2]
+
+    (gate, value), cotangent = np.split(x @ up, 2, axis=1), x @ down.T
+    activated, slope = value_and_slope(name, gate)
+    grads = np.hstack([cotangent * value * slope, cotangent * activated])
+    found = run(both_passes, *(own.astype(mode.dtype) for own in (x, up, down)))
+    assert_close(found, (activated * value, x @ up, activated * value, grads), TOLERANCE[mode])
+
+
+@pytest.mark.hopper
+def test_a_gate_when_blocks_take_several_turns():
+    from fp16gemm.backends.hopper import dense
+
+    x, up, down = whole(0, 4500, 64), whole(1, 64, 2 * 1344) / 4, whole(2, 1344, 64) / 4
+
+    @jax.jit
+    def both_passes(x, up, down):
+        hidden, _ = dense.linear_gate(x, up, None, "relu", Mode.TRUE_FP16, False)
+        both = dense.linear(x, up, None, Mode.TRUE_FP16)
+        return hidden, *dense.gate_input_grad(x, down, both, None, "relu", Mode.TRUE_FP16)[:2]
+
+    (gate, value), cotangent = np.split(x @ up, 2, axis=1), x @ down.T
+    hidden = np.maximum(gate, 0) * value
+    grads = np.hstack([cotangent * value * (gate > 0), cotangent * np.maximum(gate, 0)])
+    found = both_passes(*map(np.float16, (x, up, down)))
+    for got, want in zip(found, (hidden, hidden, grads), strict=True):
+        assert np.array_equal(got, np.float16(want))
+
+
 def shared_launches(x, y):
     from fp16gemm.backends.hopper import dense
 

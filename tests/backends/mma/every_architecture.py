@@ -143,6 +143,7 @@ def test_norms(check, card, width):
 def test_activations(check, card, activation):
     def activations(x, bias):
         plain = pointwise.activate_grad(*pointwise.activate(x, bias, activation, True))
+        plain += (pointwise.times_slope_at(x, activation, x),)
         return plain, pointwise.gate_grad(x, bias, activation, pointwise.gate(x, bias, activation))
 
     check(card, activations, array(1000, 2000), array(2000, dtype=jnp.float32))
@@ -153,9 +154,8 @@ def test_activations(check, card, activation):
 def test_rope_and_the_loss(check, card, classes):
     def kernels(logits, qkv, angles):
         labels = jnp.zeros(len(logits), jnp.int32)
-        totals = cross_entropy.forward(logits, labels)
         turned = rope.rotate(qkv, angles, angles, 4, backwards=False)
-        return turned, cross_entropy.backward(logits, labels, totals[0], *totals)
+        return turned, cross_entropy.forward(logits, labels)
 
     angles = array(1, 100, 32, dtype=jnp.float32)
     check(card, kernels, array(100, classes), array(2, 100, 384), angles)

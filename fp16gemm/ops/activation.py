@@ -1,0 +1,92 @@
+"""The activations, and GELU as an operation of its own for models that call it between layers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from ..backends.choice import Request
+from ..backends.implementations import ACTIVATION
+from ..backends.specs import Activation
+from ..core import fusion
+from ..core.axes import Axes
+from ..core.dot import Arithmetic
+from ..names import unknown_name
+from ..precision import AUTO, widen
+from .rows import as_rows, can_merge
+
+ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
+    "gelu": lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+def check_activation(name: str) -> Activation:
+    if name not in ACTIVATIONS:
+        raise unknown_name("activation", str(name), ACTIVATIONS)
+    return name  # type: ignore[return-value]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Activate(fusion.FusedOp):
+    """Of a matrix. It saves nothing: finding the slope again costs less than storing it."""
+
+    activation: Activation
+    backend_request: Request
+
+    table = ACTIVATION
+
+    @property
+    def request(self) -> Request:
+        return self.backend_request
+
+    def axes(self, x: jax.Array) -> Axes:
+        return Axes(inputs="bn", context="", output="bn", saved="")
+
+    def describe(self, x: jax.Array, context: tuple[()]) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+    def reference(
+        self, x: jax.Array, context: tuple[()], saves: bool
+    ) -> tuple[jax.Array, tuple[()]]:
+        return ACTIVATIONS[self.activation](widen(x)).astype(x.dtype), ()
+
+    def forward(
+        self, kernels: ModuleType, x: jax.Array, context: tuple[()], saves: bool
+    ) -> tuple[jax.Array, tuple[()]]:
+        return kernels.activate(x, None, self.activation, with_slope=False)[0], ()
+
+    def backward(
+        self,
+        kernels: ModuleType,
+        x: jax.Array,
+        context: tuple[()],
+        saved: tuple[()],
+        cotangent: jax.Array,
+    ) -> jax.Array:
+        return kernels.times_slope_at(x, self.activation, cotangent)
+
+
+def gelu(x: ArrayLike, approximate: bool = True) -> jax.Array:
+    """`jax.nn.gelu`. Once a mode is set, a 16-bit array's is computed in fp32, on our kernel.
+
+    Args:
+        x: (..., features).
+        approximate: whether to use the tanh form, rather than the exact one.
+    """
+    dtype = getattr(x, "dtype", None)
+    if dtype not in (jnp.float16, jnp.bfloat16) or jnp.ndim(x) < 2:
+        return jax.nn.gelu(x, approximate)
+    x = jnp.asarray(x)
+    if Arithmetic.of(None, x).policy == AUTO or not can_merge(x, x.ndim - 1):
+        return jax.nn.gelu(x, approximate)
+    op = _Activate("gelu_tanh" if approximate else "gelu", Request.current())
+    return fusion.run(op, as_rows(x)).reshape(x.shape)
