@@ -145,4 +145,5 @@ CORES = {
     "a100": TensorCore(block=8, extra_bits=1),
     "ada": TensorCore(block=8, extra_bits=1),
     "h100": TensorCore(block=16, extra_bits=2),
+    "b200": TensorCore(block=16, extra_bits=2),
 }

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 recorder = runpy.run_path(str(ROOT / "scripts" / "record_h100.py"))
 FORMATS = {mode: name for name, modes in recorder["MODES"].items() for mode in modes}
 # Products in a block of 16-bit operands, and alignment bits beyond fp32's.
-CARDS = {"v100": (4, 0), "a100": (8, 1), "ada": (8, 1), "h100": (16, 2)}
+CARDS = {"v100": (4, 0), "a100": (8, 1), "ada": (8, 1), "h100": (16, 2), "b200": (16, 2)}
 
 
 def emulated(card, a, b, mode):
