@@ -26,6 +26,11 @@ class _Header(NamedTuple):
     separator: str
     names: list[str]
     quoted: bool = False
+    more_lines: int = 0  # that a name with a line break takes
+
+    @property
+    def last_line(self) -> int:
+        return self.line + self.more_lines
 
 
 class DelimitedFile:
@@ -52,13 +57,16 @@ class DelimitedFile:
             self._indices = locate(found.names, columns, "--columns")
             named = len(found.names)
         self._shape = Shape(found.separator, named, len(found.names))
+        if found.more_lines:
+            message = "%s: lines %d to %d are read as the header, since a quoted name spans them"
+            log.warning(message, file.path, found.line, found.last_line)
         # Fields after a text's own can only be the rest of it. Before a label, they displace it.
         self._may_spill = named - 1 in (self._indices[:-1] or self._indices)
 
         self._doubts_quotes = quoting is None
         if quoting is None and found.separator == "\t":
-            body = self._body()
-            quoting = choose_quoting(body, found.line + 1, self._shape, file.path, found.quoted)
+            body, first = self._body(), found.last_line + 1
+            quoting = choose_quoting(body, first, self._shape, file.path, found.quoted)
         self._quoting = quoting or "csv"
 
     def records(self, verbatim: bool = False) -> Iterator[Record]:
@@ -102,10 +110,10 @@ class DelimitedFile:
         spilled.warn(self._file, "%d text(s) run on into unnamed columns, and were joined up")
 
     def _body(self) -> Iterator[str]:
-        return itertools.islice(self._file.lines(verbatim=True), self._header.line, None)
+        return itertools.islice(self._file.lines(verbatim=True), self._header.last_line, None)
 
     def _split_body(self, verbatim: bool) -> Iterator[tuple[int, list[str]]]:
-        first, path = self._header.line + 1, self._file.path
+        first, path = self._header.last_line + 1, self._file.path
         if self._quoting == "none":
             yield from enumerate(map(self._shape.split, self._body()), first)
             return
@@ -158,10 +166,10 @@ def _find_header(file: TextFile, columns: Sequence[str], given: Sequence[str]) -
     ]
     for number, start in enumerate(starts, 1):
         for separator in separators:
-            fields = next(csv.reader([start], delimiter=separator, skipinitialspace=True), [])
+            fields, more_lines = _first_row(starts[number - 1 :], separator)
             if any(names := [field.strip() for field in fields]):
-                quoted = start.rstrip().endswith('"')
-                candidates.append(_Header(number, separator, names, quoted))
+                quoted = more_lines > 0 or start.rstrip().endswith('"')
+                candidates.append(_Header(number, separator, names, quoted, more_lines))
     if not candidates:
         raise InputError(f"{file.path}: no header in the first {_HEADER_SEARCH_LINES} lines")
     wanted = set(map(plain_name, columns))
@@ -175,8 +183,9 @@ def _find_header(file: TextFile, columns: Sequence[str], given: Sequence[str]) -
         def rows_of_that_width(separator: str) -> int:
             return sum(x.separator == separator and len(x.names) == len(given) for x in candidates)
 
-        # A tab is never there by chance, as a comma in a text is.
-        has_tabs = "\t" in starts[candidates[0].line - 1]
+        # Tabs in most lines are not there by chance, as commas in texts may be.
+        filled = [start for start in starts if start.strip()]
+        has_tabs = sum("\t" in start for start in filled) > len(filled) / 2
         return _Header(0, "\t" if has_tabs else max(separators, key=rows_of_that_width), [*given])
 
     def rank(header: _Header) -> tuple[int, bool]:
@@ -185,3 +194,12 @@ def _find_header(file: TextFile, columns: Sequence[str], given: Sequence[str]) -
         return matches(header), alone or len(header.names) > 1
 
     return max(candidates, key=rank)  # the first of equals
+
+
+def _first_row(lines: list[str], separator: str) -> tuple[list[str], int]:
+    """The fields that start in the first line, and how many more lines they take."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        return next(reader), reader.line_num - 1
+    except csv.Error:  # a stray quote, which ends with its line
+        return next(csv.reader(lines[:1], delimiter=separator, skipinitialspace=True)), 0

@@ -12,6 +12,7 @@ JSON_TYPES = (".jsonl", ".ndjson", ".json")
 
 _CODE_FENCE = re.compile(r"```\w*\s*")
 _ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
+_PANDAS_HINT = 'pandas writes that with to_json(orient="records")'
 
 
 def json_records(file: TextFile, columns: Sequence[str]) -> Iterator[Record]:
@@ -24,8 +25,16 @@ def json_records(file: TextFile, columns: Sequence[str]) -> Iterator[Record]:
             )
         if not names or list(value) != names:
             names = list(value)
+            if _is_whole_frame(value):
+                raise InputError(f"{file.path}, {place}: expected one object a row; {_PANDAS_HINT}")
             indices = locate(names, columns, f"{file.path}, {place}")
         yield Record(place, names, list(value.values()), indices)
+
+
+def _is_whole_frame(value: dict[str, object]) -> bool:
+    """Whether this is a table as pandas' `to_json` lays it out by default, or in another way."""
+    by_name = bool(value) and all(isinstance(cell, dict) for cell in value.values())
+    return by_name or value.keys() in ({"columns", "index", "data"}, {"schema", "data"})
 
 
 def _values(file: TextFile) -> Iterator[tuple[str, object]]:

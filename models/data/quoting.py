@@ -150,8 +150,10 @@ class _Signs:
     bare: set[tuple[int, str]] = dataclasses.field(default_factory=set)
 
     def add(self, row: QuotedRow, shape: Shape) -> None:
-        written = shape.split(row.last_text)
-        if row.last_line == row.first_line and len(written) == len(row.fields):
+        # Counted first, since splitting a huge text that is full of tabs takes far more memory.
+        pieces = row.last_text.count(shape.separator) + 1
+        if row.last_line == row.first_line and pieces == len(row.fields):
+            written = shape.split(row.last_text)
             for column, (raw, field) in enumerate(zip(written, row.fields, strict=True)):
                 self._add_field(column, raw.strip(), field.strip(), row.first_line)
             return

@@ -1,6 +1,9 @@
+import json
 import tracemalloc
 
+import numpy as np
 import pytest
+from fp16gemm.models.data.list_cells import list_in_cell
 from fp16gemm.models.data.table import ReadOptions, Table
 from fp16gemm.models.errors import InputError
 
@@ -30,6 +33,8 @@ def read(tmp_path, name, content, columns=("text", "label"), **options):
         ("trailing_separator.csv", CSV.replace("\n", ",\n")),
         ("index_column.csv", ',text,label\n0,a cat,animal\n1,"red, sweet",plant\n'),
         ("joined.csv", 'text,label\na cat,animal\n\ufefftext,label\n"red, sweet",plant\n'),
+        ("wrapped.csv", 'text,label,"a\nnote"\na cat,animal,\n"red, sweet",plant,x\n'),
+        ("wrapped.tsv", 'text\t"a\nnote"\tlabel\na cat\t\tanimal\n"red, sweet"\tx\tplant\n'),
         ("fenced.csv", f"```csv\n{CSV}```\n"),
         ("clean.jsonl", JSONL),
         ("keys.jsonl", JSONL.replace('"text"', '"id": 1, "Text"').replace("\n", "\n\n")),
@@ -88,6 +93,27 @@ def test_columns_names_those_of_a_file_without_a_header(tmp_path, header):
     assert read(tmp_path, "cola.tsv", content, header=("", "label", "", "text")) == ROWS
 
 
+def test_one_tab_does_not_make_a_csv_without_a_header_a_tsv(tmp_path):
+    rows = read(tmp_path, "a.csv", "a\tcat,0\na dog,1\n", header=("text", "label"))
+    assert rows == [("a\tcat", "0"), ("a dog", "1")]
+
+
+@pytest.mark.parametrize("orient", [None, "index", "split", "table"])
+def test_pandas_other_json_layouts_get_the_one_that_works(tmp_path, orient):
+    frame = pytest.importorskip("pandas").DataFrame(ROWS, columns=["text", "label"])
+    with pytest.raises(InputError, match='orient="records"'):
+        read(tmp_path, "a.json", frame.to_json(orient=orient))
+    assert read(tmp_path, "a.json", frame.to_json(orient="records")) == ROWS
+
+
+@pytest.mark.parametrize("items", [[8, 20, -1], ["it's", '"', "a, b", "\\", "naïve"] * 9])
+def test_a_list_in_a_cell_as_json_python_and_numpy_write_it(items):
+    for cell in json.dumps(items), str(items), str(np.array(items, object)), str(np.array(items)):
+        assert list_in_cell(cell, "line 2") == tuple(map(str, items))
+    with pytest.raises(InputError, match="is not a list"):  # NumPy leaves out its middle
+        list_in_cell(str(np.array(items * 400)), "line 2")
+
+
 def test_a_text_that_spills_into_unnamed_columns_is_joined_up(tmp_path, caplog):
     content = "v1,v2,,,\nanimal,a cat,,,\nplant,red,sweet,,\n"
     rows = read(tmp_path, "spam.csv", content, ["v2", "v1"])
@@ -123,7 +149,7 @@ def test_a_list_is_a_value_where_one_is_expected(tmp_path):
 
 
 @pytest.mark.parametrize("separator", [",", "\t"])
-@pytest.mark.parametrize("piece", ["word ", 'a ""b""\n'])
+@pytest.mark.parametrize("piece", ["word ", "ab\t", 'a ""b""\n'])
 def test_a_huge_quoted_field_takes_a_few_times_its_size(tmp_path, separator, piece):
     content = f'text{separator}label\n"{piece * 2**16}"{separator}0\n'
     tracemalloc.start()

@@ -151,7 +151,7 @@ def test_numbers_as_people_write_them(tmp_path):
         ("tag", "a.conll", "a O\nb\n", r"line 2: 1 column\(s\) where 2"),
         ("tag", "a.conll", "\n\n", "holds no sentences"),
         ("multilabel", "a.jsonl", '{"text": "x", "label": [0, 1, 0]}', "a 0 or 1 for each class"),
-        ("multilabel", "a.csv", "text,label\nx,['a' 'b']\n", "is not a list like"),
+        ("multilabel", "a.csv", "text,label\nx,[a b]\n", "is not a list like"),
     ],
 )
 def test_bad_labels_are_refused_with_their_line(tmp_path, task, name, text, cause):
