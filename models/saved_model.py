@@ -55,12 +55,19 @@ class SavedModel:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         """`source` is a folder, a run's folder, or a Hugging Face `name` or `name@revision`."""
         self.name = os.fspath(source)
-        folder = Path(source).expanduser()
+        if not self.name:
+            raise InputError("the model's name is empty")
+        folder = Path(os.path.expanduser(source))  # `Path`'s own raises for an unknown ~user
         local = folder.exists() or self.name.startswith((".", "~")) or folder.is_absolute()
         if not local:
             folder = _download(self.name, ["config.json"])
         elif (folder / "model" / "config.json").exists():  # a run's folder
             folder /= "model"
+        elif (folder / "metrics.jsonl").exists() and not (folder / "config.json").exists():
+            raise InputError(
+                f"{self.name} is a run with no model/ yet; "
+                f"finish it with `fp16gemm train --resume --out {self.name}`"
+            )
         if not (folder / "config.json").exists():
             problem = "is not a model's folder: no config.json" if folder.exists() else "not found"
             raise InputError(f"{self.name} {problem}")
@@ -102,8 +109,9 @@ class SavedModel:
         """Each label's row in the saved classifier, or None if that is for other labels."""
         if head is not self.head or len(labels) != len(self.labels):
             return None
-        if len(labels) == 1:  # one output, whatever its name
-            return [0]
+        # One output may have any name, and a head's own names may repeat.
+        if len(labels) == 1 or tuple(labels) == self.labels:
+            return list(range(len(labels)))
         rows = [row for row in map(HeadLabels(self.labels).find, labels) if row is not None]
         return rows if len(set(rows)) == len(labels) else None
 
@@ -119,9 +127,15 @@ class SavedModel:
         in_encoder = [path for path in missing if names.in_encoder(path, model.head)]
         if lost := [name for path in in_encoder for name in missing[path]]:
             raise InputError(f"{self.name} lacks {_listed(lost)}")
-        if untrained := [name for absent in missing.values() for name in absent]:
+        untrained = [name for absent in missing.values() for name in absent]
+        if replaced := set(untrained) & set(other_classifier):
+            log.warning(
+                "%s has a head for other labels or another task; a new one starts untrained",
+                self.name,
+            )
+        if untrained := [name for name in untrained if name not in replaced]:
             log.warning("%s lacks %s; they start untrained", self.name, _listed(untrained))
-        if surplus := surplus + other_classifier:
+        if surplus := surplus + [name for name in other_classifier if name not in replaced]:
             log.warning("%s has %s that this model does not use", self.name, _listed(surplus))
 
         random = np.random.default_rng(seed)

@@ -135,12 +135,35 @@ def test_a_new_head_and_an_unused_one_are_reported(tmp_path, caplog):
     assert "has 5 tensor(s) (cls.predictions.bias" in caplog.text
 
 
-def test_a_classifier_is_kept_for_its_own_labels_only(tmp_path):
+def test_a_classifier_is_kept_for_its_own_labels_only(tmp_path, caplog):
     tensors = tensors_with("classifier")
     write_model(tmp_path, tensors, **CLASSIFIER)
     same = load_pretrained(tmp_path, labels=["maybe", "no", "yes"]).params["classifier"]
     np.testing.assert_equal(same["bias"], tensors["classifier.bias"][[2, 0, 1]])
     assert not load_pretrained(tmp_path, labels=["a", "b", "c"]).params["classifier"]["bias"].any()
+    (warning,) = caplog.messages
+    assert "a head for other labels" in warning
+
+
+def test_a_head_is_kept_for_its_labels_in_another_case(tmp_path):
+    tensors, names = tensors_with("classifier"), ["CONTRADICTION", "NEUTRAL", "ENTAILMENT"]
+    write_model(tmp_path, tensors, **CLASSIFIER | {"id2label": dict(enumerate(names))})
+    loaded = load_pretrained(tmp_path, "fp32", labels=["contradiction", "entailment", "neutral"])
+    np.testing.assert_allclose(output(loaded), reference(tensors)[[0, 2, 1]], atol=1e-4)
+
+
+def test_a_head_that_repeats_a_name_is_kept(tmp_path):
+    tensors, names = tensors_with("classifier"), ["other", "yes", "other"]
+    write_model(tmp_path, tensors, **CLASSIFIER | {"id2label": dict(enumerate(names))})
+    loaded = load_pretrained(tmp_path, "fp32")
+    np.testing.assert_allclose(output(loaded), reference(tensors), atol=1e-4)
+
+
+def test_what_is_no_model_is_refused_by_cause(tmp_path):
+    (tmp_path / "metrics.jsonl").touch()
+    for source, cause in {"": "is empty", "~no-one/a": "not found", tmp_path: "--resume"}.items():
+        with pytest.raises(InputError, match=cause):
+            load_pretrained(source)
 
 
 @pytest.mark.parametrize(
