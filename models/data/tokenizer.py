@@ -150,6 +150,8 @@ def _with_markers_read(definition: Json, options: Mapping[str, Any]) -> Json:
     """Makes a user's own special tokens, such as "<url>", ordinary ones that are read from text."""
     if "cls_token" not in options:  # nothing says which tokens give a sequence its structure
         return definition
+    if options.get("split_special_tokens"):  # transformers then reads none from a text
+        return definition
     roles = (*BERT_TOKENS, "bos_token", "eos_token")
     structural = {options.get(role) for role in roles}
     added = [

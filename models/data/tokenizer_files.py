@@ -40,6 +40,7 @@ _ROBERTA_TOKENS = {
     "mask_token": "<mask>",
 }
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # runs tokenizer.json as it is
+_SWITCHES = ("do_lower_case", "strip_accents", "tokenize_chinese_chars", "add_prefix_space")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -149,7 +150,8 @@ def read_tokenizer(
         the folder's own `tokenizer.json` if its steps were replaced, for the library to check.
     """
     options = _optional_json(folder / "tokenizer_config.json")
-    name = _class_name(options, options.get("tokenizer_class") or config_class, default_class)
+    _check_options(options)
+    name = _class_name(options.get("tokenizer_class") or config_class, default_class)
     if (folder / "tokenizer.json").exists():
         file = read_json(folder / "tokenizer.json")
         file["model"].setdefault("type", _model_type(file["model"]))  # old files leave it out
@@ -218,9 +220,19 @@ def token_ids(definition: Json) -> dict[str, int]:
     return vocabulary | {token["content"]: token["id"] for token in definition["added_tokens"]}
 
 
-def _class_name(options: Json, given: str | None, default: str) -> str:
+def _check_options(options: Json) -> None:
     if "auto_map" in options:
         raise InputError("the tokenizer is code of its own (auto_map), which is never run")
+    if options.get("fast_tokenizer_files"):
+        raise InputError("fast_tokenizer_files is unsupported; only tokenizer.json is read")
+    for key in _SWITCHES:
+        if not isinstance(options.get(key), bool | None):
+            raise InputError(
+                f"tokenizer_config.json has {key}={options[key]!r}; it must be true or false"
+            )
+
+
+def _class_name(given: str | None, default: str) -> str:
     name = (given or default).removesuffix("Fast")
     if name in ("PreTrainedTokenizer", "TokenizersBackend"):
         return GENERIC_CLASS

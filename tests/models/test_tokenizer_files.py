@@ -53,6 +53,8 @@ def test_an_added_token_is_one_token(tmp_path):
         ("vocab_txt", CONFIG, {"auto_map": {"AutoTokenizer": ["a.B", None]}}, "auto_map"),
         ("vocab_txt", CONFIG, {"tokenizer_class": "XLMRobertaTokenizer"}, "no tokenizer.json"),
         ("vocab_txt", CONFIG, {"added_tokens_decoder": [1]}, "malformed"),
+        ("vocab_txt", CONFIG, {"do_lower_case": "false"}, "do_lower_case='false'"),
+        ("vocab_txt", CONFIG, {"fast_tokenizer_files": ["a.json"]}, "fast_tokenizer_files"),
         ("roberta", CONFIG, {}, "a BPE model, and BertTokenizer needs WordPiece"),
         ("generic_wordpiece", WHOLE, {"post_processor": None}, "post_processor"),
         ("generic_wordpiece", WHOLE, {"normalizer": {"type": "Newer"}}, "upgrade tokenizers"),
@@ -85,3 +87,12 @@ def test_a_save_keeps_the_options_that_are_not_used(tmp_path):
 def test_one_text_is_not_taken_for_a_list_of_letters():
     with pytest.raises(TypeError, match=r"\['good film'\]"):
         load(RECORDED / "tokenizers" / "vocab_txt").encode("good film")
+
+
+@pytest.mark.parametrize(("split", "ids"), [(False, [8]), (True, [5, 6, 7])])
+def test_split_special_tokens_makes_ones_own_markers_plain_text(tmp_path, split, ids):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<", "url", ">"]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    options = {"additional_special_tokens": ["<url>"], "split_special_tokens": split}
+    (tmp_path / CONFIG).write_text(json.dumps(options))
+    assert load(tmp_path).encode(["<url>"]) == [ids]
