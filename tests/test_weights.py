@@ -66,6 +66,8 @@ PROGRAMS = {
     "scan": lambda w, x: lax.scan(lambda x, w: (left(w, x), None), x, jnp.stack([w, w]))[0],
     "cond": lambda w, x: lax.cond(x[0, 0] > 0, left, right, w, x),
     "ensemble": lambda w, x: jax.vmap(left)(jnp.stack([w, w]), jnp.stack([x, x])),
+    "data named for the model": lambda a, model_inputs: right(a, model_inputs[None]),
+    "weights of samples": lambda a, sample_weights: right(a, sample_weights[None]),
     "no telling names": lambda a, b: jax.vmap(lambda v: a @ jnp.tanh(a @ v))(b),
 }
 

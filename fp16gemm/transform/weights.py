@@ -20,8 +20,12 @@ from .scopes import Location, Roles
 
 INPUT_GRAD, WEIGHT_GRAD = "input_grad", "weight_grad"
 # The words that mark an argument as a parameter, in its name or on its path through a pytree.
+# Names such as `model_inputs` and `sample_weights` hold one of them, and yet are data.
 _PARAMETER = re.compile(
-    r"(?<![a-z])(param(eter)?s?|variables|model|weights?|kernel|w[qkvo]?)(?![a-z])", re.IGNORECASE
+    r"(?<![a-z])(?<!sample_)"
+    r"(param(eter)?s?|variables|model(?!_(in|out)put|_(kw)?args|_batch|_data)|weights?|kernel"
+    r"|w[qkvo]?)(?![a-z])",
+    re.IGNORECASE,
 )
 _SAME_VALUES = {"convert_element_type", "transpose", "reshape", "copy", "name", "reshard", "pvary"}
 
