@@ -70,9 +70,9 @@ class RunFolder:
 
     def check_free(self, replace_run: bool = False) -> None:
         """Refuse to write over a run unless told to, and over other people's files always."""
-        taken = [path for path in (*self._files, *self._folders) if path.exists()]
-        if taken == [self._checkpoints] and not any(self._checkpoints.glob("*")):
-            return  # such as a link to a larger disk, made for this run
+        taken = [path for path in self._files if path.exists()]
+        # An empty folder is free. It may be a link to a larger disk, made for this run.
+        taken += [path for path in self._folders if path.is_file() or any(path.glob("*"))]
         if taken and self.saved_settings() is None:
             raise InputError(f"{taken[0]} is in the way and is not a run's; choose another --out")
         if taken and not replace_run:

@@ -110,6 +110,17 @@ def test_folders_that_are_links(workshop, run, finished, tmp_path):
     assert (run.weights["cls.predictions.bias"] != finished.weights["cls.predictions.bias"]).any()
 
 
+def test_links_made_before_the_first_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_orbax", QuickOrbax)
+    (tmp_path / "run").mkdir()
+    for name in ("checkpoints", "model"):
+        (tmp_path / name).mkdir()
+        (tmp_path / "run" / name).symlink_to(tmp_path / name)
+    pretend_to_train(tmp_path / "run", "train", 2, 7)
+    assert os.listdir(tmp_path / "checkpoints") == ["step_2"]
+    assert (tmp_path / "model" / "model.safetensors").read_text() == "7"
+
+
 @pytest.mark.parametrize("out", ["file/run", "run"])
 def test_an_out_that_cannot_be_written_is_refused_at_once(
     workshop, tmp_path, monkeypatch, capsys, out
