@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def _command(arguments: argparse.Namespace) -> int:
     flags = given_flags(arguments)
     if arguments.resume and not arguments.out:
         raise InputError("--resume needs --out, the folder of the comparison")
-    out = Path(arguments.out).expanduser() if arguments.out else fresh_folder_name("compare")
+    out = Path(os.path.expanduser(arguments.out or fresh_folder_name("compare")))
     runs = _plan(arguments.modes, load_settings(flags).seed, arguments.seeds)
     folders = {name: RunFolder(out / folder_name(name)) for name in runs}
     for folder in folders.values():

@@ -49,7 +49,7 @@ def main(argv: list[str]) -> int:
 
 def _command(arguments: argparse.Namespace) -> int:
     options = data_options(arguments)
-    output = Path(arguments.output).expanduser() if arguments.output else None
+    output = Path(os.path.expanduser(arguments.output)) if arguments.output else None
     if output:
         _check_output(output, Path(options.data or ""), arguments.overwrite)
     rows = functools.partial(_rows, options)

@@ -171,7 +171,7 @@ def _shipped_names() -> list[str]:
 def _config_layers(name: str) -> list[tuple[str, dict[str, Any]]]:
     """The values of a config, after those of the shipped one that it extends."""
     shipped = _shipped_names()
-    path = _SHIPPED_CONFIGS / f"{name}.toml" if name in shipped else Path(name).expanduser()
+    path = _SHIPPED_CONFIGS / f"{name}.toml" if name in shipped else Path(os.path.expanduser(name))
     if not path.exists():
         hint = nearest_hint(name, shipped)
         raise InputError(f"--config {name} is neither a file nor a shipped config; {hint}")

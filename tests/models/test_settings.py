@@ -53,6 +53,11 @@ def test_a_path_in_a_config_is_as_typed_but_for_a_tilde(tmp_path, monkeypatch):
     assert settings.cache_dir == "/home/me/c"
 
 
+def test_a_tilde_that_names_no_user_is_part_of_the_path():
+    with pytest.raises(InputError, match="neither a file nor a shipped config"):
+        load_settings({"config": "~configs/a.toml"})
+
+
 def test_lists_from_flags_and_from_a_config(tmp_path):
     parser = argparse.ArgumentParser()
     add_flags(parser)
@@ -103,7 +108,7 @@ def test_saved_values_give_the_same_settings(tmp_path):
         ("steps\xa0= 3", "no-break spaces"),
         ("text = " + "[" * 100_000, "not valid TOML"),
         ('quoting = "some"', "must be csv or none"),
-        ('task = "classify"', "needs --data FILE"),
+        ('task = "classify"', "needs --data FILE, with texts and labels$"),
         ("[model]\nnum_heads = 3", "128 is not a multiple of num_heads 3"),
         ("[model]\nnum_layers = 1000000", "between 1 and 1,000"),
     ],
