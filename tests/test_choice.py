@@ -9,7 +9,7 @@ from fp16gemm.backends import card as card_module
 from fp16gemm.backends import hopper
 from fp16gemm.backends.card import H100, Card
 from fp16gemm.backends.choice import Request, route
-from tests.cards import RTX_4090, T4, needs_hopper_jax, needs_nvrtc
+from tests.cards import RTX_4090, T4, for_cuda, needs_hopper_jax, needs_nvrtc
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,15 @@ def test_default_backend(mode, card, backend):
 def test_a_jax_too_old_for_hopper_gets_cublas(monkeypatch):
     monkeypatch.setattr(hopper, "OLDEST_JAX", (99,))
     assert route(Mode.TRUE_FP16, Request(), H100).backend == "cublas"
+
+
+@pytest.mark.parametrize(("card", "mebibytes"), [(T4, 4), (H100, 32), (Card("cuda", (12, 0)), 32)])
+def test_cublas_gets_the_workspace_that_it_recommends(pretend, card, mebibytes):
+    pretend(card)
+    with use_backend("cublas"):
+        ones = np.ones((64, 64), np.float16)
+        text = for_cuda(lambda x: matmul(x, x, precision="true_fp16"), ones)
+    assert f"tensor<{mebibytes * 2**20}xui8>" in text
 
 
 def test_the_capability_variable_makes_a_card_older_but_never_newer(pretend, monkeypatch):
