@@ -202,9 +202,9 @@ def test_segment_ids_as_a_list_are_a_pair():
 def test_a_dropout_rate_may_be_an_array():
     args, key = operands(np.float32, 4, 4, dim=8), jax.random.key(0)
     out = dot_product_attention(
-        *args, dropout_rate=jnp.float32(0.25), dropout_rng=key, precision="fp32"
+        *args, dropout_rate=jnp.float32(0.1), dropout_rng=key, precision="fp32"
     )
-    dropped = oracle.dropout_factors(key, 0.25, (2, 2, 4, 4))
+    dropped = oracle.dropout_factors(key, 0.1, (2, 2, 4, 4))
     assert_close(out, in_fp32(functools.partial(oracle.attention, dropped=dropped), *args)[0], 1e-5)
 
 
