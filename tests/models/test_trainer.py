@@ -60,8 +60,10 @@ def test_profile_and_audit_change_no_result(workshop, finished, tmp_path, capsys
 @pytest.mark.parametrize("flag", ["--overwrite", "--resume"])
 def test_a_users_own_model_folder_is_never_replaced(workshop, tmp_path, capsys, flag):
     (tmp_path / "model").mkdir()
+    (weights := tmp_path / "model" / "model.safetensors").write_text("mine")
     workshop.train(tmp_path, flag, status=2)
     assert "model is in the way" in capsys.readouterr().err
+    assert weights.read_text() == "mine"
 
 
 @pytest.mark.parametrize(
