@@ -59,6 +59,11 @@ def pytest_xdist_auto_num_workers():
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not default_card().is_nvidia:
         pytest.exit(f"--require-gpu: JAX sees no NVIDIA GPU, only {jax.devices()}", returncode=1)
+    if default_card().is_nvidia and not jax.config.jax_compilation_cache_dir:
+        # Every worker needs the same hundreds of small programs, which are slow to compile there.
+        folder = os.path.join(os.environ["XDG_CACHE_HOME"], "jax")
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_itemcollected(item):

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -67,7 +68,7 @@ def add_folder_flags(parser: argparse.ArgumentParser) -> None:
 
 def _command(arguments: argparse.Namespace) -> int:
     join_cluster(arguments)
-    out = Path(arguments.out).expanduser() if arguments.out else None
+    out = Path(os.path.expanduser(arguments.out)) if arguments.out else None
     if arguments.resume and not out:
         out = latest_run()
     try:

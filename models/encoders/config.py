@@ -67,6 +67,7 @@ class EncoderConfig:
     model_type: ClassVar[str]  # transformers' name of the family
     names: ClassVar[Mapping[str, str]]  # each field's name in config.json
     fixed: ClassVar[Mapping[str, object]] = {}  # fields there that may have only this value
+    aliases: ClassVar[Mapping[str, str]] = {}  # other names there, which beat the usual ones
 
     @classmethod
     def from_scratch(cls, **shape: Any) -> Self:
@@ -82,6 +83,8 @@ class EncoderConfig:
         for key, value in cls.fixed.items():
             if fields.get(key, value) != value:
                 raise InputError(f"config.json has {key}={fields[key]!r}; only {value!r} works")
+        fields = {**fields}
+        fields |= {usual: fields.pop(x) for x, usual in cls.aliases.items() if x in fields}
         given = {ours: fields[theirs] for ours, theirs in cls.names.items() if theirs in fields}
         for ours, value in given.items():
             _check_field(cls.names[ours], value, default=getattr(cls, ours))

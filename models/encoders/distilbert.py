@@ -37,6 +37,11 @@ class DistilBertConfig(EncoderConfig):
         "classifier_dropout": "seq_classif_dropout",
         "initializer_range": "initializer_range",
     }
+    aliases: ClassVar[Mapping[str, str]] = {
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    }
 
 
 class DistilBert(bert.Bert):

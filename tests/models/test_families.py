@@ -104,6 +104,7 @@ def test_every_gemm_of_modernbert_obeys_the_policy():
         ("bert", {"hidden_dropout_prob": 1.5}, "hidden_dropout_prob=1.5"),
         ("bert", {"problem_type": "ranking"}, "problem_type='ranking'"),
         ("bert", {"id2label": {"0": "no", "1": "yes"}}, "the classifier's 5 output"),
+        ("distilbert", {"num_attention_heads": 3}, "no multiple of its 3 heads"),  # beats n_heads
         ("roberta", {"model_type": "camembert"}, "is a camembert model"),
         ("modernbert", {"rope_scaling": {"rope_type": "linear"}}, "rope_scaling"),
         ("modernbert", {"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "yarn"),

@@ -89,17 +89,18 @@ DEVICE void key_and_value_gradients(const Arguments& args, int batch, int key_he
 DEVICE void run(const Arguments& args) {
   // The blocks of one key head are neighbours, so they share its tokens in L2. Those with the most
   // to do come first.
-  constexpr int KEY_BLOCKS = KeyLoop::BLOCKS, QUERY_BLOCKS = GROUP * QueryLoop::BLOCKS;
-  constexpr int PER_KEY_HEAD = KEY_BLOCKS + QUERY_BLOCKS, ALL_KEY_BLOCKS = BATCH * KEY_HEADS * KEY_BLOCKS;
-  int owner = blockIdx.x / PER_KEY_HEAD, block = blockIdx.x % PER_KEY_HEAD;
-  // A block of keys that serves several heads runs so long that, started late, it would end alone.
-  if (GROUP > 1) {
-    const int rest = int(blockIdx.x) - ALL_KEY_BLOCKS;
-    owner = rest < 0 ? blockIdx.x / KEY_BLOCKS : rest / QUERY_BLOCKS;
-    block = rest < 0 ? blockIdx.x % KEY_BLOCKS : KEY_BLOCKS + rest % QUERY_BLOCKS;
+  constexpr u32 KEY_BLOCKS = KeyLoop::BLOCKS, QUERY_BLOCKS = GROUP * QueryLoop::BLOCKS;
+  // But a block of keys that serves several heads runs so long that, started late, it would end
+  // alone. Then all such blocks come before any of queries.
+  constexpr bool APART = GROUP > 1;
+  constexpr u32 KEY_STRIDE = APART ? KEY_BLOCKS : KEY_BLOCKS + QUERY_BLOCKS;
+  constexpr u32 QUERY_STRIDE = APART ? QUERY_BLOCKS : KEY_STRIDE;
+  constexpr u32 QUERIES_START = APART ? BATCH * KEY_HEADS * KEY_BLOCKS : 0;
+  if (APART ? blockIdx.x < QUERIES_START : blockIdx.x % KEY_STRIDE < KEY_BLOCKS) {
+    const u32 owner = blockIdx.x / KEY_STRIDE;
+    return key_and_value_gradients(args, owner / KEY_HEADS, owner % KEY_HEADS, blockIdx.x % KEY_STRIDE);
   }
-  const int batch = owner / KEY_HEADS, key_head = owner % KEY_HEADS;
-  if (block < KEY_BLOCKS) return key_and_value_gradients(args, batch, key_head, block);
-  const int from_end = PER_KEY_HEAD - 1 - block;
-  query_gradient(args, batch, key_head * GROUP + from_end % GROUP, from_end / GROUP);
+  const u32 index = blockIdx.x - QUERIES_START, owner = index / QUERY_STRIDE;
+  const u32 from_end = QUERY_STRIDE - 1 - index % QUERY_STRIDE;
+  query_gradient(args, owner / KEY_HEADS, owner % KEY_HEADS * GROUP + from_end % GROUP, from_end / GROUP);
 }
