@@ -101,6 +101,24 @@ def test_a_whole_step_compiles(pretend, card):
     assert "fp16gemm_mma_norm_grad" in train.lower(*args).compile().as_text()
 
 
+@needs_nvrtc
+def test_a_data_parallel_transformer_keeps_its_kernels_on_four_gpus(pretend):
+    mesh = jax.sharding.Mesh(absent_gpus(4), ("data",))
+    pretend(RTX_4090)
+    layer = fp16gemm.linen.Transformer(1, 2, 128, precision="true_fp16")
+    x = jax.ShapeDtypeStruct(
+        (8, 64, 128), jnp.float16, sharding=jax.NamedSharding(mesh, jax.P("data"))
+    )
+    params = jax.tree.map(
+        lambda w: w.update(sharding=jax.NamedSharding(mesh, jax.P())),
+        jax.eval_shape(layer.init, jax.random.key(0), x.update(sharding=None)),
+    )
+    gradient = jax.jit(jax.grad(lambda params, x: jnp.float32(layer.apply(params, x)).sum()))
+    text = gradient.lower(params, x).compile().as_text()
+    assert set(re.findall(r"fp16gemm_([a-z_]+)", text)) >= {"mma_gemm", *MMA_ATTENTION, *NORMS}
+    assert "all-reduce" in text and "all-gather" not in text and "all-to-all" not in text
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "tf32"])
 def test_export_with_a_symbolic_batch(on_cpu, precision):
     def layers(x, kernel):

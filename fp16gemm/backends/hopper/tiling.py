@@ -76,11 +76,9 @@ def tilings(mode: Mode) -> tuple[Tiling, ...]:
 
 
 def gate_tilings(mode: Mode) -> tuple[Tiling, Tiling]:
-    """For a gate and for its gradient, whose epilogue has no registers to spare for a wider tile.
-
-    Both take turns, to hide such long epilogues.
-    """
-    return Tiling(128, 256 if mode == Mode.TRUE_FP16 else 128), Tiling(128, 128)
+    """For a gate and for its gradient: the fastest on an H100. A wider gradient's tile spills."""
+    forward = Tiling(128, 256) if mode == Mode.TRUE_FP16 else Tiling(64, 256, stack=2)
+    return forward, Tiling(128, 128)
 
 
 def _microseconds(tiling: Tiling, gemms: Sequence[Gemm], cores: int) -> float:
