@@ -17,6 +17,9 @@ from tests.stock_models import filled
 from tests.swamping import ALONG_COLUMNS, ONES, SWAMP, SWAMPED, N
 from tests.test_transformer import KEY, MODELS
 
+# To a kernel, a window that is open on one side is a causal mask like any other.
+ON_KERNELS = [name for name in MODELS if name != "open window"]
+
 
 def backends(function, *args, operation=None):
     found = explain(function, *args).operations
@@ -64,7 +67,7 @@ def test_cross_entropy(family, classes):
     ("family", "model"),
     [
         pytest.param(*own.values, model, marks=own.marks)
-        for own, models in [(MMA_ON_CPU, ["llama"]), (MMA, MODELS), (HOPPER, MODELS)]
+        for own, models in [(MMA_ON_CPU, ["llama"]), (MMA, ON_KERNELS), (HOPPER, ON_KERNELS)]
         for model in models
     ],
     indirect=["family"],
@@ -105,10 +108,11 @@ def test_each_gemm_of_a_block_swamps_in_true_fp16_alone(family, mode, expected):
             kernels = weights | {"qkv": jnp.hstack([0 * eye, 0 * eye, weights["qkv"]])}
             params = {name: {"kernel": kernel} for name, kernel in kernels.items()}
             params |= {name: {"scale": scale} for name, scale in scales.items()}
-            return jnp.float32(layer.apply({"params": params}, ONES[None] / 4)[0])
+            # It stays in fp16. Were it widened here, XLA could skip its last rounding.
+            return layer.apply({"params": params}, ONES[None] / 4)[0]
 
         out, pull = jax.vjp(block, weights, dict.fromkeys(["attention_norm", "mlp_norm"], scale))
-        return out, *pull(cotangent)
+        return out, *pull(jnp.float16(cotangent))
 
     halves = {"attention_norm": ("qkv", "attention_output"), "mlp_norm": ("mlp_up", "mlp_down")}
     for norm, half in halves.items():
@@ -118,5 +122,5 @@ def test_each_gemm_of_a_block_swamps_in_true_fp16_alone(family, mode, expected):
             out, *_ = results(passing | {name: ONES}, SWAMP, 0 * ONES)
             # Only the first token has a cotangent, so the scale's gradient is that token's input's.
             *_, scale_grads = results(passing | {name: ONES}, ONES[0] / 16, eye[:, :1] * SWAMP / 16)
-            found = out[0, 0], 16 * scale_grads[norm][0], 16 * weight_grads[name][0, 0]
+            found = float(out[0, 0]), 16 * scale_grads[norm][0], 16 * weight_grads[name][0, 0]
             np.testing.assert_allclose(found, expected, atol=0.1, err_msg=name)

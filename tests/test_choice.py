@@ -1,3 +1,4 @@
+import types
 import warnings
 
 import jax
@@ -71,6 +72,17 @@ def test_unlike_cards_each_get_their_own_code(monkeypatch):
     on_each = (jax.device_put(np.ones((64, 64), np.float16), device) for device in devices[:2])
     texts = [product.trace(x).lower().as_text() for x in on_each]
     assert ["fp16gemm_mma_gemm" in text for text in texts] == [False, True]
+
+
+def test_a_program_for_the_cpu_is_never_given_a_gpus_code(monkeypatch):
+    gpu, cpu = types.SimpleNamespace(platform="gpu"), jax.devices("cpu")[0]
+    devices = {"cpu": [cpu], None: [gpu]}
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: devices[backend])
+    monkeypatch.setattr(card_module, "card_of", lambda d: H100 if d is gpu else Card("cpu"))
+    context = types.SimpleNamespace(device_assignment=(gpu,))
+    lowering = types.SimpleNamespace(module_context=types.SimpleNamespace(axis_context=context))
+    found = [card_module.card_being_lowered_for(name, lowering) for name in ("cpu", "cuda")]
+    assert [card.platform for card in found] == ["cpu", "cuda"]
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ def on_hopper(precision, length, attention_grad):
     return pytest.param(H100, precision, length, kernels, others, marks=needs_hopper_jax)
 
 
+@pytest.mark.stands_in_for("mma")
 @needs_nvrtc
 @pytest.mark.parametrize(
     "card, precision, length, kernels, others",
@@ -90,6 +91,7 @@ def test_the_trainers_step_runs_on_the_kernels(pretend, card, precision, length,
     assert set(re.findall(r"dot_general|gpu_callback", text)) == others
 
 
+@pytest.mark.stands_in_for("mma")
 @needs_nvrtc
 @pytest.mark.parametrize("card", [RTX_4090, pytest.param(H100, marks=needs_hopper_jax)])
 def test_a_whole_step_compiles(pretend, card):

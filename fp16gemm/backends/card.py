@@ -131,7 +131,9 @@ def card_being_lowered_for(platform: str, ctx: mlir.LoweringRuleContext) -> Card
     """The card that will run a program, or the oldest of those that share it."""
     context = ctx.module_context.axis_context
     devices = getattr(context, "device_assignment", None) or ()
-    local = [card_of(device) for device in devices if device in jax.local_devices()]
+    # On a GPU's host, a program for the CPU may name the GPU: see `dispatch._lower_alone`.
+    own = [device for device in devices if (device.platform == "gpu") == (platform == "cuda")]
+    local = [card_of(device) for device in own if device in jax.local_devices()]
     if not local or not local[0].is_nvidia:
         return card_for(platform)
     return min(local, key=lambda card: card.capability).limited_to(capability_limit())

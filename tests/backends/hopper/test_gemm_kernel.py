@@ -36,8 +36,9 @@ def whole(seed, *shape):
 
 
 def value_and_slope(name, x):
-    with jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(jax.jvp(ACTIVATIONS[name], (x,), (np.ones_like(x),)))
+    """In fp64: on some processors, XLA's fp32 tanh is further off than the kernels are."""
+    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64():
+        return jax.device_get(jax.jvp(ACTIVATIONS[name], (np.float64(x),), (np.ones(x.shape),)))
 
 
 def check_product(tiling, gemm, mode):
@@ -134,9 +135,8 @@ def test_kernel_and_cublas_agree_to_the_bit():
     np.testing.assert_array_equal(*results)
 
 
-@pytest.mark.cpu
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations_and_their_slopes(name):
+def test_activations_and_their_slopes(on_cpu, name):
     x = np.float32([*np.linspace(-12, 12, 4001), -6e4, 6e4, np.nan])
     for ours, exact in zip(VALUE_AND_SLOPE[name](x), value_and_slope(name, x), strict=True):
         np.testing.assert_allclose(ours[:-1], exact[:-1], rtol=1e-6, atol=5e-6)
