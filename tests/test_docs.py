@@ -43,3 +43,14 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
 def test_the_reference_lists_every_export(module):
     listed = set(re.findall(r"`(\w+)[`(]", read(ROOT / "docs/api.md")))
     assert set(module.__all__) <= listed
+
+
+@pytest.mark.parametrize(
+    "page, subject, fact",
+    [
+        ("README.md", "The `cuda13` extra", "compute capability 7.5 and driver 580"),
+        ("docs/migrating.md", "| `batch_dot`", 'precision="true_fp16"'),
+    ],
+)
+def test_what_a_user_must_know_first_is_said(page, subject, fact):
+    assert any(subject in line and fact in line for line in read(ROOT / page).splitlines())

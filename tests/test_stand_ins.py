@@ -51,6 +51,24 @@ def test_every_argument_of_the_original_is_taken(ours, theirs):
         assert passes_the_rest_on or public <= set(our.parameters)
 
 
+PRODUCTS = {
+    "dot_general": lambda x, **options: fp16gemm.dot_general(
+        x, x, (((1,), (0,)), ((), ())), **options
+    ),
+    "matmul": lambda x, **options: fp16gemm.matmul(x, x, **options),
+}
+
+
+@pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
+def test_an_order_of_sums_goes_to_jax_or_is_refused(product):
+    x = np.ones((4, 4), np.float32)
+    with pytest.raises(ValueError, match="true_fp16 sets the order of its sums"):
+        product(x, precision="true_fp16", reduction_order="linear")
+    if jax.__version_info__ >= (0, 12):
+        traced = jax.make_jaxpr(functools.partial(product, reduction_order="linear"))(x)
+        assert "reduction_order" in str(traced)
+
+
 # Where we have a `__call__` of our own, an argument that Flax adds would be taken and then ignored.
 _COMMON = "dtype param_dtype promote_dtype precision kernel_init bias_init "
 _HOOKS = "dot_general dot_general_cls "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +92,18 @@ def canonical_sharding(sharding: ShardingLike) -> NamedSharding | None:
     return None if sharding is None else NamedSharding(sharding.mesh.abstract_mesh, sharding.spec)
 
 
+def order_option(reduction_order: object, policy: Policy) -> dict[str, Any]:
+    """The keyword for JAX's own function, which before 0.12 does not know it."""
+    if reduction_order is None:
+        return {}
+    if policy != AUTO:
+        raise ValueError(
+            f"{policy} sets the order of its sums, so it cannot take reduction_order="
+            f"{reduction_order!r}; drop that, or pass precision='auto'"
+        )
+    return {"reduction_order": reduction_order}
+
+
 def dot_general(
     lhs: ArrayLike,
     rhs: ArrayLike,
@@ -100,6 +112,7 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: ShardingLike = None,
+    reduction_order: object = None,
 ) -> jax.Array:
     """`lax.dot_general` in a mode or a policy. Integer, bool and complex dots pass through.
 
@@ -110,6 +123,7 @@ def dot_general(
         precision: a mode or a policy. It never changes the result's dtype.
         preferred_element_type: the result's dtype. It does not change the arithmetic.
         out_sharding: the result's sharding under an explicit mesh.
+        reduction_order: from JAX 0.12. It is refused in a mode, which sets the order itself.
     """
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
     dims = _canonical_dims(dimension_numbers)
@@ -117,12 +131,13 @@ def dot_general(
     arithmetic = Arithmetic.of(precision, lhs, rhs)
     policy = arithmetic.policy
     is_real = (_is_float(lhs) or _is_float(rhs)) and not any(map(jnp.iscomplexobj, (lhs, rhs)))
+    order = order_option(reduction_order, policy if is_real else AUTO)
     if policy == AUTO or not is_real:
         # A complex dot that asks for full precision must not drop to TF32.
         native = lax.Precision.HIGHEST if policy.forward in (Mode.FP32, Mode.FP64) else None
         options = dimension_numbers, native, preferred_element_type
         with auto_precision_scope(arithmetic):
-            return lax.dot_general(lhs, rhs, *options, out_sharding=out_sharding)
+            return lax.dot_general(lhs, rhs, *options, out_sharding=out_sharding, **order)
     return bind_dot(
         *vary_alike(lhs, rhs),
         dims=dims,

@@ -17,7 +17,14 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from ..precision import AUTO, PrecisionLike
-from .dot import Arithmetic, ShardingLike, auto_precision_scope, canonical_sharding, dot_general
+from .dot import (
+    Arithmetic,
+    ShardingLike,
+    auto_precision_scope,
+    canonical_sharding,
+    dot_general,
+    order_option,
+)
 
 
 class _Term(NamedTuple):
@@ -110,6 +117,7 @@ def einsum(
     precision: PrecisionLike | Arithmetic = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: ShardingLike = None,
+    reduction_order: object = None,
 ) -> jax.Array:
     """`jnp.einsum` in a mode or a policy. In each product the later operand is the weight.
 
@@ -121,6 +129,7 @@ def einsum(
         precision: a mode or a policy.
         preferred_element_type: the result's dtype. It does not change the arithmetic.
         out_sharding: the result's sharding under an explicit mesh.
+        reduction_order: from JAX 0.12. It is refused in a mode, which sets the order itself.
     """
     if out is not None:
         raise NotImplementedError("The 'out' argument to einsum is not supported.")
@@ -130,8 +139,13 @@ def einsum(
     if any(x.weak_type for x in arrays):  # As in jnp, a Python number takes the others' dtype.
         arrays = [x.astype(jnp.result_type(*arrays)) if x.weak_type else x for x in arrays]
     arithmetic = Arithmetic.of(precision, *arrays)
+    order = order_option(reduction_order, arithmetic.policy if len(arrays) > 1 else AUTO)
     stock = functools.partial(
-        jnp.einsum, subscripts, optimize=optimize, preferred_element_type=preferred_element_type
+        jnp.einsum,
+        subscripts,
+        optimize=optimize,
+        preferred_element_type=preferred_element_type,
+        **order,
     )
     if len(arrays) < 2:
         return stock(*arrays, out_sharding=out_sharding)
@@ -169,6 +183,7 @@ def matmul(
     precision: PrecisionLike | Arithmetic = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: ShardingLike = None,
+    reduction_order: object = None,
 ) -> jax.Array:
     """`jnp.matmul` in a mode or a policy.
 
@@ -178,6 +193,7 @@ def matmul(
         precision: a mode or a policy.
         preferred_element_type: the result's dtype. It does not change the arithmetic.
         out_sharding: the result's sharding under an explicit mesh.
+        reduction_order: from JAX 0.12. It is refused in a mode, which sets the order itself.
     """
     a, b = jnp.asarray(a), jnp.asarray(b)
     batches = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
@@ -193,4 +209,5 @@ def matmul(
         precision=precision,
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
+        reduction_order=reduction_order,
     )
