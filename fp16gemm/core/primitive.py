@@ -152,8 +152,10 @@ def _transpose(
     arrays, summed, batch, operand_slots, kept = zip(*factors, strict=True)
     axes = target_batch + kept[0] + kept[1]
 
-    sharding = target.sharding
-    spec = sharding.spec.update(partitions=tuple(sharding.spec.partitions[axis] for axis in axes))
+    spec = target.sharding.spec
+    spec = spec.update(partitions=tuple(spec.partitions[axis] for axis in axes))
+    # An operand that was never placed, such as a NumPy array, has no mesh in its type.
+    sharding = (jax.typeof(cotangent) if target.sharding.mesh.empty else target).sharding
     params["out_sharding"] = sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
     params["dtype"] = target.dtype
     params["slots"] = (slots[1 + side], *operand_slots)
