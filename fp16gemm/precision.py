@@ -20,6 +20,7 @@ from .names import normalize_name, unknown_name
 class Mode(enum.StrEnum):
     """The arithmetic of one matrix product."""
 
+    FP8 = "fp8"
     TRUE_FP16 = "true_fp16"
     FP16_ACC32 = "fp16_acc32"
     BF16 = "bf16"
@@ -49,7 +50,7 @@ class ModeInfo(NamedTuple):
     """All that is known of a mode.
 
     Attributes:
-        operands: the dtype in which a back end is given the operands.
+        operands: the dtype to which operands are rounded, or that they are cut into parts from.
         activations: the dtype of the arrays between products.
         accumulator: the dtype of the running sum.
         operand_bits: how many significant bits of an operand count. `doctor` checks this.
@@ -59,6 +60,8 @@ class ModeInfo(NamedTuple):
         native_on: the other platforms on which that dot is this arithmetic too.
         capability: the compute capability that it needs, if any.
         substitute: the nearest more accurate mode, which older cards run.
+        adder_bits: the fewest significant bits that a card may keep of a sum before it reaches the
+            accumulator, if those are fewer than the accumulator's.
     """
 
     operands: DTypeLike
@@ -71,12 +74,25 @@ class ModeInfo(NamedTuple):
     native_on: tuple[str, ...] = ()
     capability: tuple[int, int] = (0, 0)
     substitute: Mode = Mode.FP32
+    adder_bits: int | None = None
 
 
 EVERY_PLATFORM = ("*",)
 # XLA sums 16-bit operands in fp32 by default. Their presets fail on vectors, or run slower.
 _XLA_16_BIT = lax.Precision.DEFAULT
 _MODES = {
+    # Its scales give it fp32's range.
+    Mode.FP8: ModeInfo(
+        operands=jnp.float8_e4m3fn,
+        activations=jnp.bfloat16,
+        accumulator=jnp.float32,
+        operand_bits=(4,),
+        exponent_bits=8,
+        aliases=("float8", "any_f8_any_f8_f32", "any_f8_any_f8_f32_fast_accum"),
+        capability=(8, 9),
+        substitute=Mode.BF16,
+        adder_bits=14,
+    ),
     Mode.TRUE_FP16: ModeInfo(
         operands=jnp.float16,
         activations=jnp.float16,
@@ -223,6 +239,11 @@ class Policy:
 
 PrecisionLike: TypeAlias = Policy | ModeLike | tuple[ModeLike, ModeLike] | None
 AUTO = Policy(Mode.AUTO)
+
+
+def without_fp8(policy: Policy) -> Policy:
+    """For attention and output layers. Their results feed a softmax, which magnifies errors."""
+    return Policy(*(Mode.BF16 if mode == Mode.FP8 else mode for mode in policy.modes))
 
 
 def _mode_for_both(left: ModeLike, right: ModeLike) -> Mode:

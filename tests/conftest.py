@@ -118,14 +118,15 @@ def no_settings(monkeypatch):
 def pytest_generate_tests(metafunc):
     """A test that takes `mode` runs in each mode, on each back end that has it on this machine.
 
-    One that takes `fp16_backend` runs on each back end that has true_fp16.
+    One that takes `fp16_backend` runs on each back end that has true_fp16. fp8 rounds too coarsely
+    for these tests' numbers, and has test_fp8.py.
     """
     card = default_card()
     pairs = [
         (mode, name)
         for name in ("xla", "hopper", "mma", "cublas", "emulate")
         for mode in Mode
-        if mode not in (Mode.AUTO, Mode.FP64)
+        if mode not in (Mode.AUTO, Mode.FP64, Mode.FP8)
         and not BACKENDS[name].refusal(mode, card)
         and (name == "emulate" or not lacks(mode))
     ]

@@ -161,7 +161,7 @@ def route(mode: Mode, request: Request, card: Card, gemm: Gemm | None = None) ->
 
 def is_partitioned_by_xla(backend: str, mode: Mode) -> bool:
     """Whether a product is made of XLA's dots. XLA cannot split a kernel, or a loop over K."""
-    return backend in ("xla", "emulate") and mode not in (Mode.TRUE_FP16, Mode.FP16X3)
+    return backend in ("xla", "emulate") and mode not in (Mode.FP8, Mode.TRUE_FP16, Mode.FP16X3)
 
 
 def describe(policy: Policy) -> str:

@@ -12,18 +12,21 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ..precision import Mode
-from . import fp16x3, xla
+from . import fp8, fp16x3, xla
 from .gemm import DimensionNumbers, Gemm, as_gemm, pad_to, round_up
 
 # Hopper's tensor cores add this many products to the accumulator between roundings.
 BLOCK = 16
 
-# One pass of a tensor core in true_fp16, fp16_acc32, bf16 or tf32, returned in fp32.
+# One pass of a tensor core in true_fp16, fp16_acc32, bf16 or tf32, or over one run of fp8
+# operands, returned in fp32.
 Product: TypeAlias = Callable[[jax.Array, jax.Array, DimensionNumbers, Mode], jax.Array]
 
 
 def round_operand(x: jax.Array, mode: Mode) -> jax.Array:
     """What a tensor core multiplies in place of `x`: the nearest even value, in `mode.dtype`."""
+    if mode == Mode.FP8:  # `fp8.quantize` has rounded it, and it may be E5M2.
+        return x
     if mode == Mode.TF32:
         return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=10)
     # A cast keeps fp16's subnormals, which reduce_precision flushes. Without the barrier XLA may
@@ -97,6 +100,8 @@ def dot(
         fp16_dot = functools.partial(dot, mode=Mode.FP16_ACC32, dtype=jnp.float32, product=product)
         return fp16x3.dot(fp16x3.in_chunks(fp16_dot), lhs, rhs, dims, dtype)
     product = product or functools.partial(_fast_product, out_sharding=out_sharding)
+    if mode == Mode.FP8:
+        return fp8.dot(lambda a, b: product(a, b, fp8.RUN_DIMS, mode), lhs, rhs, dims, dtype)
     if mode == Mode.TF32X3:
         lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
         return _tf32x3(product, lhs, rhs, dims).astype(dtype)

@@ -38,7 +38,8 @@ class Halves(NamedTuple):
     exponent: jax.Array
 
 
-def _power_of_two(exponent: jax.Array) -> jax.Array:
+def power_of_two(exponent: jax.Array) -> jax.Array:
+    """In fp32, for int32 exponents from -126 to 127."""
     return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
 
 
@@ -51,7 +52,7 @@ def split(x: jax.Array, largest: jax.Array, keep_signs: jax.Array) -> Halves:
     """
     exponent = ((lax.bitcast_convert_type(largest, jnp.int32) >> 23) & 0xFF) - 127
     exponent = jnp.maximum(exponent - _TOP_EXPONENT, -126)
-    scaled = x * _power_of_two(-exponent)
+    scaled = x * power_of_two(-exponent)
     # Going through the bits also keeps XLA from dropping the rounding as excess precision.
     bits = lax.bitcast_convert_type(jnp.abs(scaled).astype(jnp.float16), jnp.uint16)
     bits = jnp.clip(bits, keep_signs.astype(jnp.uint16), _LARGEST_FP16_BITS)
@@ -64,7 +65,7 @@ def split(x: jax.Array, largest: jax.Array, keep_signs: jax.Array) -> Halves:
 def rescale(x: jax.Array, exponent: jax.Array) -> jax.Array:
     """`x * 2**exponent`, in two steps because that factor may itself be out of fp32's range."""
     half = exponent >> 1
-    return x * _power_of_two(half) * _power_of_two(exponent - half)
+    return x * power_of_two(half) * power_of_two(exponent - half)
 
 
 def multiply(products: Products, a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:

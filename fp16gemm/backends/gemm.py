@@ -66,20 +66,29 @@ class Gemm:
 GemmFn: TypeAlias = Callable[[jax.Array, jax.Array, Gemm], jax.Array]
 
 
-def as_gemm(multiply: GemmFn, lhs: jax.Array, rhs: jax.Array, dims: DimensionNumbers) -> jax.Array:
-    """Runs a `dot_general` through `multiply(a, b, gemm)`, which returns (batch, m, n)."""
+def gemm_operands(
+    lhs: jax.Array, rhs: jax.Array, dims: DimensionNumbers
+) -> tuple[jax.Array, jax.Array, Gemm]:
+    """A `dot_general`'s operands in its GEMM's `a_shape` and `b_shape`."""
     (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dims
     lhs_free = free_axes(lhs.ndim, lhs_sum, lhs_batch)
     rhs_free = free_axes(rhs.ndim, rhs_sum, rhs_batch)
-    shape = [lhs.shape[i] for i in lhs_batch + lhs_free] + [rhs.shape[i] for i in rhs_free]
     gemm = Gemm.of(lhs.shape, rhs.shape, dims)
-    if gemm.flops == 0:
-        return jnp.zeros(shape, lhs.dtype)
     a_axes = lhs_batch + (lhs_sum + lhs_free if gemm.a_transposed else lhs_free + lhs_sum)
     b_axes = rhs_batch + (rhs_free + rhs_sum if gemm.b_transposed else rhs_sum + rhs_free)
     a = lhs.transpose(a_axes).reshape(gemm.a_shape)
     b = rhs.transpose(b_axes).reshape(gemm.b_shape)
-    return multiply(a, b, gemm).reshape(shape)
+    return a, b, gemm
+
+
+def as_gemm(multiply: GemmFn, lhs: jax.Array, rhs: jax.Array, dims: DimensionNumbers) -> jax.Array:
+    """Runs a `dot_general` through `multiply(a, b, gemm)`, which returns (batch, m, n)."""
+    (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dims
+    shape = [lhs.shape[i] for i in lhs_batch + free_axes(lhs.ndim, lhs_sum, lhs_batch)]
+    shape += [rhs.shape[i] for i in free_axes(rhs.ndim, rhs_sum, rhs_batch)]
+    if Gemm.of(lhs.shape, rhs.shape, dims).flops == 0:
+        return jnp.zeros(shape, lhs.dtype)
+    return multiply(*gemm_operands(lhs, rhs, dims)).reshape(shape)
 
 
 def is_symbolic(shape: Iterable[int]) -> bool:

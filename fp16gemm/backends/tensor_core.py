@@ -22,8 +22,7 @@ from . import emulate
 from .card import Card
 from .gemm import DimensionNumbers, Gemm, as_gemm
 
-# No operand has more fraction bits, so a product has twice as many.
-_OPERAND_FRACTION = 10
+_FP32_FRACTION = 23
 # Zeros take no part in the alignment.
 _ZERO_EXPONENT = -1000
 
@@ -78,49 +77,69 @@ def _aligned(x: _Number, top: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class TensorCore:
-    """One card's tensor core, as a back end.
+class Adder:
+    """How a tensor core sums the products of one format.
 
     Attributes:
-        block: how many 16-bit products it adds between roundings. For TF32 it is half as many.
-        extra_bits: how many bits it keeps below fp32's last while it adds.
-        lacks: the modes that the card has no hardware for.
+        block: how many products it adds between roundings.
+        fraction_bits: how many bits it keeps of each term, below the largest one's leading bit.
+            An fp32 sum keeps no more than that either.
     """
 
     block: int
-    extra_bits: int
-    lacks: tuple[Mode, ...] = ()
+    fraction_bits: int
 
-    def refusal(self, mode: Mode, card: Card) -> str | None:
-        return "that card's tensor cores multiply only fp16" if mode in self.lacks else None
-
-    def _add_block(self, total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    def add_block(self, total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         """`total + aᵀ·b`, for `a` of (block, batch, m) and `b` of (block, batch, n)."""
-        point = 23 + self.extra_bits
-        x = _unpack(a[..., :, None], _OPERAND_FRACTION)
-        y = _unpack(b[..., None, :], _OPERAND_FRACTION)
+        point = self.fraction_bits
+        # TF32 comes as fp32. No operand has more than 10 fraction bits.
+        a_bits, b_bits = (min(jnp.finfo(x.dtype).nmant, 10) for x in (a, b))
+        x, y = _unpack(a[..., :, None], a_bits), _unpack(b[..., None, :], b_bits)
         products = _Number(
             x.negative ^ y.negative,
-            (x.significand << (point - 2 * _OPERAND_FRACTION)) * y.significand,
+            (x.significand << (point - a_bits - b_bits)) * y.significand,
             x.exponent + y.exponent,  # Not renormalised: the significand lies in [0, 4).
             x.kind * y.kind,
         )
         running = _unpack(total, point)
-        lowest = jnp.finfo(total.dtype).minexp - 5 - self.extra_bits
+        lowest = jnp.finfo(total.dtype).minexp - 5 - (point - _FP32_FRACTION)
         top = jnp.maximum(products.exponent.max(axis=0, initial=lowest), running.exponent)
         new = _aligned(products, top[None]).sum(axis=0, dtype=jnp.int32)
         old = _aligned(running, top)
         # Each fits an int32. Their sum may wrap, but its magnitude fits a uint32.
         negative = new < -old
         size = lax.bitcast_convert_type(jnp.where(negative, -new - old, new + old), jnp.uint32)
+        if point < _FP32_FRACTION:
+            excess = jnp.maximum(32 - lax.clz(size), point + 1) - (point + 1)
+            size = size >> excess << excess
         kind = products.kind.sum(axis=0) + running.kind
         finite = _pack(negative, size, top - point, total.dtype)
         return jnp.where(jnp.isfinite(kind), finite, kind.astype(total.dtype))
 
+
+@dataclasses.dataclass(frozen=True)
+class TensorCore:
+    """One card's tensor core, as a back end.
+
+    Attributes:
+        adder: for 16-bit operands. For TF32 its block is half as long.
+        fp8_adder: for fp8 operands, if the card has one that we have a model of.
+        lacks: the other modes that the card has no hardware for.
+    """
+
+    adder: Adder
+    fp8_adder: Adder | None = None
+    lacks: tuple[Mode, ...] = ()
+
+    def refusal(self, mode: Mode, card: Card) -> str | None:
+        if mode == Mode.FP8 and self.fp8_adder is None:
+            return "only emulate:ada and emulate:h100 have a model of fp8 tensor cores"
+        return "that card's tensor cores multiply only fp16" if mode in self.lacks else None
+
     def _multiply(self, mode: Mode, a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:
-        block = self.block // 2 if mode == Mode.TF32 else self.block
-        accumulator = jnp.float16 if mode == Mode.TRUE_FP16 else jnp.float32
-        return emulate.fold_blocks(self._add_block, block, accumulator, a, b, gemm)
+        adder = self.fp8_adder if mode == Mode.FP8 and self.fp8_adder else self.adder
+        block = adder.block // 2 if mode == Mode.TF32 else adder.block
+        return emulate.fold_blocks(adder.add_block, block, mode.info.accumulator, a, b, gemm)
 
     def _product(
         self, lhs: jax.Array, rhs: jax.Array, dims: DimensionNumbers, mode: Mode
@@ -141,9 +160,9 @@ class TensorCore:
 
 
 CORES = {
-    "v100": TensorCore(block=4, extra_bits=0, lacks=(Mode.BF16, Mode.TF32, Mode.TF32X3)),
-    "a100": TensorCore(block=8, extra_bits=1),
-    "ada": TensorCore(block=8, extra_bits=1),
-    "h100": TensorCore(block=16, extra_bits=2),
-    "b200": TensorCore(block=16, extra_bits=2),
+    "v100": TensorCore(Adder(4, 23), lacks=(Mode.BF16, Mode.TF32, Mode.TF32X3)),
+    "a100": TensorCore(Adder(8, 24)),
+    "ada": TensorCore(Adder(8, 24), fp8_adder=Adder(16, 13)),
+    "h100": TensorCore(Adder(16, 25), fp8_adder=Adder(32, 13)),
+    "b200": TensorCore(Adder(16, 25)),
 }

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ..precision import EVERY_PLATFORM, Mode
-from . import fp16x3
+from . import fp8, fp16x3
 from .card import Card
 from .gemm import DimensionNumbers, Gemm, is_symbolic
 
@@ -38,6 +38,10 @@ def _operand(x: jax.Array, mode: Mode, small: bool) -> jax.Array:
     return lax.optimization_barrier(cast) if fragile else cast
 
 
+def _fp8_run(a: jax.Array, b: jax.Array) -> jax.Array:
+    return lax.dot_general(a, b, fp8.RUN_DIMS, lax.Precision.DEFAULT, "float32")
+
+
 def dot(
     lhs: jax.Array,
     rhs: jax.Array,
@@ -48,6 +52,8 @@ def dot(
 ) -> jax.Array:
     if mode == Mode.AUTO:
         return lax.dot_general(lhs, rhs, dims, None, None, out_sharding=out_sharding).astype(dtype)
+    if mode == Mode.FP8:
+        return fp8.dot(_fp8_run, lhs, rhs, dims, dtype)
     if mode == Mode.FP16X3:
         products = fp16x3.in_chunks(lambda a, b, dims: dot(a, b, dims, Mode.FP16_ACC32, "float32"))
         return fp16x3.dot(products, lhs, rhs, dims, dtype)

@@ -71,9 +71,10 @@ class Attention(FusedOp):
         return Attention(self.arithmetic, spec)
 
     def with_arithmetic(self, arithmetic: Arithmetic) -> Attention:
+        arithmetic = arithmetic.without_weight()
         forward, backward, _ = arithmetic.policy.modes
         spec = dataclasses.replace(self.spec, forward=forward, backward=backward)
-        return Attention(arithmetic.without_weight(), spec)
+        return Attention(arithmetic, spec)
 
     def describe(self, inputs: Inputs, masks: Masks) -> AttentionCall:
         operands, bias = inputs

@@ -149,7 +149,8 @@ def linear_cross_entropy(
         kernel: (features, classes). For a tied embedding table, its transpose.
         labels: integers, (...). A negative label leaves its row out.
         bias: (classes,).
-        precision: a mode or a policy, for the projection and its two gradients.
+        precision: a mode or a policy, for the projection and its two gradients. For fp8 it
+            runs bf16.
 
     Returns:
         The losses, (...), in at least fp32: 0 where the label is negative, and NaN where it is
@@ -158,7 +159,7 @@ def linear_cross_entropy(
     x, kernel, labels = jnp.asarray(x), jnp.asarray(kernel), jnp.asarray(labels)
     bias = None if bias is None else jnp.asarray(bias)
     _check(x, kernel, labels, bias)
-    arithmetic = Arithmetic.of(precision, x)
+    arithmetic = Arithmetic.of(precision, x).without_fp8("the output layer")
     dtype = x.dtype if arithmetic.policy == AUTO else arithmetic.policy.forward.activation_dtype
     (features, classes), labels = kernel.shape, labels.astype(jnp.int32)
     pieces = _count_pieces(math.prod(labels.shape), classes, dtype)

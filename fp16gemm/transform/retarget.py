@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
 import functools
 import re
@@ -107,6 +108,10 @@ def _retarget(rules: Rules, settings: Settings, site: Site) -> JaxprEqn | None:
             "or `w`, or give both gradients one mode",
             stacklevel=2,
         )
+    if is_named:
+        arithmetic = dataclasses.replace(arithmetic, source=_source(rules, pattern))
+    if "weight_grad" not in site.roles:
+        arithmetic = arithmetic.without_weight()
     slots = tuple(Slot(role, getattr(arithmetic.policy, role)) for role in site.roles)
     if site.is_ours and slots == eqn.params["slots"]:
         return None
@@ -116,7 +121,7 @@ def _retarget(rules: Rules, settings: Settings, site: Site) -> JaxprEqn | None:
         "out_sharding": eqn.params["out_sharding"],
         "slots": slots,
         "request": eqn.params["request"] if site.is_ours else arithmetic.request,
-        "source": _source(rules, pattern) if is_named else arithmetic.source,
+        "source": arithmetic.source,
     }
     if params["out_sharding"] is not None and params["out_sharding"].spec.unreduced:
         return site.calling(functools.partial(bind_dot, **params))

@@ -19,7 +19,7 @@ from fp16gemm import Policy
 from fp16gemm.backends import dropout
 from fp16gemm.backends.gemm import pad_to, round_up
 from fp16gemm.layers.block import Linear, Norm
-from fp16gemm.precision import widen
+from fp16gemm.precision import widen, without_fp8
 
 from .config import EncoderConfig, activation_name
 from .inputs import Batch, example_starts
@@ -49,7 +49,7 @@ class Part(nn.Module):
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.policy.forward.dtype
+        return self.policy.forward.activation_dtype
 
     def normal(self, scale: float = 1.0) -> nn.initializers.Initializer:
         return nn.initializers.truncated_normal(stddev=scale * self.config.initializer_range)
@@ -80,8 +80,11 @@ class Part(nn.Module):
         weights = self.norm_weights(name, use_bias)
         return fp16gemm.add_layer_norm(x, None, *weights, epsilon=self.config.layer_norm_eps)
 
-    def dense(self, name: str, features: int, use_bias: bool = True) -> nn.Module:
-        options: dict[str, Any] = {"dtype": self.dtype, "precision": self.policy, "name": name}
+    def dense(
+        self, name: str, features: int, use_bias: bool = True, is_output: bool = False
+    ) -> nn.Module:
+        policy = without_fp8(self.policy) if is_output else self.policy
+        options: dict[str, Any] = {"dtype": self.dtype, "precision": policy, "name": name}
         return fp16gemm.linen.Dense(features, use_bias, kernel_init=self.normal(), **options)
 
     def activate(self, x: jax.Array, activation: str) -> jax.Array:
@@ -167,7 +170,8 @@ class MaskedLM(_WithHead):
             bias = self.param("decoder_bias", nn.initializers.zeros, bias.shape, jnp.float32)
         bias = pad_to(bias, (size,), -1e30)
         with jax.named_scope("decoder"):
-            logits = widen(fp16gemm.einsum("bph,vh->bpv", x, words, precision=self.policy))
+            precision = without_fp8(self.policy)
+            logits = widen(fp16gemm.einsum("bph,vh->bpv", x, words, precision=precision))
         logits += bias[None, None].astype(logits.dtype)
         return logits if padded else logits[..., : config.vocab_size]
 
@@ -188,7 +192,7 @@ class Classifier(_WithHead):
         return self.drop(x, self.make_rng("dropout") if train else None, rate)
 
     def logits(self, x: jax.Array) -> jax.Array:
-        return widen(self.dense("classifier", self.num_labels)(x))
+        return widen(self.dense("classifier", self.num_labels, is_output=True)(x))
 
 
 class SequenceClassifier(Classifier):

@@ -70,6 +70,48 @@ def test_equals_the_model_in_exact_fractions(card, mode):
         assert_same_bits(emulated(card, a, b, mode), np.float32(expected), name)
 
 
+def rational_fp8_dot(row, column, block, lowest):
+    """Runs of 128 in an adder of 13 fraction bits, added in fp32. `lowest` is each minexp."""
+
+    def truncated(x, top):
+        unit = Fraction(2) ** (top - 13)
+        return math.trunc(x / unit) * unit
+
+    total, partial = np.float32(0), 0
+    for end in range(block, len(row) + block, block):
+        pairs = list(zip(row[end - block : end], column[end - block : end], strict=True))
+        tops = [sum(map(exponent, pair, lowest)) for pair in pairs if all(pair)]
+        top = max([*tops, exponent(partial, -126) if partial else -126])
+        exact = sum(truncated(Fraction(x), top) for x in (partial, *map(math.prod, pairs)))
+        partial = truncated(exact, exponent(exact, -126))
+        if end % 128 == 0 or end >= len(row):
+            total, partial = total + np.float32(float(partial)), 0
+    return total
+
+
+@pytest.mark.parametrize(("card", "block"), [("ada", 16), ("h100", 32)])
+@pytest.mark.parametrize("left", [jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_fp8_equals_the_model_in_exact_fractions(on_cpu, card, block, left):
+    rng = np.random.default_rng(5)
+    a, b = rng.normal(size=(2, 6, 300)) * 2.0 ** rng.integers(-10, 7, (2, 6, 300))
+    a[0], b[0], a[1], b[1] = 1.75, 448, a[1] / 2**9, np.abs(b[1])
+    a, b = a.astype(left), b.astype(jnp.float8_e4m3fn)
+    lowest = [jnp.finfo(x.dtype).minexp for x in (a, b)]
+    rows, columns = np.float64(a).tolist(), np.float64(b).tolist()
+    expected = [
+        [rational_fp8_dot(row, column, block, lowest) for column in columns] for row in rows
+    ]
+    with fp16gemm.use_backend(f"emulate:{card}"):
+        found = fp16gemm.dot_general(a, b, (((1,), (1,)), ((), ())), "fp8", jnp.float32)
+    assert_same_bits(np.asarray(found), np.float32(expected))
+
+
+@pytest.mark.parametrize("card", ["v100", "a100", "b200"])
+def test_fp8_is_refused_where_there_is_no_model_of_it(card):
+    with pytest.raises(ValueError, match=f"'emulate:{card}' cannot run fp8.*emulate:h100"):
+        emulated(card, np.ones((2, 2), np.float32), np.ones((2, 2), np.float32), "fp8")
+
+
 @pytest.mark.parametrize("mode", FORMATS)
 def test_equals_the_recorded_h100(mode):
     with np.load(ROOT / "tests" / "data" / "h100.npz") as recorded:

@@ -69,6 +69,12 @@ def test_every_gemm_obeys_the_policy(params):
     assert {gemm.mode for gemm in gemms} == {"true_fp16"}
 
 
+def test_fp8_leaves_attention_and_the_decoder_in_bf16(on_cpu, params):
+    model = BertForMaskedLM(CONFIG, Policy("fp8"))
+    modes = [gemm.mode for gemm in explain(lambda params: model.apply(params, BATCH), params)]
+    assert modes == ["fp8", "bf16", "bf16", "fp8", "fp8", "fp8"] * 2 + ["fp8", "bf16"]
+
+
 def test_embedding_gradients_are_summed_in_fp32():
     embeddings = Embeddings(dataclasses.replace(CONFIG, hidden_size=8), Policy("true_fp16"))
 

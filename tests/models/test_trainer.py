@@ -31,6 +31,12 @@ def test_a_run_learns_and_writes_its_results(finished):
     assert summary["step_ms"] == np.median(finished.column("step_ms")[10:])
 
 
+def test_fp8_learns_as_fp32_does_without_a_loss_scale(workshop, finished, tmp_path):
+    run = workshop.train(tmp_path, "--precision", "fp8")
+    assert (run.summary["precision"], set(run.column("loss_scale"))) == ("fp8", {1})
+    assert run.summary["eval_loss"] == pytest.approx(finished.summary["eval_loss"], rel=0.01)
+
+
 def test_a_run_is_replaced_only_when_asked(workshop, finished, tmp_path, capsys):
     out = shutil.copytree(finished.path, tmp_path / "run")
     (out / "notes.txt").write_text("mine")

@@ -54,22 +54,34 @@ def test_every_mode_passes_on_this_machine(capsys):
     }
 
 
-@pytest.mark.parametrize(("card", "block"), [("v100", 4), ("a100", 8), ("ada", 8), ("h100", 16)])
-def test_finds_the_block_of_each_exact_emulator(card, block):
-    with fp16gemm.use_backend(f"emulate:{card}"):
+def test_an_exact_emulator_is_checked_like_a_card():
+    with fp16gemm.use_backend("emulate:a100"):
         found = checkup.check_mode(Mode.TRUE_FP16)
-    assert (found.status, found.findings.block) == ("ok", block)
-    assert found.findings.accumulator_rounding == "nearest even"
+    assert (found.status, found.backend, found.findings.block) == ("ok", "emulate:a100", 8)
 
 
 @pytest.mark.parametrize(
-    ("card", "mode", "block"), [("v100", "fp16_acc32", 4), ("h100", "tf32", 8)]
+    ("card", "mode", "operand_bits", "accumulator"),
+    [
+        ("v100", "true_fp16", 11, (11, "nearest even", 4)),
+        ("ada", "true_fp16", 11, (11, "nearest even", 8)),
+        ("h100", "true_fp16", 11, (11, "nearest even", 16)),
+        ("v100", "fp16_acc32", 11, (24, "toward zero", 4)),
+        ("h100", "tf32", 11, (24, "toward zero", 8)),
+        ("ada", "fp8", 4, (14, "toward zero", 16)),
+        ("h100", "fp8", 4, (14, "toward zero", 32)),
+    ],
 )
-def test_finds_that_an_fp32_accumulator_truncates(card, mode, block):
-    with fp16gemm.use_backend(f"emulate:{card}"):
-        found = checkup.check_mode(Mode(mode)).findings
-    assert (found.accumulator_bits, found.block) == (24, block)
-    assert found.accumulator_rounding == "toward zero"
+def test_probes_find_each_tensor_cores_adder(on_cpu, card, mode, operand_bits, accumulator):
+    def multiply(a, b):
+        """Probes read only the diagonal, and the rest would be slow to emulate."""
+        with np.errstate(over="ignore"), fp16gemm.use_backend(f"emulate:{card}"):
+            sums = fp16gemm.einsum("ik,ki->i", np.float32(a), np.float32(b), precision=mode)
+        return np.diag(np.float64(sums))
+
+    found = probes.measure(multiply)
+    assert found.operand_bits == operand_bits
+    assert (found.accumulator_bits, found.accumulator_rounding, found.block) == accumulator
 
 
 def test_probes_describe_an_arithmetic_that_no_card_has():
@@ -102,6 +114,7 @@ LIES = {
         "24 bits in its accumulator, and claims 11",
     ),
     "no rounding": ("tf32", instead(Mode.FP32), "24 significant bits in its left operand"),
+    "bf16 for fp8": ("fp8", instead(Mode.BF16), "8 significant bits in its left operand"),
     "too little range": ("tf32", instead(Mode.FP16_ACC32), "5 exponent bits"),
     "one narrow operand": (
         "fp32",

@@ -11,8 +11,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from ...backends import emulate
-from ...backends.gemm import DimensionNumbers, Gemm, as_gemm
+from ...backends import emulate, fp8
+from ...backends.gemm import DimensionNumbers, Gemm, as_gemm, gemm_operands
 
 
 class Health(NamedTuple):
@@ -98,3 +98,17 @@ def peak_partial_sum(lhs: jax.Array, rhs: jax.Array, *, dims: DimensionNumbers) 
     """The largest value that an accumulator holds in one pass along K."""
     a, b = (_replicated(x).astype(jnp.float32) for x in (lhs, rhs))
     return as_gemm(_running_peaks, a, b, dims).max(initial=0)
+
+
+@functools.partial(jax.jit, static_argnames="dims")
+def fp8_underflow(lhs: jax.Array, rhs: jax.Array, *, dims: DimensionNumbers) -> jax.Array:
+    """The larger of the operands' shares of nonzero values that are too small for their run."""
+
+    def lost_share(x: jax.Array, k_axis: int) -> jax.Array:
+        runs = fp8.runs(x, k_axis)
+        lost = (runs != 0) & (fp8.quantize(runs).values == 0)
+        return lost.sum(dtype=jnp.float32) / jnp.maximum((runs != 0).sum(dtype=jnp.float32), 1)
+
+    a, b, gemm = gemm_operands(_replicated(lhs), _replicated(rhs), dims)
+    (a_axis,), (b_axis,) = gemm.dims[0]
+    return jnp.maximum(lost_share(a, a_axis), lost_share(b, b_axis))

@@ -65,9 +65,10 @@ def _judge(site: Site, mode: Mode | None, *operands: jax.Array) -> tuple[jax.Arr
     if mode is None:
         return health.judge_fp16_cast(*operands)
     found = _product(site, mode, *operands)
-    operand_dtype = jnp.float64 if mode == Mode.AUTO else mode.dtype  # JAX's dot keeps the range.
+    # JAX's dot keeps the operands' range. What fp8 loses depends on its scales.
+    operand_dtype = jnp.float64 if mode in (Mode.AUTO, Mode.FP8) else mode.dtype
     accumulator = jnp.float16 if mode == Mode.TRUE_FP16 else found.dtype
-    return health.judge_product(
+    best, state = health.judge_product(
         found,
         *operands,
         np.int32(health.vanishing_exponent(operand_dtype)),
@@ -75,6 +76,10 @@ def _judge(site: Site, mode: Mode | None, *operands: jax.Array) -> tuple[jax.Arr
         dims=site.dims,
         out_sharding=site.eqn.params["out_sharding"],
     )
+    if mode == Mode.FP8:
+        lost = health.fp8_underflow(*operands, dims=site.dims)
+        state = state._replace(underflow=jnp.maximum(state.underflow, lost))
+    return best, state
 
 
 def _is_cast_to_fp16(eqn: Any) -> bool:

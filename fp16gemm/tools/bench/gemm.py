@@ -87,7 +87,7 @@ def _copies(gemm: Gemm) -> int:
 def _lower(gemm: Gemm, entry: _Entry) -> tuple[Row, Mode, jax.stages.Lowered]:
     dims = (((0 if gemm.a_transposed else 1,), (1 if gemm.b_transposed else 0,)), ((), ()))
     shapes = gemm.a_shape[1:], gemm.b_shape[1:]
-    pair = [jax.ShapeDtypeStruct(shape, entry.mode.dtype) for shape in shapes]
+    pair = [jax.ShapeDtypeStruct(shape, entry.mode.activation_dtype) for shape in shapes]
     products = jax.jit(lambda pairs: [entry.dot(a, b, dims) for a, b in pairs])
     with variant(entry.variant):
         traced = products.trace([pair] * _copies(gemm))
@@ -108,7 +108,7 @@ def _contenders(gemm: Gemm, programs: list[tuple[Row, Mode, Any]], torch: bool) 
 
     contenders = []
     for facts, mode, compiled in programs:
-        run = functools.partial(compiled, cast(mode.dtype))
+        run = functools.partial(compiled, cast(mode.activation_dtype))
         own = {**facts, "error": error(run()[0][:64, :64])}
         contenders.append(Contender(own, run, work=len(pairs)))
     if torch:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -19,7 +19,7 @@ from ...backends.card import default_card
 from ...backends.choice import BACKENDS, Request, route
 from ...backends.gemm import Gemm
 from ...core.dot import dot_general
-from ...precision import Mode
+from ...precision import Mode, ModeInfo
 from . import probes
 
 Dot: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
@@ -28,18 +28,20 @@ _TIMING_SECONDS = 0.03
 
 
 class Claim(NamedTuple):
-    operand_bits: tuple[int, ...]
-    exponent_bits: int
-    accumulator_bits: int
+    """The values that a probe may find, fewest first."""
+
+    operand_bits: Sequence[int]
+    exponent_bits: Sequence[int]
+    accumulator_bits: Sequence[int]
+
+    @classmethod
+    def of(cls, info: ModeInfo) -> Claim:
+        most = jnp.finfo(info.accumulator).nmant + 1
+        sums = range(info.adder_bits or most, most + 1)
+        return cls(info.operand_bits, (info.exponent_bits,), sums)
 
 
-CLAIMS: dict[Mode, Claim] = {
-    mode: Claim(
-        mode.info.operand_bits, mode.info.exponent_bits, jnp.finfo(mode.info.accumulator).nmant + 1
-    )
-    for mode in Mode
-    if mode != Mode.AUTO
-}
+CLAIMS = {mode: Claim.of(mode.info) for mode in Mode if mode != Mode.AUTO}
 
 
 @dataclasses.dataclass
@@ -103,14 +105,18 @@ def _tflops(dot: Dot, a: jax.Array, b: jax.Array) -> float:
     return 2 * len(a) ** 3 / min(seconds(calls) for _ in range(3)) / 1e12
 
 
+def _in_words(bits: Sequence[int]) -> str:
+    return f"{bits[0]} to {bits[-1]}" if len(bits) > 2 else " or ".join(map(str, bits))
+
+
 def _broken_claims(claim: Claim, found: probes.Findings, operand: str) -> list[str]:
     checks = {
         f"significant bits in its {operand} operand": (found.operand_bits, claim.operand_bits),
-        f"exponent bits in its {operand} operand": (found.exponent_bits, [claim.exponent_bits]),
-        "bits in its accumulator": (found.accumulator_bits, [claim.accumulator_bits]),
+        f"exponent bits in its {operand} operand": (found.exponent_bits, claim.exponent_bits),
+        "bits in its accumulator": (found.accumulator_bits, claim.accumulator_bits),
     }
     return [
-        f"it has {bits} {what}, and claims {' or '.join(map(str, claimed))}"
+        f"it has {bits} {what}, and claims {_in_words(claimed)}"
         for what, (bits, claimed) in checks.items()
         if bits not in claimed
     ]
@@ -118,8 +124,9 @@ def _broken_claims(claim: Claim, found: probes.Findings, operand: str) -> list[s
 
 def _error_limit(claim: Claim, k: int) -> float:
     """Rounding errors grow as the root of K. An fp32 accumulator may truncate, which adds up."""
-    growth = k / 4 if claim.accumulator_bits == 24 else math.sqrt(k)
-    return 2.0 ** (1 - claim.operand_bits[0]) + growth * 2.0**-claim.accumulator_bits
+    bits = claim.accumulator_bits[0]
+    growth = k / 4 if bits == 24 else math.sqrt(k)
+    return 2.0 ** (1 - claim.operand_bits[0]) + growth * 2.0**-bits
 
 
 def _measure(result: Checkup, size: int) -> list[str]:
@@ -137,7 +144,7 @@ def _measure(result: Checkup, size: int) -> list[str]:
     result.error, limit = _relative_error(dot, a, b), _error_limit(claim, size)
     if not result.error <= limit:
         broken.append(f"its error is {result.error:.1e}, and should be under {limit:.1e}")
-    result.tflops = _tflops(dot, a.astype(mode.dtype), b.astype(mode.dtype))
+    result.tflops = _tflops(dot, *(x.astype(mode.activation_dtype) for x in (a, b)))
     return list(dict.fromkeys(broken))
 
 
