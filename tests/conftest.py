@@ -86,7 +86,18 @@ def lacks(mode):
     return card.lacks(Mode(mode).info.capability) if card.is_nvidia else None
 
 
+def needs_optimized_code(item):
+    """LLVM's optimizer is over half of the time that a CPU program takes to compile.
+
+    Only tests of arithmetic wait for it, and those that run on a GPU.
+    """
+    if item.get_closest_marker("cpu"):
+        return False
+    return default_card().is_nvidia or item.get_closest_marker("optimized") is not None
+
+
 def pytest_runtest_setup(item):
+    jax.config.update("jax_disable_most_optimizations", not needs_optimized_code(item))
     if item.get_closest_marker("gpu") and not default_card().is_nvidia:
         pytest.skip("needs an NVIDIA GPU")
     for name, reason in skipped_families().items():

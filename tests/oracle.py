@@ -37,7 +37,7 @@ def assert_close(actual, expected, tolerance):
         assert error <= tolerance * size, f"{jax.tree_util.keystr(path)}: {error / size:.2e}"
 
 
-def value_and_grads(function, *args):
+def value_and_grads(function, *args, compiler_options=None):
     """The output, and the gradients for a fixed random cotangent that fp16 and bf16 both hold."""
 
     def both(*args):
@@ -47,13 +47,14 @@ def value_and_grads(function, *args):
         cotangents = [jnp.asarray(n, x.dtype) for n, x in zip(noise, leaves, strict=True)]
         return out, pullback(tree.unflatten(cotangents))
 
-    return jax.jit(both)(*args)
+    return jax.jit(both, compiler_options=compiler_options)(*args)
 
 
 def in_fp32(function, *args):
     """`value_and_grads` on the CPU, in fp32."""
+    args, quickly = jax.tree.map(np.float32, args), {"xla_backend_optimization_level": 0}
     with jax.default_device(jax.devices("cpu")[0]):
-        return value_and_grads(function, *jax.tree.map(np.float32, args))
+        return value_and_grads(function, *args, compiler_options=quickly)
 
 
 def attention(query, key, value, allowed=True, bias=0.0, dropped=1.0):

@@ -19,6 +19,8 @@ from tests.oracle import (
     value_and_grads,
 )
 
+pytestmark = pytest.mark.optimized
+
 
 @functools.partial(jax.jit, static_argnums=0)
 def three_sums(precision):

@@ -5,6 +5,8 @@ import pytest
 
 from fp16gemm.backends import dropout
 
+pytestmark = pytest.mark.optimized
+
 
 def kept(seed, rate, shape=(1024, 1024)):
     words = dropout.draw(jax.random.key(seed), rate, shape)

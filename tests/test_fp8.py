@@ -15,6 +15,8 @@ from tests import stock_models
 from tests.cards import RTX_4090
 from tests.oracle import assert_close, normal
 
+pytestmark = pytest.mark.optimized
+
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 # A tensor core's 14-bit sums err by less. Another rounding of the operands errs by 3e-2.
 TOLERANCE = 1e-3

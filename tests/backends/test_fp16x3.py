@@ -9,6 +9,8 @@ from fp16gemm.backends import fp16x3
 from fp16gemm.backends.card import default_card
 from fp16gemm.backends.choice import BACKENDS
 
+pytestmark = pytest.mark.optimized
+
 NAMES = [
     name
     for name in ("xla", "hopper", "emulate")

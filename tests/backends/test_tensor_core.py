@@ -11,6 +11,8 @@ import pytest
 import fp16gemm
 from fp16gemm.backends.card import default_card
 
+pytestmark = pytest.mark.optimized
+
 ROOT = Path(__file__).parents[2]
 recorder = runpy.run_path(str(ROOT / "scripts" / "record_h100.py"))
 FORMATS = {mode: name for name, modes in recorder["MODES"].items() for mode in modes}

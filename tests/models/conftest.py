@@ -82,6 +82,7 @@ class Workshop:
     def start(self, out, *flags, devices=4):
         """`python train.py` in a process of its own."""
         options = self.jax_options | {"jax_platforms": "cpu", "jax_num_cpu_devices": devices}
+        options["jax_disable_most_optimizations"] = True  # As in this process, for the same bits.
         return subprocess.Popen(
             [sys.executable, REPOSITORY / "train.py", *self.flags(out, *flags)],
             env=os.environ | {name.upper(): str(value) for name, value in options.items()},

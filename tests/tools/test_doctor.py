@@ -12,6 +12,8 @@ from fp16gemm.backends.families import FAMILIES
 from fp16gemm.tools.doctor import checkup, probes
 from fp16gemm.tools.doctor import command as doctor
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
