@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from fp16gemm.tools.memory import planned_bytes
 
@@ -134,7 +134,9 @@ class Devices:
         )
 
     def _sharding(self, spec: PartitionSpec) -> jax.sharding.Sharding:
-        return NamedSharding(self.mesh, spec) if self.mesh else SingleDeviceSharding(self._local)
+        if not self.mesh:
+            return make_single_device_sharding(self._local)
+        return NamedSharding(self.mesh, spec)
 
     def _put(self, tree: Any, spec: PartitionSpec) -> Any:
         if self.mesh is None:
