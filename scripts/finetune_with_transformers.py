@@ -1,12 +1,12 @@
-"""The recipe of `fp16gemm train --task classify` in PyTorch, as an independent reference.
+"""The recipe of `fp16gemm train --task classify` on transformers' `Trainer`, as a peer.
 
-Needs torch and transformers, and uses nothing of fp16gemm.
+Needs torch, transformers and accelerate, and uses nothing of fp16gemm. It runs bf16 on a GPU and
+fp32 on a CPU, pads each batch to its longest text, and ends with an evaluation and an export.
 """
 
 import argparse
 import csv
 import json
-import math
 
 import torch
 import transformers
@@ -18,9 +18,13 @@ def read(path: str, label_column: str) -> tuple[list[str], list[str]]:
     return [row["text"] for row in rows], [row[label_column] for row in rows]
 
 
+def accuracy(result: transformers.EvalPrediction) -> dict[str, float]:
+    return {"accuracy": float((result.predictions.argmax(-1) == result.label_ids).mean())}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag in ("--init-from", "--data", "--eval-data"):
+    for flag in ("--init-from", "--data", "--eval-data", "--out"):
         parser.add_argument(flag, required=True)
     parser.add_argument("--label-column", default="label")
     defaults = {"epochs": 3, "batch-size": 32, "seq-len": 128, "learning-rate": 5e-5, "seed": 0}
@@ -28,52 +32,45 @@ def main() -> None:
         parser.add_argument(f"--{flag}", type=type(default), default=default)
     arguments = parser.parse_args()
 
-    torch.manual_seed(arguments.seed)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    transformers.set_seed(arguments.seed)
     names = sorted(set(read(arguments.data, arguments.label_column)[1]))
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.init_from)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         arguments.init_from, num_labels=len(names), dtype=torch.float32
-    ).to(device)
+    )
 
-    def tensors(path: str) -> dict[str, torch.Tensor]:
+    def examples(path: str) -> list[dict[str, object]]:
         texts, labels = read(path, arguments.label_column)
-        encoded = tokenizer(texts, padding=True, truncation=True, max_length=arguments.seq_len)
-        columns = {**encoded, "labels": [names.index(label) for label in labels]}
-        return {key: torch.tensor(value, device=device) for key, value in columns.items()}
+        ids = tokenizer(texts, truncation=True, max_length=arguments.seq_len)["input_ids"]
+        pairs = zip(ids, labels, strict=True)
+        return [{"input_ids": row, "label": names.index(label)} for row, label in pairs]
 
-    train, held_out = tensors(arguments.data), tensors(arguments.eval_data)
-    order = torch.cat([torch.randperm(len(train["labels"])) for _ in range(arguments.epochs)])
-    steps = math.ceil(len(order) / arguments.batch_size)
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, arguments.learning_rate, eps=1e-6, fused=True)
-    schedule = transformers.get_linear_schedule_with_warmup(optimizer, round(steps / 10), steps)
-
-    def batch(columns: dict[str, torch.Tensor], rows: torch.Tensor) -> dict[str, torch.Tensor]:
-        """These rows, padded only to the longest of them."""
-        length = int(columns["attention_mask"][rows].sum(1).max())
-        return {key: x[rows, :length] if x.ndim > 1 else x[rows] for key, x in columns.items()}
-
-    model.train()
-    for rows in order.to(device).split(arguments.batch_size):
-        model(**batch(train, rows)).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-
-    model.eval()
-    labels = held_out.pop("labels")
-    with torch.no_grad():
-        guesses = [
-            model(**batch(held_out, rows)).logits.argmax(-1)
-            for rows in torch.arange(len(labels), device=device).split(256)
-        ]
-    accuracy = (torch.cat(guesses) == labels).float().mean().item()
-    print(json.dumps({"seed": arguments.seed, "accuracy": accuracy}))
+    recipe = transformers.TrainingArguments(
+        arguments.out,
+        num_train_epochs=arguments.epochs,
+        per_device_train_batch_size=arguments.batch_size,
+        per_device_eval_batch_size=256,
+        learning_rate=arguments.learning_rate,
+        warmup_steps=0.1,  # Under 1, this is a share of the steps.
+        weight_decay=0.01,
+        adam_epsilon=1e-6,
+        bf16=torch.cuda.is_available(),
+        seed=arguments.seed,
+        save_strategy="no",
+        report_to="none",
+    )
+    trainer = transformers.Trainer(
+        model,
+        recipe,
+        train_dataset=examples(arguments.data),
+        eval_dataset=examples(arguments.eval_data),
+        processing_class=tokenizer,
+        compute_metrics=accuracy,
+    )
+    trainer.train()
+    scores = trainer.evaluate()
+    trainer.save_model()
+    print(json.dumps({"seed": arguments.seed, "accuracy": scores["eval_accuracy"]}))
 
 
 if __name__ == "__main__":
