@@ -1,4 +1,5 @@
 import atexit
+import collections
 import os
 import shutil
 import tempfile
@@ -69,6 +70,22 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if CPU_FIXTURES.intersection(item.fixturenames):
         item.add_marker("cpu")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
+def pytest_collection_modifyitems(config, items):
+    """A bare `pytest` leaves out the slowest tests. It keeps every case that runs on a GPU."""
+    seen = collections.Counter()
+    for item in items:
+        if (sampled := item.get_closest_marker("sampled")) and item.get_closest_marker("cpu"):
+            test = item.function, item.callspec.params.get("family")
+            seen[test] += 1
+            if seen[test] > sampled.args[0]:
+                item.add_marker("thorough")
+    if not (config.option.file_or_dir or "thorough" in config.option.markexpr):
+        slow = [item for item in items if item.get_closest_marker("thorough")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
 
 
 def skipped_families():

@@ -25,6 +25,7 @@ def test_the_decoder_learns_a_text_and_continues_it(tmp_path, capsys):
 
 
 @pytest.mark.usefixtures("on_cpu")
+@pytest.mark.thorough
 def test_the_vit_learns_its_classes(capsys):
     first, last, printed = run("vit_linen.py", "--batch 8", capsys)
     assert last < first / 2

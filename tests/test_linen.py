@@ -87,6 +87,7 @@ def assert_close(ours, theirs, tolerance):
 @pytest.mark.parametrize(
     "case", ["Dense", "DenseGeneral", "Einsum", "Embed", "normalize_qk", "LayerNorm"]
 )
+@pytest.mark.sampled(3)
 def test_the_same_key_gives_flaxs_parameters(case):
     build, inputs, _ = CASES[case]
     ours, theirs = build(linen, precision="true_fp16"), build(flax.linen)

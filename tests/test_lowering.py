@@ -84,6 +84,7 @@ def on_hopper(precision, length, attention_grad):
         (T4, Mode.TRUE_FP16, 128, {*SEPARATE_MLP, *MMA_ATTENTION, *NORMS}, {"gpu_callback"}),
     ],
 )
+@pytest.mark.sampled(1)
 def test_the_trainers_step_runs_on_the_kernels(pretend, card, precision, length, kernels, others):
     pretend(card)
     text = for_cuda(*trainers_step(precision, length))
@@ -94,9 +95,10 @@ def test_the_trainers_step_runs_on_the_kernels(pretend, card, precision, length,
 @pytest.mark.stands_in_for("mma")
 @needs_nvrtc
 @pytest.mark.parametrize("card", [RTX_4090, pytest.param(H100, marks=needs_hopper_jax)])
+@pytest.mark.thorough
 def test_a_whole_step_compiles(pretend, card):
     """Only XLA's compiler can tell whether it still has the calls that launch our kernels."""
-    on_gpu = jax.sharding.SingleDeviceSharding(absent_gpus()[0])
+    on_gpu = jax.sharding.make_single_device_sharding(absent_gpus()[0])
     pretend(card)
     train, *args = trainers_step(Mode.TRUE_FP16, 128)
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_gpu), args)
@@ -104,6 +106,7 @@ def test_a_whole_step_compiles(pretend, card):
 
 
 @needs_nvrtc
+@pytest.mark.thorough
 def test_a_data_parallel_transformer_keeps_its_kernels_on_four_gpus(pretend):
     mesh = jax.sharding.Mesh(absent_gpus(4), ("data",))
     pretend(RTX_4090)

@@ -103,6 +103,7 @@ def callback_backend(monkeypatch):
         ("explicit", "tensor", "fp16x3", 1e-5),
     ],
 )
+@pytest.mark.sampled(6)
 def test_values_and_gradients(kind, layout, precision, tolerance):
     mesh, specs = make_mesh(kind), LAYOUTS[layout]
     with jax.set_mesh(mesh):
@@ -220,6 +221,7 @@ def test_splits_that_are_uneven_or_along_part_of_an_axis():
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.sampled(1)
 def test_a_data_parallel_transformer_step_gathers_nothing(kind):
     class Model(linen.Module):
         @linen.compact

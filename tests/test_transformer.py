@@ -80,6 +80,7 @@ def assert_close(ours, theirs, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.sampled(3)
 def test_a_stack_matches_the_reference_in_a_loop_and_unrolled(model):
     options, args = MODELS[model]
     options = options | SIZES | {"num_layers": 2}
@@ -168,6 +169,7 @@ def test_a_stack_traces_its_block_once(unroll, monkeypatch):
 
 
 @pytest.mark.parametrize("rate", ["dropout_rate", "attention_dropout_rate"])
+@pytest.mark.sampled(1)
 def test_dropout_follows_the_key_and_the_flag(rate):
     options = SIZES | {"num_layers": 2, "norm_first": True}
     layer = linen.Transformer(**options, **{rate: 0.3})
@@ -208,6 +210,7 @@ PROMPT, LEFT_PADDED = 4, np.array([[1] * 7, [0, 0] + [1] * 5])
         ("TransformerBlock", LLAMA),
     ],
 )
+@pytest.mark.sampled(1)
 def test_decoding_equals_the_full_pass(name, options):
     options = options | SIZES
     layer = getattr(linen, name)(**options, decode=True)

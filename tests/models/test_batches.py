@@ -94,6 +94,7 @@ def test_the_loss_is_the_padded_batchs(flags_for, task):
     assert_close(sent, jax.jit(loss)(padded), 1e-5)
 
 
+@pytest.mark.thorough
 def test_a_packed_run_on_two_devices_follows_the_padded_one(
     workshop, flags_for, tmp_path, monkeypatch, capsys
 ):

@@ -28,11 +28,13 @@ def assert_follows(run, one_device, devices):
     assert run.summary["eval_loss"] == pytest.approx(one_device.summary["eval_loss"], rel=1e-4)
 
 
+@pytest.mark.thorough
 def test_four_devices_with_accumulation_and_remat(workshop, flags, one_device, tmp_path):
     run = workshop.train(tmp_path, *flags, "--devices", 4, "--accumulation", 2, "--remat")
     assert_follows(run, one_device, devices=4)
 
 
+@pytest.mark.thorough
 def test_two_processes(workshop, flags, one_device, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -62,6 +62,7 @@ def assert_same_run(run, other):
     np.testing.assert_equal(run.weights, other.weights)
 
 
+@pytest.mark.thorough
 def test_nothing_compiles_once_training_has_begun(workshop, tmp_path, monkeypatch, caplog):
     train = Loop._train
 
@@ -83,6 +84,7 @@ def test_11_steps_a_kill_and_9_more_are_20_steps(stopped, unbroken, tmp_path, mo
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.sampled(1)
 def test_a_signal_saves_and_exits(workshop, unbroken, tmp_path, monkeypatch, signal_number):
     with monkeypatch.context() as patch:
         start_with_overflows(patch)

@@ -31,6 +31,7 @@ def test_a_run_learns_and_writes_its_results(finished):
     assert summary["step_ms"] == np.median(finished.column("step_ms")[10:])
 
 
+@pytest.mark.thorough
 def test_fp8_learns_as_fp32_does_without_a_loss_scale(workshop, finished, tmp_path):
     run = workshop.train(tmp_path, "--precision", "fp8")
     assert (run.summary["precision"], set(run.column("loss_scale"))) == ("fp8", {1})
@@ -155,6 +156,7 @@ def test_running_out_of_memory_names_the_flags():
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes")
 
 
+@pytest.mark.thorough
 def test_fine_tuning_a_finished_run(finished, workshop, tmp_path, capsys):
     rows = ["the cat sat,feline", "a cat ran,feline", "the dog sat,canine", "a dog ran,canine"]
     (tmp_path / "train.csv").write_text("\n".join(["Sentence,kind", *rows * 8, rows[0]]))

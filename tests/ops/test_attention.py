@@ -61,6 +61,7 @@ def check_packed(family, precision, batch, length, dim, key_heads=2, window=None
         (Mode.TRUE_FP16, 64, 128, 1, None),
     ],
 )
+@pytest.mark.sampled(2)
 def test_packed_with_segments_and_dropout(family, precision, length, dim, key_heads, window):
     check_packed(family, precision, 2, length, dim, key_heads, window)
 
@@ -82,6 +83,7 @@ def test_more_blocks_than_a_card_runs_at_once(family, precision, batch, length, 
 @pytest.mark.parametrize(
     "precision, dim, keys", [(Mode.TRUE_FP16, 32, 150), (Mode.FP16_ACC32, 128, 120)]
 )
+@pytest.mark.sampled(1)
 def test_ragged_grouped_cross_attention_with_lengths(family, precision, dim, keys):
     lengths = np.array([0, 101])
     allowed = np.arange(keys) < lengths[:, None, None, None]
@@ -90,6 +92,7 @@ def test_ragged_grouped_cross_attention_with_lengths(family, precision, dim, key
 
 
 @pytest.mark.parametrize("queries, keys", [(128, 128), (256, 256), (70, 200)])
+@pytest.mark.sampled(1)
 def test_causal(family, queries, keys):
     allowed = np.tri(queries, keys, dtype=bool)
     check(
@@ -102,6 +105,7 @@ def test_causal(family, queries, keys):
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 100, 128), (2, 1, 100, 192), (128,)])
+@pytest.mark.sampled(1)
 def test_mask_with_empty_rows_and_shared_dropout(family, shape):
     mask, key = normal(0, *shape) > 0, jax.random.key(2)
     if mask.ndim > 1:
@@ -143,6 +147,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(2)
 def test_random_shapes_and_masks(family, seed):
     precision, args, options, reference = random_case(seed)
     check(family, precision, args, options, **reference)

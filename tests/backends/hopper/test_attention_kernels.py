@@ -117,6 +117,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.sampled(3)
 def test_values_and_gradients(run, case):
     operands = case.operands()
     results, expected = run(case.kernels, *operands), case.reference(*operands)
@@ -128,6 +129,7 @@ def test_values_and_gradients(run, case):
 
 
 @pytest.mark.parametrize("hidden_by", [{"window": (0, 0)}, {"documents": ([128],)}], ids=str)
+@pytest.mark.sampled(1)
 def test_hidden_tiles_are_never_read(run, hidden_by):
     """A weight of zero would not stop a NaN, so the first half stays finite only by skipping."""
     case = Case(FP16, 256, 256, **hidden_by)

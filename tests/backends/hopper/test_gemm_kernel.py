@@ -182,6 +182,7 @@ def test_input_gradients(run, monkeypatch):
 
 
 @pytest.mark.parametrize("mode, name", [(Mode.TRUE_FP16, "silu"), (Mode.BF16, "gelu")])
+@pytest.mark.sampled(1)
 def test_a_gate_and_its_gradients(run, mode, name):
     from fp16gemm.backends.hopper import dense
 

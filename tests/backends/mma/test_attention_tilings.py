@@ -19,6 +19,7 @@ from tests.oracle import TOLERANCE, assert_close, in_fp32, normal
     "card, mode, choice",
     [(RTX_4090, Mode.TRUE_FP16, 1), (RTX_4090, Mode.FP16_ACC32, 1), (T4, Mode.TRUE_FP16, 0)],
 )
+@pytest.mark.sampled(1)
 def test_the_tilings_that_an_h100_does_not_pick(family, monkeypatch, card, mode, choice, dim):
     if card is RTX_4090:
         family.need(Mode.BF16)  # They need more shared memory than Turing has.
