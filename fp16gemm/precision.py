@@ -242,7 +242,7 @@ AUTO = Policy(Mode.AUTO)
 
 
 def without_fp8(policy: Policy) -> Policy:
-    """For attention and output layers. Their results feed a softmax, which magnifies errors."""
+    """For attention and output layers. They meet a softmax, which magnifies errors."""
     return Policy(*(Mode.BF16 if mode == Mode.FP8 else mode for mode in policy.modes))
 
 

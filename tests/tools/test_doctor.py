@@ -36,7 +36,8 @@ def run(capsys, *argv):
 def test_every_mode_passes_on_this_machine(capsys):
     report, rows = run(capsys)
     assert report["ok"], [row["notes"] for row in rows.values()]
-    assert set(rows) == set(Mode) - {Mode.AUTO}
+    lacks_fp8 = default_card().is_nvidia and default_card().capability < (8, 9)
+    assert set(rows) == set(Mode) - {Mode.AUTO, *[Mode.FP8] * lacks_fp8}
     found = {mode: (row["operand_bits"], row["accumulator_bits"]) for mode, row in rows.items()}
     assert found["true_fp16"] == (11, 11)
     assert found["fp16_acc32"] == (11, 24)
@@ -158,6 +159,20 @@ def test_a_fallback_is_shown_and_fails_only_when_strict(capsys, monkeypatch, onl
     report, rows = run(capsys, "--modes", "tf32")
     assert not report["ok"]
     assert "needs compute capability 8.0" in rows["tf32"]["notes"][0]
+
+
+@pytest.mark.parametrize(("capability", "has_fp8"), [((8, 0), False), ((8, 9), True)])
+def test_a_strict_check_asks_for_fp8_only_where_the_card_has_it(
+    capsys, monkeypatch, pretend, capability, has_fp8
+):
+    def examine(modes):
+        return {"ok": True, "modes": [{"mode": mode} for mode in modes]}
+
+    pretend(Card("cuda", capability))
+    monkeypatch.setenv("FP16GEMM_STRICT", "1")
+    monkeypatch.setattr(doctor, "examine", examine)
+    assert ("fp8" in run(capsys)[1]) == has_fp8
+    assert "fp8" in run(capsys, "--modes", "fp8")[1]
 
 
 def test_a_back_end_that_runs_nothing_fails(capsys, only_modes):

@@ -41,7 +41,7 @@ class Claim(NamedTuple):
         return cls(info.operand_bits, (info.exponent_bits,), sums)
 
 
-CLAIMS = {mode: Claim.of(mode.info) for mode in Mode if mode != Mode.AUTO}
+CLAIMS: dict[Mode, Claim] = {mode: Claim.of(mode.info) for mode in Mode if mode != Mode.AUTO}
 
 
 @dataclasses.dataclass

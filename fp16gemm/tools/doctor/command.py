@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from ...backends.card import default_card
-from ...backends.choice import BACKENDS, Request, use_backend
+from ...backends.choice import BACKENDS, Request, is_available, use_backend
 from ...precision import Mode, parse_mode
 from ..columns import align
 from . import kernels
@@ -71,6 +71,12 @@ def _as_data(checkup: Checkup) -> dict[str, Any]:
         data["error"] = None  # JSON has no NaN.
     findings = data.pop("findings") or dict.fromkeys(f.name for f in dataclasses.fields(Findings))
     return data | findings
+
+
+def _usual_modes() -> list[Mode]:
+    """All, but fp8 only where it runs: a strict check of an A100 must not fail for lack of it."""
+    has_fp8 = is_available(Mode.FP8, Request.current(), default_card())
+    return [mode for mode in CLAIMS if mode != Mode.FP8 or has_fp8]
 
 
 def examine(modes: Sequence[Mode]) -> dict[str, Any]:
@@ -150,13 +156,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.parse_args(argv)
     try:
-        modes = [parse_mode(name) for name in args.modes or CLAIMS]
+        modes = [parse_mode(name) for name in args.modes or ()]
         chosen = use_backend(args.backend or Request.current().backend)
     except ValueError as error:
         parser.error(str(error))
     if Mode.AUTO in modes:
         parser.error(f"auto claims no arithmetic; choose from {', '.join(CLAIMS)}")
     with chosen:
-        report = examine(modes)
+        report = examine(modes or _usual_modes())
     print(json.dumps(report, indent=2) if args.json else _as_text(report))
     return 0 if report["ok"] else 1

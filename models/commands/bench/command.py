@@ -94,7 +94,7 @@ def _measure(args: argparse.Namespace, small: bool) -> list[Row]:
         raise ValueError(f"--repeats must be at least 1; got {args.repeats}")
     if min(args.head_size) < 1:
         raise ValueError(f"--head-size must be at least 1; got {min(args.head_size)}")
-    every_mode = [mode for mode in Mode if mode not in (Mode.AUTO, Mode.FP64)]
+    every_mode = [mode for mode in Mode if mode not in (Mode.AUTO, Mode.FP8, Mode.FP64)]
     usual = every_mode if args.what == "gemm" else SIXTEEN_BIT_MODES
     modes, variants = list(map(parse_mode, args.precision or usual)), args.variant
     if Mode.FP64 in modes:
