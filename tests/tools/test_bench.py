@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fp16gemm.models.commands.bench import bert, decoder, loops
+from fp16gemm.models.commands.bench import bert, bert_large, decoder, loops
 from fp16gemm.models.commands.bench import command as bench
+from fp16gemm.models.encoders.bert import BertForMaskedLM
 
-from fp16gemm import Mode, explain
+from fp16gemm import Mode, Policy, explain
 from fp16gemm.tools.bench import timing
 from fp16gemm.tools.profile import profile
 
@@ -88,6 +89,18 @@ def test_the_trainers_step_is_timed_on_a_batch_like_its_own(on_cpu, capsys):
     (row,) = json.loads(capsys.readouterr().out)["rows"]
     assert (row["name"], row["way"], row["backend"]) == ("bf16", "trainer", "emulate")
     assert "segment_ids" in bert.random_batch(bert.model_config(small=True), 1, 8)
+
+
+def test_bert_large_has_its_published_size_and_two_documents_in_each_row(on_cpu):
+    config = bert_large.model_config(small=False)
+    batch = bert_large.random_batch(config, 3, 512)
+    for ids, positions in zip(batch["segment_ids"], batch["positions"], strict=True):
+        first, second = ((ids == document).sum() for document in (1, 2))
+        assert min(first, second) > 0
+        assert positions.tolist() == [*range(first), *range(second)]
+    model = BertForMaskedLM(config, Policy("bf16"))
+    weights = jax.tree.leaves(jax.eval_shape(model.init, jax.random.key(0), batch))
+    assert round(sum(x.size for x in weights) / 1e6) == 335
 
 
 @pytest.mark.parametrize(

@@ -12,20 +12,24 @@ from fp16gemm.tools.bench import pytorch
 from fp16gemm.tools.bench.timing import Options, Row, add_speedup, compile_all, progress, race
 from fp16gemm.tools.bench.variants import label, variant
 
-from . import bert, decoder
+from . import bert, bert_large, decoder
 
 
 class Model(NamedTuple):
-    """`module` has `model_config`, `random_batch`, `ours` and `peer`. The first way is usual."""
+    """`module` has `model_config`, `random_batch`, `ours` and, if it has one, `peer`.
+
+    The first way is usual.
+    """
 
     module: ModuleType
-    peer: str
+    peer: str | None
     ways: tuple[str, ...]
     shapes: list[tuple[int, int]]
 
 
 MODELS = {
     "bert": Model(bert, "stock Flax", ("trainer", "import", "blocks"), [(128, 128), (32, 512)]),
+    "bert-large": Model(bert_large, None, ("trainer",), [(48, 512)]),
     "decoder": Model(decoder, "tuned Flax", ("blocks", "import"), [(16, 1024)]),
 }
 
@@ -41,8 +45,8 @@ def _race(
                 for mode in options.modes:
                     facts = {"name": str(mode), "way": way, "variant": label(name)}
                     programs.append(model.module.ours(facts, config, batch, mode, way))
-    peers = {f"{model.peer} bf16": jnp.bfloat16} if options.peers else {}
-    if options.peers and any(mode.dtype == jnp.float32 for mode in options.modes):
+    peers = {f"{model.peer} bf16": jnp.bfloat16} if options.peers and model.peer else {}
+    if peers and any(mode.dtype == jnp.float32 for mode in options.modes):
         peers[f"{model.peer} fp32"] = jnp.float32
     for name, dtype in peers.items():
         programs.append(model.module.peer({"name": name, "backend": "xla"}, config, batch, dtype))
