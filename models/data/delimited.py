@@ -179,14 +179,17 @@ def _find_header(file: TextFile, columns: Sequence[str], given: Sequence[str]) -
 
     first_line = [header for header in candidates if header.line == candidates[0].line]
     if given and max(map(matches, first_line)) < len(wanted):
-
-        def rows_of_that_width(separator: str) -> int:
-            return sum(x.separator == separator and len(x.names) == len(given) for x in candidates)
-
-        # Tabs in most lines are not there by chance, as commas in texts may be.
-        filled = [start for start in starts if start.strip()]
-        has_tabs = sum("\t" in start for start in filled) > len(filled) / 2
-        return _Header(0, "\t" if has_tabs else max(separators, key=rows_of_that_width), [*given])
+        separator = _separator_without_header(file, starts, candidates, len(given))
+        (first,) = [x for x in first_line if x.separator == separator] or first_line[:1]
+        if any(
+            a and plain_name(a) == plain_name(b) for a, b in zip(given, first.names, strict=False)
+        ):
+            log.warning(
+                "%s: line %d looks like a header, but --columns makes it a row; "
+                "to use the header, choose from it with --text-column and --label-column",
+                *(file.path, first.line),
+            )
+        return _Header(0, separator, [*given])
 
     def rank(header: _Header) -> tuple[int, bool]:
         # Under a header of one column, a text such as "text, and more" is no better header.
@@ -194,6 +197,30 @@ def _find_header(file: TextFile, columns: Sequence[str], given: Sequence[str]) -
         return matches(header), alone or len(header.names) > 1
 
     return max(candidates, key=rank)  # the first of equals
+
+
+def _separator_without_header(
+    file: TextFile, starts: list[str], readings: list[_Header], width: int
+) -> str:
+    """The one that gives most of the first lines `width` fields."""
+    rows = {
+        x: sum(r.separator == x and len(r.names) == width for r in readings) for x in _SEPARATORS
+    }
+    # Tabs in most lines are not there by chance, as commas in texts may be.
+    filled = [start for start in starts if start.strip()]
+    has_tabs = sum("\t" in start for start in filled) > len(filled) / 2
+    kind = file_type(file.path)
+    if has_tabs and (kind != ".csv" or rows[","] < rows["\t"]):
+        return "\t"
+    best = [x for x in _SEPARATORS if rows[x] == max(rows.values())]
+    if kind == ".tsv" and "\t" in best:
+        return "\t"
+    if len(best) > 1 and width > 1 and rows[best[0]]:
+        raise InputError(
+            f"{file.path}: both {best[0]!r} and {best[1]!r} cut its lines into the {width} fields "
+            "that --columns names; add a header line with the one that separates them"
+        )
+    return best[0]
 
 
 def _first_row(lines: list[str], separator: str) -> tuple[list[str], int]:

@@ -34,6 +34,11 @@ class Shape(NamedTuple):
     def fits(self, fields: list[str]) -> bool:
         return len(fields) >= self.named and not "".join(fields[self.width :]).strip()
 
+    def is_row(self, line: str) -> bool:
+        """Whether a line has a row's separators. Tabs at its end are empty fields, or to spare."""
+        most, fewest = (x.count(self.separator) + 1 for x in (line, line.rstrip()))
+        return most >= self.named and fewest <= self.width
+
     def split(self, line: str) -> list[str]:
         return line.removesuffix("\n").split(self.separator)
 
@@ -75,7 +80,7 @@ def quoted_rows(
         for last_text in lines:
             if not last_text.isspace():
                 filled += 1
-                whole += shape.named <= last_text.rstrip().count(shape.separator) + 1 <= shape.width
+                whole += shape.is_row(last_text)
             yield last_text
 
     reader = csv.reader(watched(), delimiter=shape.separator, skipinitialspace=True, strict=True)
@@ -94,14 +99,15 @@ def quoted_rows(
 
 def check_span(row: QuotedRow, shape: Shape, path: Path) -> None:
     """Speak up about a quoted text that seems to have swallowed the rows after it."""
-    if row.lines < 3 or row.whole_rows < 0.9 * row.lines:
-        return
-    if row.lines >= _SURELY_ROWS_WITH_COMMAS and shape.width > 1:
+    is_long = row.lines >= _SURELY_ROWS_WITH_COMMAS
+    all_like_rows = row.lines >= 3 and row.whole_rows >= 0.9 * row.lines
+    if is_long and all_like_rows and shape.width > 1:
         raise _two_readings(row, path)
-    log.warning(
-        "%s: lines %d to %d are read as one quoted text; if each is a row, add --quoting none",
-        *(path, row.first_line, row.last_line),
-    )
+    if all_like_rows or (is_long and row.may_be_rows):
+        log.warning(
+            "%s: lines %d to %d are read as one quoted text; if each is a row, add --quoting none",
+            *(path, row.first_line, row.last_line),
+        )
 
 
 def choose_quoting(

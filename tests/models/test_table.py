@@ -196,3 +196,35 @@ def test_rows_with_an_empty_value_are_counted(tmp_path, caplog):
 def test_bad_tables_are_refused_by_cause(tmp_path, name, content, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize("columns", [("text", "label"), ("text",)])
+def test_stray_quotes_swallow_no_rows_whose_last_field_is_empty(tmp_path, caplog, columns):
+    texts = ["a", '"start', *["row"] * 20, '15"', "b"]
+    content = "text\tlabel\tnote\n" + "".join(f"{text}\t1\t\n" for text in texts)
+    assert [row[0] for row in read(tmp_path, "t.tsv", content, columns)] == texts
+    assert "read as part of the text" in caplog.text
+
+
+def test_a_long_quoted_text_whose_lines_are_mostly_rows_gets_a_warning(tmp_path, caplog):
+    between = "ok,1\nok,0\nok, fine,1\n" * 10
+    read(tmp_path, "t.csv", f'text,label\n"Best ever,1\n{between}screen 15",0\nc,1\n')
+    assert "lines 2 to 33 are read as one quoted text" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content", ["ein Satz;3,5\nnoch einer;4,0\n", "good, film|1\nbad, film|0\n", "a\tb,1\nc\td,0\n"]
+)
+def test_two_separators_that_fit_a_file_without_a_header_are_named(tmp_path, content):
+    with pytest.raises(InputError, match=r"both ',' and '.+' cut its lines.*add a header"):
+        read(tmp_path, "t.csv", content, header=("text", "label"))
+
+
+def test_a_tsv_without_a_header_may_have_a_comma_in_each_text(tmp_path):
+    rows = read(tmp_path, "t.tsv", "a, b\t1\nc, d\t0\n", header=("text", "label"))
+    assert rows == [("a, b", "1"), ("c, d", "0")]
+
+
+def test_a_header_that_columns_makes_a_row_gets_a_warning(tmp_path, caplog):
+    read(tmp_path, "t.csv", "review,label\ngood,pos\n", header=("text", "label"))
+    assert "line 1 looks like a header" in caplog.text
