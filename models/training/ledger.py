@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FILE_NAME = ".written.json"
+_NO_FILES_CHECKSUM = -1
 
 
 class Ledger:
@@ -28,14 +29,20 @@ class Ledger:
     Args:
         root: The run's folder.
         unlisted: The files to own if the folder has no ledger, as those from version 0.1.0 lack.
+        maybe_edited: Those to list then, but to keep as the user's when they are replaced.
     """
 
-    def __init__(self, root: Path, unlisted: Iterable[Path] = ()) -> None:
+    def __init__(
+        self, root: Path, unlisted: Iterable[Path] = (), maybe_edited: Iterable[Path] = ()
+    ) -> None:
         self._root = root
         try:
             saved = read_json(root / FILE_NAME)
         except (FileNotFoundError, InputError):
-            saved = {"files": {self._name(file): None for file in unlisted if file.exists()}}
+            found = dict.fromkeys(unlisted) | dict.fromkeys(maybe_edited, _NO_FILES_CHECKSUM)
+            saved = {
+                "files": {self._name(file): crc for file, crc in found.items() if file.exists()}
+            }
         if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise InputError(f"{root} was written by a later fp16gemm; upgrade this one")
         # Each file's checksum, where an edit by hand would make it the user's, or else None.
@@ -129,7 +136,11 @@ class Ledger:
 
     def _owns(self, name: str) -> bool:
         path = self._root / name
-        if name not in self._files or path.is_symlink() or not path.is_file():
+        if name not in self._files or not path.is_file():
+            return False
+        # `model/` and `checkpoints/` may be links. One further in leads to what was moved away.
+        inner_folders = (self._root / parent for parent in PurePosixPath(name).parents[:-2])
+        if any(part.is_symlink() for part in (path, *inner_folders)):
             return False
         return self._files[name] is None or self._files[name] == checksum(path)
 

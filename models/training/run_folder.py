@@ -59,7 +59,10 @@ class RunFolder:
 
     @functools.cached_property
     def _ledger(self) -> Ledger:
-        return Ledger(self.path, self._files_of_version_0_1())
+        # A run that has the setting `pack` wrote a ledger. `cp run/*` leaves that behind.
+        wrote_ledger = "pack" in (self.saved_settings() or {})
+        maybe_edited = [self._model / name for name in _FIRST_EXPORT if wrote_ledger]
+        return Ledger(self.path, self._files_of_version_0_1(), maybe_edited)
 
     def _files_of_version_0_1(self) -> Iterator[Path]:
         if self.saved_settings() is not None:
@@ -93,12 +96,22 @@ class RunFolder:
             return None
 
     def metrics(self) -> Iterator[dict[str, Any]]:
+        return (row for _, row in self._metric_lines() if row is not None)
+
+    def _metric_lines(self) -> Iterator[tuple[str, dict[str, Any] | None]]:
+        """Each line with its row, which is None for a line that a run did not write."""
         if not self._metrics.exists():
             return
-        with self._metrics.open("rb") as lines:
+        with self._metrics.open(encoding="utf-8", errors="replace") as lines:
             for line in lines:
-                with contextlib.suppress(ValueError):  # a kill can cut the last line short
-                    yield json.loads(line)
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    if not line.endswith("\n"):
+                        continue  # a kill can cut the last line short
+                    row = None
+                is_ours = isinstance(row, dict) and isinstance(row.get("step"), int)
+                yield line.removesuffix("\n") + "\n", row if is_ours else None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -150,7 +163,7 @@ class RunFolder:
             self._ledger.mark_outdated([self._model, *step_folders(self._checkpoints)])
             self._ledger.remove(self._tensorboard)
         self._ledger.remove(self._summary)
-        kept = (json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step)
+        kept = (line for line, row in self._metric_lines() if row is None or row["step"] <= step)
         write_text(self._metrics, "".join(kept))
 
     def finish(self, export: Callable[[Path], None], summary: dict[str, Any]) -> None:

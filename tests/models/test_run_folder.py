@@ -245,3 +245,28 @@ def test_no_sequence_of_runs_and_kills_loses_a_file(tmp_path, monkeypatch, start
         assert steps == {"step_4", "step_6"}
         exported = {path.name: path.read_text() for path in left if path.parent.name == "model"}
         assert exported == dict.fromkeys(["config.json", "model.safetensors", "extra_1.json"], "9")
+
+
+def test_a_copy_without_the_hidden_list_keeps_an_edited_export(run):
+    (run.path / ledger.FILE_NAME).unlink()
+    (run.path / "model" / "config.json").write_text("my edit")
+    with (folder := RunFolder(run.path)).claimed():
+        folder.finish(lambda stage: (stage / "config.json").write_text("new"), {})
+    assert (run.path / "model" / "config.json.kept-1").read_text() == "my edit"
+
+
+def test_a_checkpoint_that_was_moved_away_and_linked_is_not_removed(run, tmp_path):
+    link = run.path / "checkpoints" / "step_10"
+    link.symlink_to(archive := link.rename(tmp_path / "archive"))
+    before = contents(archive)
+    ledger.Ledger(run.path).remove(link)
+    assert contents(archive) == before != {}
+
+
+def test_a_users_lines_among_the_metrics_stay(run):
+    metrics, notes = run.path / "metrics.jsonl", '{"note": "x"}\n# rate halved here\n'
+    metrics.write_text(metrics.read_text() + notes + '{"step": 21, "lo')
+    with (folder := RunFolder(run.path)).claimed():
+        folder.begin(10, folder.saved_settings())
+        assert [row["step"] for row in folder.metrics()] == list(range(1, 11))
+    assert metrics.read_text().endswith(notes)
