@@ -152,7 +152,9 @@ def _with_markers_read(definition: Json, options: Mapping[str, Any]) -> Json:
         return definition
     if options.get("split_special_tokens"):  # transformers then reads none from a text
         return definition
-    roles = (*BERT_TOKENS, "bos_token", "eos_token")
+    roles = [*BERT_TOKENS]
+    if (definition.get("post_processor") or {}).get("type") != "BertProcessing":
+        roles += ["bos_token", "eos_token"]
     structural = {options.get(role) for role in roles}
     added = [
         token | {"special": token["content"] in structural} for token in definition["added_tokens"]

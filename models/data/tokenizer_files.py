@@ -256,7 +256,7 @@ def _vocabulary_files(folder: Path, name: str) -> Json:
 
     kind = _CLASSES[name].model
     if kind == "WordPiece" and (folder / "vocab.txt").exists():
-        return {"type": kind, "vocab": {token: i for i, token in enumerate(lines("vocab.txt"))}}
+        return {"type": kind, "vocab": {x.rstrip(): i for i, x in enumerate(lines("vocab.txt"))}}
     if kind == "BPE" and (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
         merges = [line for line in lines("merges.txt") if line and not line.startswith("#version")]
         return {"type": kind, "vocab": read_json(folder / "vocab.json"), "merges": merges}
@@ -275,7 +275,9 @@ def _added_tokens(folder: Path, file: Json, options: Json, name: str) -> tuple[J
         listed = {int(key): token for key, token in options.pop("added_tokens_decoder").items()}
         added = (in_file if name == GENERIC_CLASS else {}) | listed
     else:
-        options |= _optional_json(folder / "special_tokens_map.json")
+        # The map overrules the config, except for this list.
+        own = {key: options[key] for key in ["additional_special_tokens"] if key in options}
+        options |= _optional_json(folder / "special_tokens_map.json") | own
         special = {_content(token) for token in _named_tokens(options)}
         added = {
             number: {"content": content, "special": content in special}

@@ -96,3 +96,25 @@ def test_split_special_tokens_makes_ones_own_markers_plain_text(tmp_path, split,
     options = {"additional_special_tokens": ["<url>"], "split_special_tokens": split}
     (tmp_path / CONFIG).write_text(json.dumps(options))
     assert load(tmp_path).encode(["<url>"]) == [ids]
+
+
+@pytest.mark.parametrize(
+    ("options", "special_tokens_map", "text", "ids"),
+    [
+        ({}, {}, "film", [8]),
+        ({"eos_token": "<url>"}, {}, "<url>", [9]),
+        (
+            {"additional_special_tokens": ["<"]},
+            {"additional_special_tokens": ["<url>"]},
+            "<url>",
+            [5, 6, 7],
+        ),
+    ],
+)
+def test_files_edited_by_hand(tmp_path, options, special_tokens_map, text, ids):
+    """As transformers 5.27 reads them."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<", "url", ">", "film "]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    (tmp_path / CONFIG).write_text(json.dumps(options))
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps(special_tokens_map))
+    assert load(tmp_path).encode([text]) == [ids]
