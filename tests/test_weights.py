@@ -114,3 +114,18 @@ def test_stock_flax_models_leave_no_doubt():
     ]:
         rows = explain(with_precision(loss, POLICY), *args)
         assert {row.mode for row in rows} == {"tf32"}
+
+
+@pytest.mark.parametrize("policy", [POLICY, "fp8"])
+def test_it_warns_of_a_batched_operand_that_may_be_a_weight(policy):
+    with pytest.warns(UserWarning, match="cannot tell which operand.*takes neither"):
+        mixture = with_precision(lambda experts, x: x @ experts, policy)
+        explain(mixture, np.stack([W, W]), np.stack([X, X]))
+
+
+def test_a_batch_may_have_a_field_called_weight():
+    def loss(theta, batch):
+        return (batch["weight"] @ theta).sum()
+
+    rows = explain(jax.grad(with_precision(loss, POLICY)), W, {"weight": X[None]})
+    assert [(row.shape[3], row.mode) for row in rows if row.role != "forward"] == [(BATCH, "fp32")]

@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from ..core import fusion
 from ..core.dot import Arithmetic
 from ..core.primitive import Slot, bind_dot, dot_p
-from ..precision import AUTO, PrecisionLike, check_precision, is_unset, parse_policy
+from ..precision import AUTO, Mode, Policy, PrecisionLike, check_precision, is_unset, parse_policy
 from . import tracing
 from .rewrite import Rewriter, Site, sites
 from .weights import top_of
@@ -85,6 +85,19 @@ def _retarget_fused(rules: Rules, site: Site) -> JaxprEqn | None:
     return fusion.with_arithmetic(site.eqn, arithmetic)
 
 
+def _warn_if_the_weight_matters(site: Site, policy: Policy) -> None:
+    has_weight = "weight_grad" in site.roles
+    if policy.input_grad != policy.weight_grad or (Mode.FP8 in policy.modes and not has_weight):
+        shapes = " by ".join(v.aval.str_short() for v in site.eqn.invars)
+        taken, mode = ("the second", "mode") if has_weight else ("neither", "mode other than fp8")
+        warnings.warn(
+            f"with_precision cannot tell which operand of the matmul at {site.place.path!r} "
+            f"({shapes}) is the weight, and takes {taken}; pass weights in an argument called "
+            f"`params`, `model` or `w`, or give both gradients one {mode}",
+            stacklevel=3,
+        )
+
+
 def _retarget(rules: Rules, settings: Settings, site: Site) -> JaxprEqn | None:
     eqn, path = site.eqn, site.place.path
     if (pattern := _covering_rule(rules, path)) is None:
@@ -100,14 +113,8 @@ def _retarget(rules: Rules, settings: Settings, site: Site) -> JaxprEqn | None:
             raise ValueError(f"{problem}; give that path the rule 'auto' to keep it as it is")
         warnings.warn(f"{problem}; the rule 'auto' for that path accepts this", stacklevel=2)
         return None
-    if site.weight_is_a_guess and arithmetic.policy.input_grad != arithmetic.policy.weight_grad:
-        shapes = " by ".join(v.aval.str_short() for v in eqn.invars)
-        warnings.warn(
-            f"with_precision cannot tell which operand of the matmul at {path!r} ({shapes}) is the "
-            "weight, and takes the second; pass weights in an argument called `params`, `model` "
-            "or `w`, or give both gradients one mode",
-            stacklevel=2,
-        )
+    if site.weight_is_a_guess:
+        _warn_if_the_weight_matters(site, arithmetic.policy)
     if is_named:
         arithmetic = dataclasses.replace(arithmetic, source=_source(rules, pattern))
     if "weight_grad" not in site.roles:

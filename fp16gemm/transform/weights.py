@@ -20,10 +20,10 @@ from .scopes import Location, Roles
 
 INPUT_GRAD, WEIGHT_GRAD = "input_grad", "weight_grad"
 # The words that mark an argument as a parameter, in its name or on its path through a pytree.
-# Names such as `model_inputs` and `sample_weights` hold one of them, and yet are data.
+# Names such as `model_inputs`, `sample_weights` and `batch['weight']` hold one, and yet are data.
 _PARAMETER = re.compile(
-    r"(?<![a-z])(?<!sample_)"
-    r"(param(eter)?s?|variables|model(?!_(in|out)put|_(kw)?args|_batch|_data)|weights?|kernel"
+    r"^(?!(batch|data|inputs?|examples?)[\[.]).*(?<![a-z])(?<!sample_)"
+    r"(param(eter)?s?|variables|model(?!_(in|out)put|_(kw)?args|_batch|_data|_feat)|weights?|kernel"
     r"|w[qkvo]?)(?![a-z])",
     re.IGNORECASE,
 )
@@ -138,7 +138,9 @@ class _Finder:
         if left != right and (not has_batch_axes or _Origin.PARAMETER in (left, right)):
             side = int(right < left)
         elif has_batch_axes or (left == _Origin.ACTIVATION and self.knows_parameters):
-            return Roles("forward", INPUT_GRAD, INPUT_GRAD)
+            # An argument may be attention's keys, or the weights of a mixture of experts.
+            is_guess = _Origin.INPUT in (left, right) and not self.knows_parameters
+            return Roles("forward", INPUT_GRAD, INPUT_GRAD, is_guess)
         elif (side := _weight_by_shape(eqn, place)) is None:
             return roles_by_side(eqn, place)._replace(is_guess=left != _Origin.PARAMETER)
         if side == 0:
