@@ -88,6 +88,11 @@ def test_a_value_vanishes_only_beside_a_far_larger_one_in_its_run(backend):
     assert fp8_matmul(a, b).ravel().tolist() == [2.0**-9, 0, 2.0**-60]
 
 
+def test_scales_whose_product_is_out_of_fp32s_range(backend):
+    assert fp8_matmul([[2.0**-60]], [[2.0**-60]]) == 2.0**-120
+    assert fp8_matmul([[1e30, 0]], [[0], [1e30]]) == 0
+
+
 def test_zeros_inf_and_nan(backend):
     a, b = np.ones((5, 300)), np.ones((300, 3))
     a[0], a[1, 7], a[2, 299], a[3, 130] = 0, np.inf, -np.inf, np.nan

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from .fp16x3 import power_of_two
+from .fp16x3 import power_of_two, rescale
 from .gemm import DimensionNumbers, Gemm, as_gemm, pad_to, round_up
 
 RUN = 128
@@ -33,10 +33,17 @@ _TOP_EXPONENT, _CARRY_OVER_TOP = 8, 0x1FFFFF
 
 
 class Scaled(NamedTuple):
-    """Stands for `values * scales`: (runs, batch, rows, RUN) in fp8, and (runs, batch, rows, 1)."""
+    """Stands for `values * 2**exponents * gains`.
+
+    Attributes:
+        values: (runs, batch, rows, RUN), in fp8.
+        exponents: (runs, batch, rows, 1). Two scales' product may be out of fp32's range.
+        gains: likewise. 1, or inf for a run that is not finite.
+    """
 
     values: jax.Array
-    scales: jax.Array
+    exponents: jax.Array
+    gains: jax.Array
 
 
 def runs(x: jax.Array, k_axis: int) -> jax.Array:
@@ -53,17 +60,18 @@ def quantize(x: jax.Array) -> Scaled:
     of its infinities, and its NaNs.
     """
     if x.dtype in FORMATS:
-        return Scaled(x, jnp.ones((*x.shape[:-1], 1), jnp.float32))
+        shape = (*x.shape[:-1], 1)
+        return Scaled(x, jnp.zeros(shape, jnp.int32), jnp.ones(shape, jnp.float32))
     x = x.astype(jnp.float32)
     # As integers, magnitudes keep their order, with NaN on top.
     largest = lax.bitcast_convert_type(jnp.abs(x), jnp.uint32).max(-1, keepdims=True)
     exponent = ((largest + _CARRY_OVER_TOP) >> 23).astype(jnp.int32) - 127 - _TOP_EXPONENT
     exponent, is_finite = jnp.maximum(exponent, -126), largest < _INFINITY_BITS
-    scales = jnp.where(is_finite, power_of_two(exponent), jnp.inf)
+    gains = jnp.where(is_finite, jnp.float32(1), jnp.inf)
     scaled = x * jnp.where(is_finite, power_of_two(-exponent), 0)
     values = jnp.where(jnp.isinf(x), jnp.sign(x), scaled).astype(jnp.float8_e4m3fn)
     # Without the barrier XLA may drop the cast as excess precision.
-    return Scaled(lax.optimization_barrier(values), scales)
+    return Scaled(lax.optimization_barrier(values), exponent, gains)
 
 
 def multiply(product: RunProduct, a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:
@@ -71,7 +79,8 @@ def multiply(product: RunProduct, a: jax.Array, b: jax.Array, gemm: Gemm) -> jax
 
     def add_run(total: jax.Array, run: tuple[Scaled, Scaled]) -> tuple[jax.Array, None]:
         left, right = run
-        return total + product(left.values, right.values) * (left.scales * right.scales.mT), None
+        sums = product(left.values, right.values) * (left.gains * right.gains.mT)
+        return total + rescale(sums, left.exponents + right.exponents.mT), None
 
     (a_axis,), (b_axis,) = gemm.dims[0]
     zeros = jnp.zeros_like(a, jnp.float32, shape=(gemm.batch, gemm.m, gemm.n))
