@@ -72,6 +72,7 @@ def test_cross_entropy(family, classes):
     ],
     indirect=["family"],
 )
+@pytest.mark.sampled(0)
 def test_a_stack_matches_the_reference(family, model):
     options = MODELS[model][0] | {"num_layers": 2, "num_heads": 4, "mlp_features": 128}
     if options.get("activation") == "relu":  # Rounding flips some of its slopes, in any code.

@@ -17,6 +17,7 @@ def run(name, flags, capsys):
     return first, last, printed
 
 
+@pytest.mark.thorough
 def test_the_decoder_learns_a_text_and_continues_it(tmp_path, capsys):
     (text := tmp_path / "text").write_text("abcd" * 50)
     first, last, printed = run("decoder_nnx.py", f"--text {text} --length 8 --batch 4", capsys)

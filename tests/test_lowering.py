@@ -84,7 +84,7 @@ def on_hopper(precision, length, attention_grad):
         (T4, Mode.TRUE_FP16, 128, {*SEPARATE_MLP, *MMA_ATTENTION, *NORMS}, {"gpu_callback"}),
     ],
 )
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_the_trainers_step_runs_on_the_kernels(pretend, card, precision, length, kernels, others):
     pretend(card)
     text = for_cuda(*trainers_step(precision, length))

@@ -45,7 +45,7 @@ def run_sharded(function, mesh, args, specs):
         ("explicit", True, {"norm_first": True, "gated": True, "rope_theta": 10.0, "unroll": True}),
     ],
 )
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_a_data_parallel_transformer_gives_one_devices_gradients(kind, fsdp, options, fake_kernels):
     layer, key = linen.Transformer(2, 2, 32, precision="fp32", **options), jax.random.key(0)
     weights, tree = jax.tree.flatten(filled(jax.eval_shape(layer.init, key, X)))

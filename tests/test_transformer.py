@@ -80,7 +80,7 @@ def assert_close(ours, theirs, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_a_stack_matches_the_reference_in_a_loop_and_unrolled(model):
     options, args = MODELS[model]
     options = options | SIZES | {"num_layers": 2}

@@ -68,7 +68,7 @@ def corners(f):
 
 
 @pytest.mark.parametrize("layer", [name for name in LAYERS if not name.endswith("hook")])
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(4)
 def test_every_transform_keeps_true_fp16(layer):
     f = LAYERS[layer]("true_fp16")
     assert corners(f) == dict.fromkeys(TRANSFORMS, SWAMPED)

@@ -172,6 +172,7 @@ def test_fine_tuning_a_finished_run(finished, workshop, tmp_path, capsys):
     assert load_pretrained(tmp_path / "run").labels == ("canine", "feline")
 
 
+@pytest.mark.thorough
 def test_compare_gives_each_mode_the_same_batches(workshop, finished, tmp_path, capsys):
     assert compare.main(["fp32", "true_fp16", *workshop.flags(tmp_path)]) == 0
     exact, rounded = (workshop.run(tmp_path / name) for name in ("fp32", "true_fp16"))

@@ -61,7 +61,7 @@ def check_packed(family, precision, batch, length, dim, key_heads=2, window=None
         (Mode.TRUE_FP16, 64, 128, 1, None),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_packed_with_segments_and_dropout(family, precision, length, dim, key_heads, window):
     check_packed(family, precision, 2, length, dim, key_heads, window)
 

@@ -82,6 +82,7 @@ def test_the_ways_of_a_model_do_its_peers_work(on_cpu, module, monkeypatch):
         assert module.ours({}, config, batch, Mode.BF16, way) == peer
 
 
+@pytest.mark.thorough
 def test_the_trainers_step_is_timed_on_a_batch_like_its_own(on_cpu, capsys):
     assert (
         bench.main(["train", "--precision", "bf16", "--repeats", "1", "--no-peers", "--json"]) == 0
