@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..errors import InputError
-from .quoting import Shape, check_span, choose_quoting, quoted_rows
+from .quoting import Shape, choose_quoting, is_doubtful, quoted_rows
 from .row import Record, locate, plain_name
 from .textfile import MAX_LINE_CHARACTERS, TextFile, file_type
 
@@ -80,6 +80,10 @@ class DelimitedFile:
 
         blanks = range(0)
         for number, fields in self._split_body(verbatim):
+            is_whole = len(fields) == shape.named == shape.width
+            if is_whole and not blanks and fields[0].strip() not in ("", names[0]):
+                yield Record(f"line {number}", names, fields, self._indices)  # nearly every row
+                continue
             if len(fields) <= 1 and not (fields and fields[0].strip()):
                 # With one column, that is an empty value, unless it only ends the file.
                 blanks = range(blanks.start if blanks else number, number + 1)
@@ -117,10 +121,19 @@ class DelimitedFile:
         if self._quoting == "none":
             yield from enumerate(map(self._shape.split, self._body()), first)
             return
+        doubtful, span = 0, (0, 0)
         for row in quoted_rows(self._body(), first, self._shape, path):
-            if self._doubts_quotes:
-                check_span(row, self._shape, path)
+            if row.lines > 1 and self._doubts_quotes and is_doubtful(row, self._shape, path):
+                span = span if doubtful else (row.first_line, row.last_line)
+                doubtful += 1
             yield row.first_line, row.with_spaces(self._shape) if verbatim else row.fields
+        if doubtful:
+            more = f", as are {doubtful - 1} more such span(s)" if doubtful > 1 else ""
+            log.warning(
+                "%s: lines %d to %d are read as one quoted text%s; "
+                "if each is a row, add --quoting none",
+                *(path, *span, more),
+            )
 
     def _is_no_row(self, fields: list[str]) -> bool:
         """Joined files repeat their header, and pasted ones end in a Markdown fence."""

@@ -49,7 +49,7 @@ class QuotedRow(NamedTuple):
     last_line: int
     last_text: str
     lines: int  # that are not blank
-    whole_rows: int  # how many of those would be a row by themselves
+    whole_rows: int  # how many of those would be a row by themselves, if there are several
 
     @property
     def may_be_rows(self) -> bool:
@@ -58,7 +58,8 @@ class QuotedRow(NamedTuple):
 
     def with_spaces(self, shape: Shape) -> list[str]:
         """The fields with the leading spaces that are skipped so that `a, "b, c"` has two."""
-        if self.first_line != self.last_line or not self.lines:
+        has_spaces = self.last_text.startswith(" ") or f"{shape.separator} " in self.last_text
+        if self.first_line != self.last_line or not self.lines or not has_spaces:
             return self.fields
         spaced = next(csv.reader([self.last_text], delimiter=shape.separator))
         same = [x.lstrip(" ") for x in spaced] == [x.lstrip(" ") for x in self.fields]
@@ -77,10 +78,14 @@ def quoted_rows(
 
     def watched() -> Iterator[str]:
         nonlocal last_text, filled, whole
+        first_text = ""
         for last_text in lines:
             if not last_text.isspace():
                 filled += 1
-                whole += shape.is_row(last_text)
+                if filled == 1:  # most rows end here, and are not looked at
+                    first_text = last_text
+                else:
+                    whole += shape.is_row(last_text) + (filled == 2 and shape.is_row(first_text))
             yield last_text
 
     reader = csv.reader(watched(), delimiter=shape.separator, skipinitialspace=True, strict=True)
@@ -97,17 +102,13 @@ def quoted_rows(
         ) from None
 
 
-def check_span(row: QuotedRow, shape: Shape, path: Path) -> None:
-    """Speak up about a quoted text that seems to have swallowed the rows after it."""
+def is_doubtful(row: QuotedRow, shape: Shape, path: Path) -> bool:
+    """Whether a quoted text may have swallowed the rows after it. Raises if that is likely."""
     is_long = row.lines >= _SURELY_ROWS_WITH_COMMAS
     all_like_rows = row.lines >= 3 and row.whole_rows >= 0.9 * row.lines
     if is_long and all_like_rows and shape.width > 1:
         raise _two_readings(row, path)
-    if all_like_rows or (is_long and row.may_be_rows):
-        log.warning(
-            "%s: lines %d to %d are read as one quoted text; if each is a row, add --quoting none",
-            *(path, row.first_line, row.last_line),
-        )
+    return all_like_rows or (is_long and row.may_be_rows)
 
 
 def choose_quoting(

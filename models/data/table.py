@@ -100,10 +100,10 @@ class Table:
         empty = True
         for place, names, cells, indices in self._records(columns, verbatim, wide):
             values: list[Value] = []
-            for column, index in zip(columns, indices, strict=True):
+            for index in indices:
                 cell = cells[index]
                 try:
-                    if column in lists and isinstance(cell, list):
+                    if isinstance(cell, list) and columns[len(values)] in lists:
                         values.append(tuple(cell_text(item, verbatim) for item in cell))
                     else:
                         values.append(cell_text(cell, verbatim))

@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from flax import traverse_util
@@ -13,6 +14,7 @@ from .modules import Head
 Path: TypeAlias = tuple[str, ...]
 Tensors: TypeAlias = dict[str, np.ndarray]
 Params: TypeAlias = Mapping[str, Any]
+Key = TypeVar("Key")
 
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
 
@@ -66,8 +68,8 @@ class TensorNames:
             names = self._names(path, head)
             parts = np.split(np.asarray(value, np.float32), len(names), axis=-1)
             for name, part in zip(names, parts, strict=True):
-                tensors[name] = np.ascontiguousarray(part.T if path[-1] == "kernel" else part)
-        return tensors
+                tensors[name] = [part.T if path[-1] == "kernel" else part]
+        return _joined(tensors)
 
     def match(self, shapes: Params, head: Head, tensors: Tensors) -> Match:
         """Arrange `tensors` as the parameters in `shapes`. A wrong shape is a ValueError."""
@@ -82,10 +84,9 @@ class TensorNames:
             for name in names:
                 if tensors[name].shape != shape:
                     raise ValueError(f"{name} has shape {tensors[name].shape}, not {shape}")
-            parts = [tensors[name].T if order < 0 else tensors[name] for name in names]
-            found[path] = np.concatenate(parts, axis=-1).astype(np.float32, order="C", copy=False)
+            found[path] = [tensors[name].T if order < 0 else tensors[name] for name in names]
             unused -= set(names)
-        return Match(found, missing, sorted(unused))
+        return Match(_joined(found), missing, sorted(unused))
 
     def _names(self, path: Path, head: Head) -> list[str]:
         """The tensors that make up one parameter: three for a fused QKV, otherwise one."""
@@ -102,3 +103,16 @@ class TensorNames:
         else:
             names = [self.encoder["/".join(module)]]
         return [f"{self.prefix}.{name}.{_LEAVES[leaf]}" for name in names]
+
+
+def _joined(parts: Mapping[Key, Sequence[np.ndarray]]) -> dict[Key, np.ndarray]:
+    """Each list's arrays side by side, in fp32 and row by row. One core would take seconds."""
+
+    def join(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        if len(arrays) == 1:
+            return np.ascontiguousarray(arrays[0], np.float32)
+        shape = (*arrays[0].shape[:-1], sum(x.shape[-1] for x in arrays))
+        return np.concatenate(arrays, axis=-1, out=np.empty(shape, np.float32), casting="unsafe")
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(parts, pool.map(join, parts.values()), strict=True))

@@ -15,6 +15,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
 _DISK_FULL = "No space left on device"
+_FILE_BYTES = 2**26  # so that several cores write and check a state
 
 
 class _Damaged(Exception):
@@ -94,16 +96,16 @@ class Checkpoints:
                 if shutil.disk_usage(partial).free < sum(x.nbytes for x in arrays.values()):
                     raise OSError(_DISK_FULL)
                 with _orbax() as orbax:
-                    orbax.save((partial / "state").resolve(), arrays)
+                    what = import_orbax().args.PyTreeSave(
+                        arrays, ocdbt_target_data_file_size=_FILE_BYTES
+                    )
+                    orbax.save((partial / "state").resolve(), args=what)
                 add_files(partial)
-                files = sorted(file for file in partial.rglob("*") if file.is_file())
                 manifest = {
                     "format_version": FORMAT_VERSION,
                     "step": step,
                     "run": record,
-                    "files": {
-                        file.relative_to(partial).as_posix(): checksum(file) for file in files
-                    },
+                    "files": _checksums(partial),
                 }
                 write_json(partial / _MANIFEST, manifest | {"crc": _manifest_crc(manifest)})
         except (OSError, ValueError, RuntimeError) as error:  # TensorStore raises all three
@@ -154,6 +156,13 @@ def _verified_manifest(path: Path) -> dict[str, Any]:
         if checksum(path / name) != crc:
             raise _Damaged(f"{name} has changed")
     return manifest
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    names = (file.relative_to(folder).as_posix() for file in files)
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(checksum, files), strict=True))
 
 
 def _manifest_crc(manifest: dict[str, Any]) -> int:

@@ -83,12 +83,10 @@ class Loop:
         first, last = self._experiment.first_step, self._experiment.optimizer.total_steps
         vote_every = _STEPS_BETWEEN_STOP_VOTES if jax.process_count() > 1 else 0
         scores: Scores = {}
-        with (
-            Pipeline(self.programs.step, self.state, self.batch, read_metrics, first) as pipeline,
-            self._reporter(folder, first, last) as report,
-        ):
+        pipeline = Pipeline(self.programs.step, self.state, self.batch, read_metrics, first)
+        with self._reporter(folder, first, last) as report:
             for step in range(first + 1, last + 1):
-                rows = list(pipeline.advance())
+                rows = pipeline.advance()
                 evaluate = step == last or _is_due(step, settings.eval_every)
                 save = step == last or _is_due(step, settings.save_every)
                 vote = _is_due(step, vote_every) if vote_every else bool(signals)

@@ -1,20 +1,24 @@
-"""Keeps the device busy: batches are made ahead of it and metrics are read behind it."""
+"""Keeps the device busy: steps are started ahead of it and metrics are read behind it.
+
+One thread does all of it, since starting a step does not wait for the device. Threads for the
+batches and the metrics would only take turns at Python's lock, and each turn costs a short step.
+"""
 
 import collections
-import concurrent.futures
 import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import jax
 
 State = TypeVar("State")
+Batch = TypeVar("Batch")
 
 _STEPS_IN_FLIGHT = 3
 
 
-class Pipeline(Generic[State]):
+class Pipeline(Generic[State, Batch]):
     """Runs steps without ever waiting for the one just dispatched.
 
     Args:
@@ -27,52 +31,52 @@ class Pipeline(Generic[State]):
 
     def __init__(
         self,
-        step: Callable[[State, jax.Array], tuple[State, jax.Array]],
+        step: Callable[[State, Batch], tuple[State, jax.Array]],
         state: State,
-        make_batch: Callable[[int], jax.Array],
+        make_batch: Callable[[int], Batch],
         read_metrics: Callable[[jax.Array], dict[str, float]],
         done: int,
     ) -> None:
-        self._read_metrics = read_metrics
         self.state = state
-        self.dispatched = done
-        self._step = step
-        self._make_batch = make_batch
-        self._loader = concurrent.futures.ThreadPoolExecutor(1, "batches")
-        self._reader = concurrent.futures.ThreadPoolExecutor(1, "metrics")
-        self._batches = collections.deque(
-            self._loader.submit(make_batch, done + ahead) for ahead in range(_STEPS_IN_FLIGHT)
-        )
-        self._in_flight: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
+        self._step, self._make_batch, self._read_metrics = step, make_batch, read_metrics
+        self._read = done
+        self._in_flight: collections.deque[jax.Array] = collections.deque()
         self._clock = 0.0
+        self._paused = True
 
-    def __enter__(self) -> Self:
-        return self
+    def advance(self) -> list[dict[str, Any]]:
+        """Dispatch one step, and return the metrics of the steps that have ended meanwhile."""
+        if self._paused:
+            self._clock, self._paused = time.perf_counter(), False
+        batch = self._make_batch(self._read + len(self._in_flight))
+        self.state, metrics = self._step(self.state, batch)
+        metrics.copy_to_host_async()
+        self._in_flight.append(metrics)
+        return self._collect(wait=len(self._in_flight) > _STEPS_IN_FLIGHT)
 
-    def __exit__(self, *_: object) -> None:
-        self._loader.shutdown(cancel_futures=True)
-        self._reader.shutdown(cancel_futures=True)
-
-    def advance(self) -> Iterator[dict[str, Any]]:
-        """Dispatch one step, and yield the metrics of an earlier one if enough are in flight."""
-        if not self._in_flight:  # time spent evaluating or saving is no step's
-            self._clock = time.perf_counter()
-        self.state, metrics = self._step(self.state, self._batches.popleft().result())
-        self._batches.append(
-            self._loader.submit(self._make_batch, self.dispatched + _STEPS_IN_FLIGHT)
-        )
-        self.dispatched += 1
-        self._in_flight.append(self._reader.submit(self._read, self.dispatched, metrics))
-        if len(self._in_flight) > _STEPS_IN_FLIGHT:
-            yield self._in_flight.popleft().result()
-
-    def drain(self) -> Iterator[dict[str, Any]]:
+    def drain(self) -> list[dict[str, Any]]:
+        """Wait for the steps in flight, and return their metrics. The clock then stops."""
+        rows = []
         while self._in_flight:
-            yield self._in_flight.popleft().result()
+            rows += self._collect(wait=True)
+        self._paused = True  # time spent evaluating or saving is no step's
+        return rows
 
-    def _read(self, step: int, metrics: jax.Array) -> dict[str, Any]:
-        """A step's time runs from the end of the one before, so the times add up to wall time."""
-        values = self._read_metrics(metrics)
+    def _collect(self, wait: bool) -> list[dict[str, Any]]:
+        """Steps that are found ended together share the time, so times add up to wall time."""
+        ended = [self._read_metrics(self._in_flight.popleft())] if wait else []
+        while self._in_flight and self._in_flight[0].is_ready():
+            ended.append(self._read_metrics(self._in_flight.popleft()))
+        if not ended:
+            return []
         start, self._clock = self._clock, time.perf_counter()
-        finite = {name: x if math.isfinite(x) else None for name, x in values.items()}  # for JSON
-        return {"step": step, **finite, "step_ms": round(1000 * (self._clock - start), 4)}
+        step_ms = round(1000 * (self._clock - start) / len(ended), 4)
+        first, self._read = self._read + 1, self._read + len(ended)
+        return [
+            {"step": step, **_for_json(values), "step_ms": step_ms}
+            for step, values in enumerate(ended, first)
+        ]
+
+
+def _for_json(values: dict[str, float]) -> dict[str, float | None]:
+    return {name: x if math.isfinite(x) else None for name, x in values.items()}
