@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from ctypes import byref, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-from . import cuda_libraries
+from . import cuda_driver, cuda_libraries
 from .gemm import Gemm
 
 MAX_BATCH = 65535  # Some kernels map the batch to a 16-bit grid axis.
@@ -56,20 +56,10 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
 def _call(name: str, *args: Any) -> None:
     if status := getattr(_library(), name)(*args):
         reason = _library().cublasLtGetStatusString(status).decode()
         raise RuntimeError(f"{name} failed with status {status}: {reason}")
-
-
-def _call_driver(name: str, *args: Any) -> None:
-    if status := getattr(_driver(), name)(*args):
-        raise RuntimeError(f"{name} failed with CUDA error {status}")
 
 
 def _create(kind: str, *args: Any, attributes: dict[int, Any] | None = None) -> c_void_p:
@@ -145,11 +135,11 @@ def matmul(
     """
     # The calling thread may have another device's context current, or none.
     context = c_void_p()
-    _call_driver("cuStreamGetCtx", c_void_p(stream), byref(context))
-    _call_driver("cuCtxPushCurrent_v2", context)
+    cuda_driver.call("cuStreamGetCtx", c_void_p(stream), byref(context))
+    cuda_driver.call("cuCtxPushCurrent_v2", context)
     # XLA may be recording the stream into a graph, during which cuBLAS could not set itself up.
     capture_mode = c_int(_CAPTURE_MODE_RELAXED)
-    _call_driver("cuThreadExchangeStreamCaptureMode", byref(capture_mode))
+    cuda_driver.call("cuThreadExchangeStreamCaptureMode", byref(capture_mode))
     try:
         plan = _plan(context.value, gemm, workspace_bytes)
         heuristic = plan.heuristics[algorithm if algorithm < len(plan.heuristics) else 0]
@@ -163,5 +153,5 @@ def matmul(
             *(c_void_p(workspace), c_size_t(workspace_bytes), c_void_p(stream)),
         )
     finally:
-        _call_driver("cuThreadExchangeStreamCaptureMode", byref(capture_mode))
-        _call_driver("cuCtxPopCurrent_v2", byref(c_void_p()))
+        cuda_driver.call("cuThreadExchangeStreamCaptureMode", byref(capture_mode))
+        cuda_driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))

@@ -7,10 +7,12 @@ each of its own GEMMs. An `mma` kernel takes a fifth of that, on any core, and i
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from ..precision import Policy
+from . import cuda_driver
 from .card import default_card
 from .choice import Request, is_available, use_backend
 from .mma import nvrtc
@@ -43,4 +45,13 @@ def lowered(lower: Callable[[], T]) -> T:
     """
     with nvrtc.deferring() as deferred:
         result = lower()
-    return lower() if deferred else result
+    if not deferred:
+        return result
+    if (device := default_card().device) is not None:
+        # While XLA compiles. Nobody waits for this, or hears of its failure: it only saves time.
+        pool = ThreadPoolExecutor(thread_name_prefix="driver")
+        for job in deferred:
+            ptx = nvrtc.compile_to_ptx(*job)
+            pool.submit(cuda_driver.cache_machine_code, ptx, device.local_hardware_id)
+        pool.shutdown(wait=False)
+    return lower()

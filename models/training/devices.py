@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +21,7 @@ from ..progress import package_log
 from .settings import Settings
 
 Tree = TypeVar("Tree")
+Rows: TypeAlias = jax.Array | np.ndarray
 
 _LESS_MEMORY = (
     "raise --accumulation (the batch stays the same), add --remat, "
@@ -118,9 +119,9 @@ class Devices:
         processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
         return f"{self.count} x {self._local.device_kind}{processes}"
 
-    def split(self, rows: np.ndarray) -> jax.Array:
-        """Give each device its share of `rows`."""
-        return self._put(rows, PartitionSpec("data"))
+    def split(self, rows: np.ndarray) -> Rows:
+        """Give each device its share of `rows`. A lone one gets them faster from a step's call."""
+        return rows if self.mesh is None else self._put(rows, PartitionSpec("data"))
 
     def replicate(self, tree: Tree) -> Tree:
         """Give each device a copy of `tree`."""

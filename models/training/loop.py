@@ -17,7 +17,7 @@ from ..progress import progress_bar
 from ..tasks.task import Scores, shown
 from .best import Best, is_better
 from .checkpoint import import_orbax
-from .devices import from_all_processes
+from .devices import Rows, from_all_processes
 from .experiment import Experiment
 from .pipeline import Pipeline
 from .programs import Programs, read_metrics
@@ -54,7 +54,7 @@ class Loop:
             self._best = experiment.best_so_far()
             import_orbax()
 
-    def batch(self, step: int) -> jax.Array:
+    def batch(self, step: int) -> Rows:
         return self.programs.put(self._experiment.batches.train(step))
 
     def run(self, folder: RunFolder) -> dict[str, Any]:

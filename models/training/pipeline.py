@@ -65,7 +65,7 @@ class Pipeline(Generic[State, Batch]):
     def _collect(self, wait: bool) -> list[dict[str, Any]]:
         """Steps that are found ended together share the time, so times add up to wall time."""
         ended = [self._read_metrics(self._in_flight.popleft())] if wait else []
-        while self._in_flight and self._in_flight[0].is_ready():
+        while self._in_flight and self._in_flight[0].is_ready():  # type: ignore[attr-defined]
             ended.append(self._read_metrics(self._in_flight.popleft()))
         if not ended:
             return []

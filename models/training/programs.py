@@ -20,6 +20,7 @@ from fp16gemm.tools.explain import Explanation, explain_jaxpr
 
 from ..encoders.tensor_names import Params
 from ..tasks.task import Batch
+from .devices import Rows
 from .experiment import Experiment
 from .step import OptimizerConfig, TrainState, make_eval_step, make_train_step
 
@@ -141,11 +142,11 @@ class Programs:
         self._steps = dict(zip(self._shapes, steps, strict=True))
         self.memory_bytes = max(self._devices.check_step_fits(step) or 0 for step in steps) or None
 
-    def put(self, batch: Batch) -> jax.Array:
-        """Send a batch to the devices, as `step` takes it."""
+    def put(self, batch: Batch) -> Rows:
+        """A batch as `step` takes it."""
         return self._devices.split(Layout.join(batch))
 
-    def step(self, state: TrainState, batch: jax.Array) -> tuple[TrainState, jax.Array]:
+    def step(self, state: TrainState, batch: Rows) -> tuple[TrainState, jax.Array]:
         """Start one step, which consumes `state`. The second result is for `read_metrics`."""
         return self._steps[batch.shape](state, batch, self._optimizer)
 
