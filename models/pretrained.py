@@ -119,7 +119,7 @@ def from_saved(
         if not labels:
             raise InputError(f"{saved.name} has no head for the task {task!r}; give its labels")
     model = saved.family.model(head, saved.config, policy, len(labels), problem_type)
-    return Pretrained(model, saved.params(model, labels), saved.tokenizer, labels)
+    return Pretrained(model, saved.fit(model, labels).params(), saved.tokenizer, labels)
 
 
 def save_pretrained(folder: str | os.PathLike[str], pretrained: Pretrained) -> None:

@@ -4,9 +4,9 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from .data.head_labels import HeadLabels
 from .data.tokenizer import Tokenizer
 from .encoders import FAMILIES, Family
 from .encoders.modules import Head, Model
-from .encoders.tensor_names import Params, Tensors
+from .encoders.tensor_names import Params, Tensors, joined
 from .errors import InputError
 from .storage import read_json, warn_if_stale
 
@@ -41,6 +41,13 @@ _DOWNLOADS = (
 )
 _WEIGHT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 _ONE_TOKEN = {"token_ids": np.zeros((1, 1), np.int32)}
+
+
+class Fitted(NamedTuple):
+    """Parameters that are checked but not yet laid out, which a run does while it compiles."""
+
+    shapes: Params
+    params: Callable[[], Params]
 
 
 class SavedModel:
@@ -115,7 +122,7 @@ class SavedModel:
         rows = [row for row in map(HeadLabels(self.labels).find, labels) if row is not None]
         return rows if len(set(rows)) == len(labels) else None
 
-    def params(self, model: Model, labels: Sequence[str] = (), seed: int = 0) -> Params:
+    def fit(self, model: Model, labels: Sequence[str] = (), seed: int = 0) -> Fitted:
         """Parameters for `model`. What the checkpoint lacks of a head is drawn from `seed`."""
         shapes = jax.eval_shape(model.init, jax.random.key(0), _ONE_TOKEN)["params"]
         names = self.family.tensors
@@ -142,10 +149,10 @@ class SavedModel:
         for path, wanted in traverse_util.flatten_dict(shapes).items():
             if path in missing and path[-1] == "kernel":
                 drawn = random.normal(0, self.config.initializer_range, wanted.shape)
-                found[path] = drawn.astype(np.float32)
+                found[path] = [drawn]
             elif path in missing:
-                found[path] = np.full(wanted.shape, path[-1] == "scale", np.float32)
-        return traverse_util.unflatten_dict(found)
+                found[path] = [np.full(wanted.shape, path[-1] == "scale")]
+        return Fitted(shapes, lambda: traverse_util.unflatten_dict(joined(found)))
 
     def _tensors_for(self, head: Head, labels: Sequence[str]) -> tuple[Tensors, list[str]]:
         """The tensors that a model may use, and the names of a classifier for other labels."""

@@ -20,7 +20,7 @@ _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
 
 
 class Match(NamedTuple):
-    found: dict[Path, np.ndarray]
+    found: dict[Path, list[np.ndarray]]  # each parameter's parts, for `joined`
     missing: dict[Path, list[str]]
     surplus: list[str]
 
@@ -69,7 +69,7 @@ class TensorNames:
             parts = np.split(np.asarray(value, np.float32), len(names), axis=-1)
             for name, part in zip(names, parts, strict=True):
                 tensors[name] = [part.T if path[-1] == "kernel" else part]
-        return _joined(tensors)
+        return joined(tensors)
 
     def match(self, shapes: Params, head: Head, tensors: Tensors) -> Match:
         """Arrange `tensors` as the parameters in `shapes`. A wrong shape is a ValueError."""
@@ -86,7 +86,7 @@ class TensorNames:
                     raise ValueError(f"{name} has shape {tensors[name].shape}, not {shape}")
             found[path] = [tensors[name].T if order < 0 else tensors[name] for name in names]
             unused -= set(names)
-        return Match(_joined(found), missing, sorted(unused))
+        return Match(found, missing, sorted(unused))
 
     def _names(self, path: Path, head: Head) -> list[str]:
         """The tensors that make up one parameter: three for a fused QKV, otherwise one."""
@@ -105,7 +105,7 @@ class TensorNames:
         return [f"{self.prefix}.{name}.{_LEAVES[leaf]}" for name in names]
 
 
-def _joined(parts: Mapping[Key, Sequence[np.ndarray]]) -> dict[Key, np.ndarray]:
+def joined(parts: Mapping[Key, Sequence[np.ndarray]]) -> dict[Key, np.ndarray]:
     """Each list's arrays side by side, in fp32 and row by row. One core would take seconds."""
 
     def join(arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -37,6 +37,13 @@ _FILE_BYTES = 2**26  # so that several cores write and check a state
 
 class _Damaged(Exception):
     pass
+
+
+class _Uncopied(np.ndarray):
+    """Orbax copies what it saves, in case that changes meanwhile. But we wait for the save."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +96,10 @@ class Checkpoints:
     ) -> Path:
         """Save `state`, which is on the host. Nothing is removed until that has succeeded."""
         path = self._folder / f"step_{step}"
-        arrays = {_leaf_name(key): leaf for key, leaf in jax.tree.leaves_with_path(state)}
+        arrays = {
+            _leaf_name(key): np.asarray(leaf).view(_Uncopied)
+            for key, leaf in jax.tree.leaves_with_path(state)
+        }
         try:
             with self._ledger.replacing(path) as partial:
                 # Orbax would find out too, under pages of tracebacks from its threads.

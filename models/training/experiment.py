@@ -90,10 +90,10 @@ class Experiment:
         self.optimizer = self._optimizer_config()
         self.batches = batches_for(self.data, settings, self.devices.count * settings.accumulation)
 
-        self._params = None
+        self._fitted = None
         if self._pretrained:
-            self._params = self._pretrained.params(self.model, self.labels, settings.seed)
-            self._pretrained = None  # frees its tensors
+            self._fitted = self._pretrained.fit(self.model, self.labels, settings.seed)
+            self._pretrained = None  # so that its tensors are freed with `_fitted`
 
     def __str__(self) -> str:
         config, steps = self.model.config, self.optimizer.total_steps
@@ -121,12 +121,12 @@ class Experiment:
     def state_shapes(self) -> TrainState:
         """The state, with a `jax.ShapeDtypeStruct` for each array."""
         fresh = functools.partial(init_state, self.model, self.optimizer, self.settings.seed)
-        return jax.eval_shape(fresh, self._params)
+        return jax.eval_shape(fresh, self._fitted and self._fitted.shapes)
 
     def starting_state(self) -> TrainState:
         """The state on the devices. Call it once."""
         if not self._checkpoint:
-            params, self._params = self._params, None
+            params, self._fitted = self._fitted.params() if self._fitted else None, None
             state = init_state(self.model, self.optimizer, self.settings.seed, params)
             return self.devices.replicate(state)
         state = self._checkpoint.restore(self.state_shapes)
