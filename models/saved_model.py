@@ -124,7 +124,7 @@ class SavedModel:
 
     def fit(self, model: Model, labels: Sequence[str] = (), seed: int = 0) -> Fitted:
         """Parameters for `model`. What the checkpoint lacks of a head is drawn from `seed`."""
-        shapes = jax.eval_shape(model.init, jax.random.key(0), _ONE_TOKEN)["params"]
+        shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), _ONE_TOKEN))["params"]
         names = self.family.tensors
         tensors, other_classifier = self._tensors_for(model.head, labels)
         try:

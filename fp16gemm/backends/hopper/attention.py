@@ -48,19 +48,28 @@ class _Softmax(NamedTuple):
     row_sum: jax.Array  # Of 2 ** (score - row_max).
 
 
-def _locate(problem: Problem, blocks_per_head: int) -> tuple[Head, jax.Array]:
+def _locate(problem: Problem, index: jax.Array, blocks_per_head: int) -> tuple[Head, jax.Array]:
     # Blocks of one head are neighbours, so they find its tiles in L2.
-    rest, block = mosaic.divide(lax.axis_index("block"), blocks_per_head)
+    rest, block = mosaic.divide(index, blocks_per_head)
     return Head(*mosaic.divide(rest, problem.spec.heads)), block
 
 
-def _mesh(problem: Problem, tuning: Tuning, tokens_per_head: int) -> dict[str, object]:
+def _mesh(tuning: Tuning, blocks: int) -> dict[str, object]:
     return {
-        "grid": (problem.batch * problem.spec.heads * tokens_per_head // tuning.block_rows,),
+        "grid": (blocks,),
         "grid_names": ("block",),
-        "num_threads": tuning.warpgroups,
+        "num_threads": tuning.teams * tuning.warpgroups,
         "thread_name": "warpgroup",
     }
+
+
+def _backward_tuning(problem: Problem) -> Tuning:
+    """As many lone warpgroups as a multiprocessor holds, since each mostly waits.
+
+    They share a block, because only its size holds the compiler to the 168 registers that three can
+    have. Left free it takes a few more, and then two blocks of one fit.
+    """
+    return Tuning(warpgroups=1, stages=2, teams=3 if problem.dim <= 64 else 2).fitted(problem)
 
 
 def _spans(
@@ -69,7 +78,7 @@ def _spans(
     """The tiles to visit for each block of queries, and for each tile of keys."""
     if max(problem.queries, problem.keys) <= _SHORT:
         return None, None
-    sizes, tile = (problem.real_queries, problem.real_keys), (tuning.block_rows, STREAMED)
+    sizes, tile = (problem.real_queries, problem.real_keys), (tuning.team_rows, STREAMED)
     return tile_spans(problem.spec, masks, *sizes, tile) or (None, None)
 
 
@@ -77,7 +86,7 @@ def _forward_kernel(
     problem: Problem, tuning: Tuning, inputs: _ForwardInputs, outputs: Sequence[Ref], shared: Shared
 ) -> None:
     spec, (out, log_total) = problem.spec, outputs
-    head, block = _locate(problem, problem.queries // tuning.block_rows)
+    head, block = _locate(problem, lax.axis_index("block"), problem.queries // tuning.team_rows)
     query, key, value = problem.operand_views(inputs.operands, head)
     loop = TileLoop(problem, tuning, shared, inputs.scores, head, block, rows_are_queries=True)
     dtype, scale = mosaic.accumulator_dtype(spec.forward), problem.log2_scale
@@ -106,7 +115,10 @@ def _forward_kernel(
             rescale *= old.row_sum * inverse
             weights *= mosaic.spread(inverse, 0, tile.shape)
 
-        weights = where(tile.kept(), weights).astype(problem.dtype)
+        if (kept := tile.kept()) is not None:
+            # Without the barrier the compiler selects after rounding, and must unpack each pair.
+            weights = lax.optimization_barrier(where(kept, weights))
+        weights = weights.astype(problem.dtype)
         rescaled = mixed[...].astype(jnp.float32) * mosaic.spread(rescale, 0, out_shape)
         mixed[...] = rescaled.astype(dtype)
         plgpu.wgmma(mixed, weights, stage.streamed.at[1])
@@ -142,7 +154,7 @@ def forward(
             jax.ShapeDtypeStruct((batch, spec.heads, problem.queries), jnp.float32),
         ),
         scratch=shared_memory(problem, tuning, scores, backward=False),
-        **_mesh(problem, tuning, problem.queries),
+        **_mesh(tuning, batch * spec.heads * problem.queries // tuning.team_rows),
     )
     return out[:, :length].reshape(batch, length, spec.heads, problem.dim), log_total[..., :length]
 
@@ -171,12 +183,15 @@ def _gradient_pass(
         log_total, kept = tile.per_query("log_total"), tile.kept()
         weights = where(tile.allowed(), jnp.exp2(scores * problem.log2_scale - log_total))
         # The softmax's gradient. `mean_grad` is the row's sum of weights · weight_grads.
-        score_grads = weights * (where(kept, weight_grads) - tile.per_query("mean_grad"))
-        factors = [score_grads]
+        kept_weights, mean_grad = where(kept, weights), tile.per_query("mean_grad")
+        if kept is None:
+            factors = [weights * (weight_grads - mean_grad)]
+        else:  # The values' gradient needs `kept_weights` too, so one select serves both.
+            factors = [kept_weights * weight_grads - weights * mean_grad]
         if not loop.rows_are_queries:
             if spec.rows_may_be_empty:
-                weights = tile.uniform_where_empty(weights, log_total)
-            factors.append(where(kept, weights))
+                kept_weights = where(kept, tile.uniform_where_empty(weights, log_total))
+            factors.append(kept_weights)
         factors = [factor.astype(problem.dtype) for factor in factors]
         for i, (total, factor) in enumerate(zip(totals, factors, strict=True)):
             plgpu.wgmma(total, factor, stage.streamed.at[i])
@@ -193,25 +208,36 @@ def _gradient_pass(
 def _backward_kernel(
     problem: Problem, tuning: Tuning, inputs: _BackwardInputs, grads: Sequence[Ref], shared: Shared
 ) -> None:
-    """Some blocks take queries and the others keys, so no gradient needs atomic sums."""
-    query_blocks = problem.queries // tuning.block_rows
-    head, block = _locate(problem, query_blocks + problem.keys // tuning.block_rows)
-    query, key, value = problem.operand_views(inputs.operands, head)
-    cotangent = problem.view(inputs.cotangent, head)
-    query_grad, key_grad, value_grad = problem.grad_views(grads, head)
+    """A block keeps its multiprocessor, and the card's warpgroups are dealt tokens, 64 a turn.
 
-    @pl.when(block < query_blocks)
-    def _queries() -> None:
-        loop = TileLoop(
-            problem, tuning, shared, inputs.by_query, head, block, rows_are_queries=True
-        )
-        _gradient_pass(loop, [query, cotangent], [key, value], [query_grad])
+    A turn is one pass for those tokens as queries and one as keys, so no gradient needs atomic
+    sums. Under a causal mask one pass is as much shorter as the other is longer.
+    """
+    blocks_per_head = max(problem.queries, problem.keys) // ROWS
+    total = problem.batch * problem.spec.heads * blocks_per_head
+    # With a common factor, a warpgroup would get the same part of every head, cheap or costly.
+    counts = range(tuning.teams * mosaic.cores(), 0, -1)
+    workers = next(count for count in counts if math.gcd(count, blocks_per_head) == 1)
+    worker = lax.axis_index("warpgroup") * mosaic.cores() + lax.axis_index("block")
+    turns = mosaic.divide(total - worker + workers - 1, workers)[0]
 
-    @pl.when(block >= query_blocks)
-    def _keys() -> None:
-        own = block - query_blocks
-        loop = TileLoop(problem, tuning, shared, inputs.by_key, head, own, rows_are_queries=False)
-        _gradient_pass(loop, [key, value], [query, cotangent], [key_grad, value_grad])
+    @pl.loop(0, jnp.where(worker < workers, turns, 0))
+    def _turn(turn: jax.Array) -> None:
+        head, block = _locate(problem, worker + turn * workers, blocks_per_head)
+        query, key, value = problem.operand_views(inputs.operands, head)
+        cotangent = problem.view(inputs.cotangent, head)
+        query_grad, key_grad, value_grad = problem.grad_views(grads, head)
+        loop = functools.partial(TileLoop, problem, tuning, shared, head=head, block=block)
+
+        @pl.when(block < problem.queries // ROWS)
+        def _queries() -> None:
+            own = loop(inputs.by_query, rows_are_queries=True)
+            _gradient_pass(own, [query, cotangent], [key, value], [query_grad])
+
+        @pl.when(block < problem.keys // ROWS)
+        def _keys() -> None:
+            own = loop(inputs.by_key, rows_are_queries=False)
+            _gradient_pass(own, [key, value], [query, cotangent], [key_grad, value_grad])
 
 
 def backward(
@@ -239,7 +265,7 @@ def backward(
     mean_grad = (out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=-1) / gain
     scores.per_row["mean_grad"] = pad_to(mean_grad.transpose(0, 2, 1), per_query)
     scores.per_row["log_total"] = log_total - math.log2(gain)
-    tuning = _SMALL.fitted(problem)
+    tuning = _backward_tuning(problem)
     query_spans, key_spans = _spans(problem, tuning, masks)
     by_query, by_key = scores._replace(spans=query_spans), scores.transposed(key_spans)
     grads = mosaic.launch(
@@ -248,6 +274,6 @@ def backward(
         inputs=_BackwardInputs(operands, flat_cotangent, by_query, by_key),
         out_type=problem.grad_types(operands),
         scratch=shared_memory(problem, tuning, scores, backward=True),
-        **_mesh(problem, tuning, problem.queries + problem.keys),
+        **_mesh(tuning, mosaic.cores()),
     )
     return problem.input_grads(inputs, grads)

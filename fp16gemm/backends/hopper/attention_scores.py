@@ -49,25 +49,32 @@ class ScoreTile:
         """One of the queries' vectors, broadcast to the tile."""
         return self._along(0 if self.rows_are_queries else 1, name)
 
-    def _positions(self, *, of_queries: bool, plus: int = 0) -> jax.Array:
-        axis = int(of_queries != self.rows_are_queries)
-        offsets = plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=mosaic.TILE)
-        return offsets + ((self.column if axis else self.row) + plus)
+    def _offsets(self, axis: int) -> jax.Array:
+        return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=mosaic.TILE)
+
+    def _column_beside_row(self, ahead: int) -> jax.Array:
+        """For each row, the tile's column whose token is so far ahead of the row's own.
+
+        A thread holds 2 rows and 16 columns, so the rows take all the additions.
+        """
+        return self._offsets(0) + (self.row - self.column + ahead)
 
     def real_keys(self) -> jax.Array | None:
         """Where the key is no padding."""
         if self.problem.real_keys == self.problem.keys:
             return None
-        return self._positions(of_queries=False) < self.problem.real_keys
+        axis, first = (1, self.column) if self.rows_are_queries else (0, self.row)
+        return self._offsets(axis) < self.problem.real_keys - first
 
     def _conditions(self) -> Iterator[jax.Array]:
         if "ids" in self.per_row:
             yield self._along(0, "ids") == self._along(1, "ids")
-        left, right = self.problem.window
-        if left is not None:
-            yield self._positions(of_queries=False) >= self._positions(of_queries=True, plus=-left)
-        if right is not None:
-            yield self._positions(of_queries=False) <= self._positions(of_queries=True, plus=right)
+        # A key is seen by the queries in its window's mirror image.
+        before, after = self.problem.window[:: 1 if self.rows_are_queries else -1]
+        if before is not None:
+            yield self._offsets(1) >= self._column_beside_row(-before)
+        if after is not None:
+            yield self._offsets(1) <= self._column_beside_row(after)
         if self.dense_mask is not None:
             rows, columns = pl.ds(self.row, self.shape[0]), pl.ds(self.column, self.shape[1])
             yield mosaic.load(self.dense_mask.at[rows, columns], mosaic.TILE).astype(jnp.int32) != 0

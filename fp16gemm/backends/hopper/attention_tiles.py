@@ -27,28 +27,29 @@ Carry = TypeVar("Carry")
 
 
 class Tuning(NamedTuple):
-    warpgroups: int  # In a block. They share the streamed tiles.
+    warpgroups: int  # In a team. They share the streamed tiles.
     stages: int  # Of the ring that those pass through.
+    teams: int = 1  # In a block. Each has a ring and work of its own.
 
     @property
-    def block_rows(self) -> int:
+    def team_rows(self) -> int:
         return ROWS * self.warpgroups
 
     def fitted(self, problem: Problem) -> Tuning:
         """One warpgroup unless the lengths divide among more, and no more stages than tiles."""
-        divides = problem.queries % self.block_rows == problem.keys % self.block_rows == 0
+        divides = problem.queries % self.team_rows == problem.keys % self.team_rows == 0
         tiles = max(problem.queries, problem.keys) // STREAMED
-        return Tuning(self.warpgroups if divides else 1, min(self.stages, tiles))
+        return Tuning(self.warpgroups if divides else 1, min(self.stages, tiles), self.teams)
 
 
 class Shared(NamedTuple):
     """A block's shared memory."""
 
     resident: Ref  # (warpgroups, 1 or 2, ROWS, dim)
-    streamed: Ref  # The ring: (stages, 2, STREAMED, dim).
+    streamed: Ref  # The teams' rings, end to end: (stages, 2, STREAMED, dim).
     per_column: dict[str, Ref]  # Each (stages, STREAMED).
     loaded: Ref  # For each warpgroup, a barrier that its resident tiles have arrived.
-    free: Ref  # For each stage, one that all warpgroups are done with it,
+    free: Ref  # For each stage, one that its team is done with it,
     keys_full: Ref  # one that a tile of keys has arrived,
     queries_full: Ref | None  # and one for a tile of queries, which comes in more copies.
 
@@ -57,7 +58,8 @@ def shared_memory(
     problem: Problem, tuning: Tuning, inputs: ScoreInputs, *, backward: bool
 ) -> Shared:
     """`inputs` has queries as rows."""
-    (groups, stages), residents = tuning, 2 if backward else 1
+    groups, stages = tuning.teams * tuning.warpgroups, tuning.teams * tuning.stages
+    residents = 2 if backward else 1
     vectors = inputs.per_row if backward else inputs.per_column  # The queries' include the keys'.
 
     def full(streamed_vectors: dict[str, jax.Array]) -> plgpu.Barrier:
@@ -68,7 +70,7 @@ def shared_memory(
         streamed=problem.tiles(stages, 2, STREAMED, problem.dim),
         per_column={name: plgpu.SMEM((stages, STREAMED), x.dtype) for name, x in vectors.items()},
         loaded=plgpu.Barrier(num_arrivals=residents, num_barriers=groups),
-        free=plgpu.Barrier(num_arrivals=groups, num_barriers=stages),
+        free=plgpu.Barrier(num_arrivals=tuning.warpgroups, num_barriers=stages),
         keys_full=full(inputs.per_column),
         queries_full=full(inputs.per_row) if backward else None,
     )
@@ -96,12 +98,16 @@ class TileLoop:
     shared: Shared
     inputs: ScoreInputs  # As Refs, with the resident tokens as rows.
     head: Head
-    block: jax.Array  # Counts the head's blocks of resident tokens.
+    block: jax.Array  # Counts the head's blocks of resident tokens, each of which a team takes.
     rows_are_queries: bool = dataclasses.field(kw_only=True)
 
     def __post_init__(self) -> None:
         self.warpgroup = lax.axis_index("warpgroup")
-        self.row = (self.block * self.tuning.warpgroups + self.warpgroup) * ROWS
+        self.team: Index = 0
+        self.member = self.warpgroup
+        if self.tuning.teams > 1:
+            self.team, self.member = mosaic.divide(self.warpgroup, self.tuning.warpgroups)
+        self.row = (self.block * self.tuning.warpgroups + self.member) * ROWS
         self.tokens = pl.ds(self.row, ROWS)
         self.resident = self.shared.resident.at[self.warpgroup]
         streamed = self.problem.keys if self.rows_are_queries else self.problem.queries
@@ -122,7 +128,7 @@ class TileLoop:
 
         # A key is seen by the queries in its window's mirror image.
         before, after = self.problem.window if self.rows_are_queries else self.problem.window[::-1]
-        rows = self.tuning.block_rows
+        rows = self.tuning.team_rows
         first = 0 if before is None else tile_of(self.block * rows - before)
         if after is None:
             return first, self.tiles - first
@@ -147,9 +153,13 @@ class TileLoop:
             plgpu.copy_gmem_to_smem(source.at[self.tokens], self.resident.at[i], loaded)
 
         # No warpgroup is set aside to load: the last one does it between its products.
-        (first, count), is_loader = self._span(), self.warpgroup == self.tuning.warpgroups - 1
+        (first, count), is_loader = self._span(), self.member == self.tuning.warpgroups - 1
 
-        def fetch(step: Index, slot: Index) -> None:
+        def slot_of(step: Index) -> Index:
+            return self.team * stages + (step if isinstance(step, int) else lax.rem(step, stages))
+
+        def fetch(step: Index) -> None:
+            slot = slot_of(step)
             tokens, barrier = pl.ds((first + step) * STREAMED, STREAMED), full.at[slot]
             for i, source in enumerate(streamed):
                 plgpu.copy_gmem_to_smem(source.at[tokens], shared.streamed.at[slot, i], barrier)
@@ -158,7 +168,7 @@ class TileLoop:
                 plgpu.copy_gmem_to_smem(head.of(source).at[tokens], buffer, barrier)
 
         for step in range(min(stages, self.tiles)):
-            pl.when(is_loader & (step < count))(functools.partial(fetch, step, step))
+            pl.when(is_loader & (step < count))(functools.partial(fetch, step))
         per_row = {
             name: mosaic.load(head.of(ref).at[self.tokens], mosaic.PER_ROW)
             for name, ref in inputs.per_row.items()
@@ -169,13 +179,13 @@ class TileLoop:
             plgpu.commit_smem()
 
         def visit(step: jax.Array, carry: Carry) -> Carry:
-            slot, wanted = lax.rem(step, stages), step + stages - 1
+            slot, wanted = slot_of(step), step + stages - 1
 
             # The slot to refill is the one that the step before this read.
             @pl.when(is_loader & (step > 0) & (wanted < count))
             def _refill() -> None:
-                plgpu.barrier_wait(shared.free.at[lax.rem(wanted, stages)])
-                fetch(wanted, lax.rem(wanted, stages))
+                plgpu.barrier_wait(shared.free.at[slot_of(wanted)])
+                fetch(wanted)
 
             plgpu.barrier_wait(full.at[slot])
             scores = ScoreTile(

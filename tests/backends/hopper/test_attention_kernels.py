@@ -128,6 +128,15 @@ def test_values_and_gradients(run, case):
         assert error < 5 * TOLERANCE[case.mode] * np.abs(want).max()
 
 
+@pytest.mark.hopper
+def test_more_tokens_than_a_cards_warpgroups_take_at_once():
+    """The interpreted card is so small that the cases above take several turns there."""
+    case = Case(FP16, 320, 320, 4, heads=48, key_heads=48, window=(None, 0), dropout_rate=0.25)
+    operands = case.operands()
+    results = jax.device_get(jax.jit(case.kernels)(*operands))
+    assert_close(results, case.reference(*operands), 1.5 * TOLERANCE[FP16])
+
+
 @pytest.mark.parametrize("hidden_by", [{"window": (0, 0)}, {"documents": ([128],)}], ids=str)
 @pytest.mark.sampled(1)
 def test_hidden_tiles_are_never_read(run, hidden_by):
