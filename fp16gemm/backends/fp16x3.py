@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from .exponents import power_of_two, rescale
 from .gemm import DimensionNumbers, Gemm, as_gemm
 
 LOW_SCALE = 2.0**11
@@ -38,11 +39,6 @@ class Halves(NamedTuple):
     exponent: jax.Array
 
 
-def power_of_two(exponent: jax.Array) -> jax.Array:
-    """In fp32, for int32 exponents from -126 to 127."""
-    return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
-
-
 def split(x: jax.Array, largest: jax.Array, keep_signs: jax.Array) -> Halves:
     """The fp16 halves of fp32 `x`, given the `largest` magnitude of each of its rows or columns.
 
@@ -60,12 +56,6 @@ def split(x: jax.Array, largest: jax.Array, keep_signs: jax.Array) -> Halves:
     high = magnitude.astype(jnp.float32) * jnp.sign(x)
     low = (scaled - high) * LOW_SCALE
     return Halves(high.astype(jnp.float16), low.astype(jnp.float16), exponent)
-
-
-def rescale(x: jax.Array, exponent: jax.Array) -> jax.Array:
-    """`x * 2**exponent`, in two steps because that factor may itself be out of fp32's range."""
-    half = exponent >> 1
-    return x * power_of_two(half) * power_of_two(exponent - half)
 
 
 def multiply(products: Products, a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:

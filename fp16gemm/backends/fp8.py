@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from .fp16x3 import power_of_two, rescale
+from .exponents import power_of_two, rescale
 from .gemm import DimensionNumbers, Gemm, as_gemm, pad_to, round_up
 
 RUN = 128

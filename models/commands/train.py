@@ -207,10 +207,18 @@ def _introduce(experiment: Experiment, explanation: Explanation, source: str) ->
         "precision: %s (from %s), back end: %s", experiment.policy, source, explanation.backend
     )
     if experiment.devices.is_gpu:
-        unfused = {op.name: op.why for op in reversed(explanation.operations) if not op.fused}
-        for name, why in sorted(unfused.items()):
-            log.info("not fused: %s (%s)", name, why)
+        _list_unfused(explanation)
     log.info("%s", experiment)
+
+
+def _list_unfused(explanation: Explanation) -> None:
+    """With counts, since it may be only a head's few rows that get no kernel."""
+    forward = [op for op in explanation.operations if op.stage != "backward"]
+    for name in sorted({op.name for op in forward if not op.fused}):
+        total = sum(op.count for op in forward if op.name == name)
+        unfused = [op for op in forward if op.name == name and not op.fused]
+        count = sum(op.count for op in unfused)
+        log.info("not fused: %s, %d of %d times (%s)", name, count, total, unfused[0].why)
 
 
 def _report(summary: dict[str, Any]) -> None:

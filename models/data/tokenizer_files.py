@@ -230,6 +230,11 @@ def _check_options(options: Json) -> None:
             raise InputError(
                 f"tokenizer_config.json has {key}={options[key]!r}; it must be true or false"
             )
+    for key in "model_max_length", "max_len":
+        if not isinstance(options.get(key), int | float | None):
+            raise InputError(
+                f"tokenizer_config.json has {key}={options[key]!r}; it must be a number"
+            )
 
 
 def _class_name(given: str | None, default: str) -> str:

@@ -212,6 +212,13 @@ def test_a_long_quoted_text_whose_lines_are_mostly_rows_gets_a_warning(tmp_path,
     assert "lines 2 to 33 are read as one quoted text" in caplog.text
 
 
+def test_doubtful_quoted_texts_share_one_warning(tmp_path, caplog):
+    rows = read(tmp_path, "t.csv", "text\n" + '"a\nb\nc"\nd\n' * 3, ["text"])
+    assert [row[0] for row in rows] == ["a\nb\nc", "d"] * 3
+    (warning,) = caplog.messages
+    assert "lines 2 to 4 are read as one quoted text, as are 2 more" in warning
+
+
 @pytest.mark.parametrize(
     "content", ["ein Satz;3,5\nnoch einer;4,0\n", "good, film|1\nbad, film|0\n", "a\tb,1\nc\td,0\n"]
 )

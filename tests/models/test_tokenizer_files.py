@@ -54,6 +54,7 @@ def test_an_added_token_is_one_token(tmp_path):
         ("vocab_txt", CONFIG, {"tokenizer_class": "XLMRobertaTokenizer"}, "no tokenizer.json"),
         ("vocab_txt", CONFIG, {"added_tokens_decoder": [1]}, "malformed"),
         ("vocab_txt", CONFIG, {"do_lower_case": "false"}, "do_lower_case='false'"),
+        ("vocab_txt", CONFIG, {"model_max_length": "512"}, "model_max_length='512'"),
         ("vocab_txt", CONFIG, {"fast_tokenizer_files": ["a.json"]}, "fast_tokenizer_files"),
         ("roberta", CONFIG, {}, "a BPE model, and BertTokenizer needs WordPiece"),
         ("generic_wordpiece", WHOLE, {"post_processor": None}, "post_processor"),

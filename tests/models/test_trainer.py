@@ -151,6 +151,21 @@ def test_the_first_line_names_hopper_only_if_the_step_reaches_its_kernels(
     assert ("hopper" in first) == on_hopper, first
 
 
+@needs_hopper_jax
+def test_the_first_lines_count_what_is_not_fused(pretend, caplog):
+    def layers(x, kernel):
+        for rows in 256, 256, 3:
+            x = fp16gemm.dense(x[:rows], kernel, precision="bf16")
+        return x
+
+    pretend(H100)
+    operands = np.ones((256, 64), "bfloat16"), np.ones((64, 64), "bfloat16")
+    with caplog.at_level("INFO"):
+        train._list_unfused(fp16gemm.explain(layers, *operands))
+    (line,) = caplog.messages
+    assert line.startswith("not fused: dense, 1 of 3 times (3 rows")
+
+
 def test_running_out_of_memory_names_the_flags():
     with pytest.raises(MemoryError, match=r"--accumulation.*--remat"), explaining_out_of_memory():
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes")
