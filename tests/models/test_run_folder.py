@@ -151,8 +151,8 @@ class QuickOrbax(contextlib.nullcontext):
     def __enter__(self):
         return self
 
-    def save(self, path, arrays):
-        plant(path, "_METADATA", f"d/{arrays['w']}")
+    def save(self, path, args):
+        plant(path, "_METADATA", f"d/{args.item['w']}")
 
 
 def pretend_to_train(out, action, steps, number):
