@@ -260,7 +260,8 @@ def test_nnx_layers_take_out_sharding():
 @pytest.mark.parametrize("backend", ["cublas", "hopper"])
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2)])
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
-def test_gpu_back_ends_lower_under_a_mesh(backend, shape, kind):
+def test_gpu_back_ends_lower_under_a_mesh(pretend, backend, shape, kind):
+    pretend(H100)
     if backend == "hopper" and (refusal := hopper.refusal(Mode.TRUE_FP16, H100)):
         pytest.skip(refusal)
     mesh, rows = make_mesh("auto" if kind == "shard_map" else kind, shape), P("data")
