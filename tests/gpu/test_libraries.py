@@ -1,4 +1,4 @@
-"""The paths that cards other than Hopper take: cuBLAS and cuDNN."""
+"""The paths that cards other than Hopper take, cuBLAS and cuDNN, and the driver itself."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fp16gemm import dot_product_attention, matmul, use_backend
+from fp16gemm.backends import cuda_driver
 from tests import oracle
 from tests.oracle import assert_close, in_fp32, normal, value_and_grads
 
@@ -43,3 +44,11 @@ def test_cudnn_attention(monkeypatch):
     assert "cudnn" in jax.jit(ours).lower(*args).as_text()
     reference = functools.partial(oracle.attention, allowed=np.tri(128, dtype=bool))
     assert_close(value_and_grads(ours, *args), in_fp32(reference, *args), 1.5e-3)
+
+
+@pytest.mark.mma
+def test_the_driver_compiles_ptx_ahead_of_time():
+    ptx = ".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry empty() { ret; }"
+    cuda_driver.cache_machine_code(ptx, 0)
+    with pytest.raises(RuntimeError, match="cuModuleLoadDataEx"):
+        cuda_driver.cache_machine_code(ptx.replace("ret", "nonsense"), 0)

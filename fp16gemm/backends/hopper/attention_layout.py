@@ -78,14 +78,13 @@ class Problem:
         """How many query heads share a head of keys and values."""
         return self.spec.heads // self.spec.key_heads
 
-    @property
-    def window(self) -> tuple[int | None, int | None]:
-        """The spec's, less a side that hides nothing and so need not be checked."""
+    def window(self, of_queries: bool) -> tuple[int | None, int | None]:
+        """How far before and after a token the other side reaches. None where nothing is hidden."""
         left, right = self.spec.window
-        return (
-            None if left is None or left >= self.real_queries - 1 else left,
-            None if right is None or right >= self.real_keys - 1 else right,
-        )
+        left = None if left is None or left >= self.real_queries - 1 else left
+        right = None if right is None or right >= self.real_keys - 1 else right
+        # A key is seen by the queries in its window's mirror image.
+        return (left, right) if of_queries else (right, left)
 
     @property
     def log2_scale(self) -> float:

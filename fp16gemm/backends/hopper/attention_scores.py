@@ -69,8 +69,7 @@ class ScoreTile:
     def _conditions(self) -> Iterator[jax.Array]:
         if "ids" in self.per_row:
             yield self._along(0, "ids") == self._along(1, "ids")
-        # A key is seen by the queries in its window's mirror image.
-        before, after = self.problem.window[:: 1 if self.rows_are_queries else -1]
+        before, after = self.problem.window(self.rows_are_queries)
         if before is not None:
             yield self._offsets(1) >= self._column_beside_row(-before)
         if after is not None:

@@ -126,8 +126,7 @@ class TileLoop:
         def tile_of(token: jax.Array) -> jax.Array:
             return jnp.minimum(mosaic.divide(jnp.maximum(token, 0), STREAMED)[0], self.tiles)
 
-        # A key is seen by the queries in its window's mirror image.
-        before, after = self.problem.window if self.rows_are_queries else self.problem.window[::-1]
+        before, after = self.problem.window(self.rows_are_queries)
         rows = self.tuning.team_rows
         first = 0 if before is None else tile_of(self.block * rows - before)
         if after is None:
