@@ -62,7 +62,7 @@ signal.raise_signal(signal.SIGTERM)
 """
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
     ended = subprocess.run(
-        [sys.executable, "-c", program], env=environment, cwd=Path(__file__).parents[2], timeout=300
+        [sys.executable, "-c", program], env=environment, cwd=Path(__file__).parents[3], timeout=300
     )
     assert ended.returncode == -signal.SIGTERM
 

@@ -11,7 +11,7 @@ from fp16gemm.models.training.run_folder import RunFolder
 from tests.oracle import assert_close
 
 # Eight steps in true_fp16 with dropout, less the last checkpoint, so a resumed run repeats four.
-ARCHIVE = Path(__file__).parents[1] / "data" / "run_format_1.tar.gz"
+ARCHIVE = Path(__file__).parents[2] / "data" / "run_format_1.tar.gz"
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from fp16gemm.models.training.run_folder import RunFolder
 
 from fp16gemm.models import storage
 
-ARCHIVE = Path(__file__).parents[1] / "data" / "run_format_1.tar.gz"
+ARCHIVE = Path(__file__).parents[2] / "data" / "run_format_1.tar.gz"
 FP32 = ("--precision", "fp32")
 
 
