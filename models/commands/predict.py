@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import TextIO
 
 from ..data.conll import ConllFile
-from ..data.row import plain_name
-from ..data.table import Row, Table
+from ..data.table import Row, Table, plain_name
 from ..data.textfile import TextFile, file_type
 from ..data.words import JoinedWords
 from ..errors import InputError

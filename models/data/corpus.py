@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
-from .row import NoSuchColumn
-from .table import TABLE_TYPES, ReadOptions, Table
+from .table import TABLE_TYPES, NoSuchColumn, ReadOptions, Table
 from .textfile import NotText, TextFile, file_identity, file_type
 
 log = logging.getLogger(__name__)

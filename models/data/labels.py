@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ..errors import InputError
-from .row import Row
+from .table import Row
 
 log = logging.getLogger(__name__)
 

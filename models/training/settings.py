@@ -11,8 +11,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..data.quoting import QUOTINGS
-from ..data.table import ReadOptions
+from ..data.table import QUOTINGS, ReadOptions
 from ..data.textfile import TextFile
 from ..encoders import FAMILIES
 from ..errors import InputError, nearest_hint

@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from ..errors import InputError
+from ...errors import InputError
+from ..textfile import TextFile
 from .row import Record, locate
-from .textfile import TextFile
 
 JSON_TYPES = (".jsonl", ".ndjson", ".json")
 

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from ..errors import InputError
+from ...errors import InputError
 
 Value: TypeAlias = str | tuple[str, ...]
 

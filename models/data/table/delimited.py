@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..errors import InputError
+from ...errors import InputError
+from ..textfile import MAX_LINE_CHARACTERS, TextFile, file_type
 from .quoting import Shape, choose_quoting, is_doubtful, quoted_rows
 from .row import Record, locate, plain_name
-from .textfile import MAX_LINE_CHARACTERS, TextFile, file_type
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import InputError
+from ...errors import InputError
 from .row import Record, locate
 
 if TYPE_CHECKING:  # pyarrow is slow to import, so each function does that when it is needed

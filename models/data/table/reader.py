@@ -6,14 +6,12 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from ..errors import InputError
+from ...errors import InputError
+from ..textfile import TextFile, file_identity, file_type
 from .arrow_rows import ARROW_TYPES, arrow_records, find_shards, stored_class_names
 from .delimited import DelimitedFile
 from .json_rows import JSON_TYPES, json_records
 from .row import Record, Row, Value, cell_text
-from .textfile import TextFile, file_identity, file_type
-
-__all__ = ["TABLE_TYPES", "ReadOptions", "Row", "Table", "Value"]
 
 log = logging.getLogger(__name__)
 
