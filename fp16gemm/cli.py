@@ -14,7 +14,7 @@ _COMMANDS = {
     "compare": ("models.commands.compare", "train in several modes and show what each costs"),
     "fill-mask": ("models.commands.fill_mask", "let a pretrained model fill a [MASK]"),
     "doctor": ("tools.doctor.command", "check which arithmetic each mode runs on this machine"),
-    "bench": ("models.commands.bench.command", "measure the speed of each mode"),
+    "bench": ("bench.command", "measure the speed of each mode"),
 }
 
 

@@ -16,9 +16,9 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
-from .backends.specs import NormKind
 from .core.dot import ShardingLike, dot_general
 from .core.einsum import einsum, matmul, spell_out
+from .kernels.specs import NormKind
 from .layers import hooks, normalization
 from .layers.nnx_blocks import MLP, Transformer, TransformerBlock
 from .layers.projection import add_bias, project, uncast_bias

@@ -17,21 +17,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp16gemm import Mode, feed_forward, use_backend
-from fp16gemm.backends.card import compiling_for, default_card, target_card
-from fp16gemm.backends.dropout import DropoutSeeds
-from fp16gemm.backends.gemm import Gemm
-from fp16gemm.backends.mma import (
-    attention,
-    attention_tiling,
-    cross_entropy,
-    gemm_tiling,
-    matmul,
-    norm,
-    pointwise,
-    rope,
-)
-from fp16gemm.backends.mma.epilogue import Epilogue
-from fp16gemm.backends.specs import AttentionSpec, Masks, NormInputs, NormSpec
+from fp16gemm.kernels.cuda.activation import pointwise
+from fp16gemm.kernels.cuda.activation.epilogue import Epilogue
+from fp16gemm.kernels.cuda.attention import attention
+from fp16gemm.kernels.cuda.attention import tiling as attention_tiling
+from fp16gemm.kernels.cuda.cross_entropy import cross_entropy
+from fp16gemm.kernels.cuda.gemm import matmul
+from fp16gemm.kernels.cuda.gemm import tiling as gemm_tiling
+from fp16gemm.kernels.cuda.norm import norm
+from fp16gemm.kernels.cuda.rope import rope
+from fp16gemm.kernels.specs import AttentionSpec, Masks, NormInputs, NormSpec
+from fp16gemm.numerics.dropout import DropoutSeeds
+from fp16gemm.numerics.shapes import Gemm
+from fp16gemm.runtime.card import compiling_for, default_card, target_card
 
 SANITIZER = shlex.split(
     "compute-sanitizer --kernel-name kns=fp16gemm --target-processes application-only "

@@ -17,12 +17,12 @@ import jax
 import pytest
 
 from fp16gemm import Mode, use_backend
-from fp16gemm.backends.card import default_card
-from fp16gemm.backends.choice import BACKENDS
-from fp16gemm.backends.families import FAMILIES
-from tests.cards import pretend  # noqa: F401
-from tests.fixtures import on_cpu  # noqa: F401
-from tests.interpreter import interpret  # noqa: F401
+from fp16gemm.dispatch.checks import FAMILIES
+from fp16gemm.dispatch.choice import BACKENDS
+from fp16gemm.runtime.card import default_card
+from tests.support.cards import pretend  # noqa: F401
+from tests.support.fixtures import on_cpu  # noqa: F401
+from tests.support.interpreter import interpret  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 4)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fp16gemm
-from tests.fixtures import on_cpu  # noqa: F401
+from tests.support.fixtures import on_cpu  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

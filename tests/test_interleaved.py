@@ -9,7 +9,7 @@ from fp16gemm.interleaved import interleaved_matmul_encdec_qk as encdec_qk
 from fp16gemm.interleaved import interleaved_matmul_encdec_valatt as encdec_valatt
 from fp16gemm.interleaved import interleaved_matmul_selfatt_qk as selfatt_qk
 from fp16gemm.interleaved import interleaved_matmul_selfatt_valatt as selfatt_valatt
-from tests.swamping import ALONG_ROWS, EXACT, ONES, SWAMPED, N
+from tests.support.swamping import ALONG_ROWS, EXACT, ONES, SWAMPED, N
 
 T, S, B, H, D = 3, 5, 2, 3, 6
 PAIRS = list(itertools.product(range(B), range(H)))

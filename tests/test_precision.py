@@ -10,7 +10,7 @@ from jax import lax
 import fp16gemm
 from fp16gemm import Mode, Policy, use_precision
 from fp16gemm.precision import parse_policy, resolve
-from tests.oracle import SWAMPED, SWAMPING, UNSWAMPED
+from tests.support.oracle import SWAMPED, SWAMPING, UNSWAMPED
 
 
 def swamp(dtype=np.float32, **options):

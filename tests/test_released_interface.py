@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fp16gemm import Policy, matmul, use_backend
-from tests import interface
+from tests.support import interface
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

@@ -1,3 +1,3 @@
 """The JAX primitives that carry a mode: a product, and an operation with fused kernels."""
 
-from . import dispatch  # noqa: F401 (it registers how fused operations are lowered)
+from . import lowering  # noqa: F401 (it registers how fused operations are lowered)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from ..backends.layout import Shape, Term, axes_in_type
+from ..sharding.rule import Shape, Term, axes_in_type
 
 # A string labels every array in its place in a pytree. A tuple follows the tree's tuple.
 Labels: TypeAlias = str | tuple["Labels", ...]

@@ -14,8 +14,8 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from ..backends.choice import Request
-from ..backends.gemm import DimensionNumbers
+from ..dispatch.choice import Request
+from ..numerics.shapes import DimensionNumbers
 from ..precision import AUTO, ROLES, Mode, Policy, PrecisionLike, resolve, without
 from .primitive import Slot, bind_dot, vary_alike
 

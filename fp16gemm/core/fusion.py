@@ -20,10 +20,10 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, xla
 from jax.tree_util import PyTreeDef
 
-from ..backends.card import local_cards, show_devices_to
-from ..backends.choice import Request
-from ..backends.gemm import is_symbolic
-from ..backends.implementations import Implementation, Table, select
+from ..dispatch.choice import Request
+from ..dispatch.table import Implementation, Table, select
+from ..numerics.shapes import is_symbolic
+from ..runtime.card import local_cards, show_devices_to
 from .axes import BATCH, Axes, fold_into_batch, gather_weights, spread
 from .dot import Arithmetic
 from .primitive import vary_alike

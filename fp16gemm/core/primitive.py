@@ -20,16 +20,16 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.typing import DTypeLike
 
-from ..backends.card import PLATFORMS, card_being_lowered_for, compiling_for, show_devices_to
-from ..backends.choice import BACKENDS, Request, is_partitioned_by_xla, route
-from ..backends.gemm import Axes, DimensionNumbers, Gemm, free_axes
-from ..backends.sharded import (
+from ..dispatch.choice import BACKENDS, Request, is_partitioned_by_xla, route
+from ..numerics.shapes import Axes, DimensionNumbers, Gemm, free_axes
+from ..precision import Mode
+from ..runtime.card import PLATFORMS, card_being_lowered_for, compiling_for, show_devices_to
+from ..sharding.per_shard import (
     lower_per_shard,
     may_sum_across_devices,
     split_axes,
     unreduced_product,
 )
-from ..precision import Mode
 
 
 class Slot(NamedTuple):

@@ -15,9 +15,9 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from ..backends import dropout
-from ..backends.specs import Activation
 from ..core.dot import Arithmetic
+from ..kernels.specs import Activation
+from ..numerics import dropout
 from ..ops.attention import packed_attention
 from ..ops.dense import add_bias, dense
 from ..ops.mlp import mlp

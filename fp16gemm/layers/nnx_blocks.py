@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from ..backends.specs import Activation, NormKind
 from ..core.dot import Arithmetic
+from ..kernels.specs import Activation, NormKind
 from ..precision import PrecisionLike
 from . import spec as specs
 from .block import Tokens, run_mlp

@@ -8,8 +8,8 @@ import numpy as np
 from flax import linen, nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from ..backends.specs import NormKind
 from ..core.dot import Arithmetic
+from ..kernels.specs import NormKind
 from ..ops.norm import norm
 from ..precision import AUTO, PrecisionLike
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from ..backends.specs import Activation, NormKind
 from ..core.dot import Arithmetic
+from ..kernels.specs import Activation, NormKind
 from ..ops.activation import check_activation
 from ..ops.norm import check_kind
 from ..precision import AUTO, PrecisionLike, check_precision

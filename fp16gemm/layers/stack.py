@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..backends import dropout
-from ..backends.card import default_card
 from ..core.dot import Arithmetic
+from ..numerics import dropout
 from ..ops.norm import norm
 from ..precision import PrecisionLike
+from ..runtime.card import default_card
 from .block import BlockKeys, Tokens, after_attention, project_qkv, run_block
 from .cache import Cache, admit, attend_with_cache
 from .spec import BlockSpec, BlockWeights, Linear, Norm

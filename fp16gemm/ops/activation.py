@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ..backends.choice import Request
-from ..backends.implementations import ACTIVATION
-from ..backends.specs import Activation
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic
+from ..dispatch.choice import Request
+from ..dispatch.table import ACTIVATION
+from ..kernels.specs import Activation
 from ..names import unknown_name
 from ..precision import AUTO, widen
 from .rows import as_rows, can_merge

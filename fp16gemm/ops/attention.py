@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ..backends import dropout
-from ..backends.specs import AttentionSpec, Masks
 from ..core import fusion
 from ..core.dot import Arithmetic
 from ..core.unfused import mark_unfused
+from ..kernels.specs import AttentionSpec, Masks
+from ..numerics import dropout
 from ..precision import PrecisionLike
 from .attention_op import Attention
 

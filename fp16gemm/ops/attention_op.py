@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..backends import dropout
-from ..backends.choice import Request
-from ..backends.implementations import ATTENTION
-from ..backends.specs import AttentionCall, AttentionInputs, AttentionSpec, Masks
 from ..core.axes import Axes
 from ..core.dot import Arithmetic
 from ..core.einsum import einsum
 from ..core.fusion import FusedOp
+from ..dispatch.choice import Request
+from ..dispatch.table import ATTENTION
+from ..kernels.specs import AttentionCall, AttentionInputs, AttentionSpec, Masks
+from ..numerics import dropout
 from ..precision import Mode
 
 MASKED_SCORE = -1e30

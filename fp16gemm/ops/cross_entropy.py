@@ -15,14 +15,14 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from ..backends.card import default_card
-from ..backends.choice import Request
-from ..backends.gemm import pad_to, round_up
-from ..backends.implementations import CROSS_ENTROPY
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
+from ..dispatch.choice import Request
+from ..dispatch.table import CROSS_ENTROPY
+from ..numerics.shapes import pad_to, round_up
 from ..precision import AUTO, Mode, PrecisionLike, widen
+from ..runtime.card import default_card
 from .dense import add_bias
 from .rows import as_rows
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..backends.choice import Request
-from ..backends.implementations import DENSE, FP8_DENSE, Table
-from ..backends.specs import LinearCall
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
 from ..core.primitive import vary_alike
+from ..dispatch.choice import Request
+from ..dispatch.table import DENSE, FP8_DENSE, Table
+from ..kernels.specs import LinearCall
 from ..precision import Mode, PrecisionLike, widen
 from .rows import as_rows, check_shapes
 

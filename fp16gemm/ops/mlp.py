@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from ..backends import implementations
-from ..backends.choice import Request
-from ..backends.fp8 import RUN
-from ..backends.gemm import is_symbolic
-from ..backends.implementations import Table
-from ..backends.mma.fp8_tiles import Operand, Side, reference_tiles
-from ..backends.specs import Activation, LinearCall
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
+from ..dispatch import table
+from ..dispatch.choice import Request
+from ..dispatch.table import Table
+from ..kernels.cuda.fp8.fp8_tiles import Operand, Side, reference_tiles
+from ..kernels.specs import Activation, LinearCall
+from ..numerics.fp8 import RUN
+from ..numerics.shapes import is_symbolic
 from ..precision import Mode, Policy, PrecisionLike, widen
 from .activation import ACTIVATIONS, check_activation
 from .dense import MATMUL
@@ -48,7 +48,7 @@ class _Mlp(fusion.FusedOp):
 
     @property
     def table(self) -> Table:
-        return implementations.FP8_MLP if self.has_fp8 else implementations.MLP
+        return table.FP8_MLP if self.has_fp8 else table.MLP
 
     @property
     def request(self) -> Request:
@@ -114,7 +114,7 @@ class _GatedMlp(_Mlp):
 
     @property
     def table(self) -> Table:
-        return implementations.FP8_GATED_MLP if self.has_fp8 else implementations.GATED_MLP
+        return table.FP8_GATED_MLP if self.has_fp8 else table.GATED_MLP
 
     def axes(self, inputs: _Inputs) -> Axes:
         """Cutting the inner axis would part the gates from what they multiply."""
@@ -165,7 +165,7 @@ class _RoundedMlp(_Mlp):
 
     @property
     def table(self) -> Table:
-        return implementations.ROUNDED_MLP
+        return table.ROUNDED_MLP
 
     def reference(
         self, inputs: _Inputs, context: tuple[()], saves: bool

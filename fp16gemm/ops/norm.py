@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ..backends import dropout
-from ..backends.choice import Request
-from ..backends.dropout import DropoutSeeds
-from ..backends.implementations import NORM
-from ..backends.specs import NormCall, NormInputs, NormKind, NormSpec
 from ..core import fusion
 from ..core.axes import Axes
+from ..dispatch.choice import Request
+from ..dispatch.table import NORM
+from ..kernels.specs import NormCall, NormInputs, NormKind, NormSpec
 from ..names import unknown_name
+from ..numerics import dropout
+from ..numerics.dropout import DropoutSeeds
 from ..precision import widen
 from .rows import as_rows, check_shapes
 

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..backends.choice import Request
-from ..backends.implementations import ROPE
-from ..backends.specs import RopeCall
 from ..core import fusion
 from ..core.axes import Axes
+from ..dispatch.choice import Request
+from ..dispatch.table import ROPE
+from ..kernels.specs import RopeCall
 from ..precision import widen
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from ..backends.layout import axes_in_type
+from ..sharding.rule import axes_in_type
 
 
 def as_rows(x: jax.Array) -> jax.Array:

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from ..backends.card import default_card
-from ..backends.choice import route
-from ..backends.gemm import Gemm
-from ..core.dispatch import Decision, decide
 from ..core.fusion import Call, fused_p
+from ..core.lowering import Decision, decide
 from ..core.unfused import unfused_p
+from ..dispatch.choice import route
+from ..numerics.shapes import Gemm
+from ..runtime.card import default_card
 from ..transform.rewrite import Site, sites
 from ..transform.scopes import Location
 from ..transform.tracing import jaxpr_of

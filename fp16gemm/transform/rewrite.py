@@ -18,10 +18,10 @@ from jax import lax
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 
-from ..backends.gemm import DimensionNumbers
 from ..core.fusion import Stage, fused_p
 from ..core.primitive import dot_p
 from ..core.remat import SeeingOurDots
+from ..numerics.shapes import DimensionNumbers
 from . import tracing
 from .scopes import Location, Roles
 from .weights import roles_by_side, top_of

@@ -16,9 +16,9 @@ from flax import linen as nn
 
 import fp16gemm
 from fp16gemm import Policy
-from fp16gemm.backends import dropout
-from fp16gemm.backends.gemm import pad_to, round_up
 from fp16gemm.layers.block import Linear, Norm
+from fp16gemm.numerics import dropout
+from fp16gemm.numerics.shapes import pad_to, round_up
 from fp16gemm.precision import Mode, widen, without
 
 from .config import EncoderConfig, activation_name

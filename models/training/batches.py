@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fp16gemm.backends.gemm import round_up
+from fp16gemm.numerics.shapes import round_up
 
 from ..tasks.labelled import LabelledDataset
 from ..tasks.packing import pack

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from fp16gemm import LossScale, Mode, Policy, backends
+from fp16gemm import LossScale, Mode, Policy, dispatch
 from fp16gemm.precision import Choice, Source, parse_policy, resolve
 
 from ..data.token_cache import cache_root, learn_tokenizer, tokenize
@@ -47,7 +47,7 @@ def choose_precision(precision: str | None, resumed: str | None = None) -> Choic
 def describe_backend(policy: Policy) -> str:
     """The back ends of the policy's plain products. One that cannot run here is refused."""
     try:
-        return backends.describe(policy)
+        return dispatch.describe(policy)
     except (ValueError, RuntimeError) as error:
         raise InputError(str(error)) from None
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fp16gemm.backends import quick_start
+from fp16gemm.dispatch import quick_compile
 from fp16gemm.tools.explain import Explanation, explain_jaxpr
 
 from ..encoders.tensor_names import Params
@@ -114,7 +114,7 @@ class Programs:
         self._programs.append(_Program(eval_step, Layout.of(held_out), eval_args, ()))
 
         tokens = samples[0]["token_ids"].size // (devices.count * accumulation)
-        self._is_small = quick_start.suits(model.policy, tokens, model.config.hidden_size)
+        self._is_small = quick_compile.suits(model.policy, tokens, model.config.hidden_size)
         self.explanations = explanations = [
             explain_jaxpr(traced.jaxpr) for traced in self._trace()[:-1]
         ]
@@ -126,7 +126,7 @@ class Programs:
 
     def _trace(self) -> list[jax.stages.Traced]:
         """Only the first call takes long: JAX keeps the traces of the steps inside."""
-        with quick_start.tracing() if self._is_small else contextlib.nullcontext():
+        with quick_compile.tracing() if self._is_small else contextlib.nullcontext():
             return [program.trace() for program in self._programs]
 
     def _lower(self) -> list[jax.stages.Lowered]:
@@ -136,8 +136,8 @@ class Programs:
     def compiling(self) -> Iterator[None]:
         """Compile all programs side by side, while the body runs."""
         # Lowering may time kernels, so it ends before anything else uses the device.
-        lowered = quick_start.lowered(self._lower) if self._is_small else self._lower()
-        options: Any = quick_start.COMPILER_OPTIONS if self._is_small else None
+        lowered = quick_compile.lowered(self._lower) if self._is_small else self._lower()
+        options: Any = quick_compile.COMPILER_OPTIONS if self._is_small else None
         with concurrent.futures.ThreadPoolExecutor(len(lowered), "compiler") as pool:
             futures = [pool.submit(program.compile, options) for program in lowered]
             yield

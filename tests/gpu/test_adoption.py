@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 from fp16gemm import explain, with_precision
-from tests import stock_models
-from tests.swamping import EXACT, LAYERS, SWAMPED, three_sums
-from tests.test_transforms import TRANSFORMS, corners
+from tests.core.test_transforms import TRANSFORMS, corners
+from tests.support import stock_models
+from tests.support.swamping import EXACT, LAYERS, SWAMPED, three_sums
 
 pytestmark = pytest.mark.gpu
 

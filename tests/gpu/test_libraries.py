@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from fp16gemm import dot_product_attention, matmul, use_backend
-from fp16gemm.backends import cuda_driver
-from tests import oracle
-from tests.oracle import assert_close, in_fp32, normal, value_and_grads
+from fp16gemm.runtime import cuda_driver
+from tests.support import oracle
+from tests.support.oracle import assert_close, in_fp32, normal, value_and_grads
 
 pytestmark = pytest.mark.gpu
 

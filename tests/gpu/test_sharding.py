@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from fp16gemm import dot_product_attention, matmul
-from tests.swamping import ALONG_BOTH, ALONG_ROWS, ONES, SWAMPED, N
+from tests.support.swamping import ALONG_BOTH, ALONG_ROWS, ONES, SWAMPED, N
 
 pytestmark = pytest.mark.gpu
 KINDS = ["auto", "explicit", "shard_map"]

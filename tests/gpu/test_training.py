@@ -14,7 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import fp16gemm
 from fp16gemm import cli
-from fp16gemm.backends import quick_start
+from fp16gemm.dispatch import quick_compile
 
 pytestmark = pytest.mark.gpu
 
@@ -82,7 +82,7 @@ def train(tmp_path, monkeypatch):
 )
 def test_the_trainer_on_packed_documents_with_dropout(train, monkeypatch, precision, is_small):
     if not is_small:  # It then gets the kernels of a large step.
-        monkeypatch.setattr(quick_start, "suits", lambda *_: False)
+        monkeypatch.setattr(quick_compile, "suits", lambda *_: False)
     losses, summary = train(precision)
     assert (summary["precision"], summary["skipped"]) == (precision, 0)
     assert "emulate" not in summary["backend"]

@@ -1,1 +1,1 @@
-from tests.families import family  # noqa: F401
+from tests.support.families import family  # noqa: F401

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from fp16gemm import Mode, Policy, dot_product_attention, packed_attention
-from tests import oracle
-from tests.families import HOPPER, MMA, MMA_ON_CPU, REFERENCE, on
-from tests.oracle import TOLERANCE, assert_close, in_fp32, normal
+from tests.support import oracle
+from tests.support.families import HOPPER, MMA, MMA_ON_CPU, REFERENCE, on
+from tests.support.oracle import TOLERANCE, assert_close, in_fp32, normal
 
 HALF_MODES = [Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16]
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from fp16gemm import Mode, Policy, dense, explain, feed_forward, linen, use_backend, use_precision
-from fp16gemm.backends.card import default_card
 from fp16gemm.ops.mlp import mlp
-from tests.families import MMA, MMA_ON_CPU, REFERENCE, on
-from tests.oracle import TOLERANCE, assert_close, in_fp32, normal
+from fp16gemm.runtime.card import default_card
+from tests.support.families import MMA, MMA_ON_CPU, REFERENCE, on
+from tests.support.oracle import TOLERANCE, assert_close, in_fp32, normal
 
 ACTIVATIONS = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),

@@ -9,9 +9,9 @@ import pytest
 
 from fp16gemm import add_layer_norm
 from fp16gemm.ops.norm import add_norm, norm
-from tests import oracle
-from tests.families import MMA, MMA_ON_CPU, REFERENCE, on
-from tests.oracle import assert_close, in_fp32, normal
+from tests.support import oracle
+from tests.support.families import MMA, MMA_ON_CPU, REFERENCE, on
+from tests.support.oracle import assert_close, in_fp32, normal
 
 pytestmark = on(REFERENCE, MMA_ON_CPU, MMA)
 TOLERANCE = {jnp.float16: 1e-3, jnp.bfloat16: 8e-3, jnp.float32: 1e-5}

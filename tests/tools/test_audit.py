@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import fp16gemm
 from fp16gemm import audit
-from tests.fake_kernels import fake_kernels  # noqa: F401
+from tests.support.fake_kernels import fake_kernels  # noqa: F401
 
 
 def normal(*shape, seed=0):

@@ -6,9 +6,10 @@ import pytest
 
 import fp16gemm
 from fp16gemm import Mode
-from fp16gemm.backends import choice, emulate
-from fp16gemm.backends.card import Card, default_card
-from fp16gemm.backends.families import FAMILIES
+from fp16gemm.dispatch import choice
+from fp16gemm.dispatch.checks import FAMILIES
+from fp16gemm.numerics import emulate
+from fp16gemm.runtime.card import Card, default_card
 from fp16gemm.tools.doctor import checkup, probes
 from fp16gemm.tools.doctor import command as doctor
 

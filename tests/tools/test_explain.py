@@ -8,9 +8,9 @@ from flax import linen as stock_linen
 
 import fp16gemm
 from fp16gemm import explain, linen, matmul, nnx, use_backend, use_precision
-from fp16gemm.backends.card import H100, Card
-from tests import stock_models
-from tests.cards import RTX_4090, needs_hopper_jax, needs_nvrtc
+from fp16gemm.runtime.card import H100, Card
+from tests.support import stock_models
+from tests.support.cards import RTX_4090, needs_hopper_jax, needs_nvrtc
 
 X, W = np.ones((4, 8), np.float32), np.ones((8, 16), np.float32)
 STAGES = "forward", "backward"

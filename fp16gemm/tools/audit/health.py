@@ -11,8 +11,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from ...backends import emulate, fp8
-from ...backends.gemm import DimensionNumbers, Gemm, as_gemm, gemm_operands
+from ...numerics import emulate, fp8
+from ...numerics.shapes import DimensionNumbers, Gemm, as_gemm, gemm_operands
 
 
 class Health(NamedTuple):

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from ...backends.card import default_card
-from ...backends.choice import is_available
-from ...backends.gemm import Gemm
+from ...dispatch.choice import is_available
+from ...numerics.shapes import Gemm
 from ...precision import ROLES, Mode, Policy
+from ...runtime.card import default_card
 from ...transform import tracing
 from ...transform.rewrite import Site, sites
 from ..columns import align

@@ -15,11 +15,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxpr_as_fun, primitives
 
-from ...backends.card import default_card
-from ...backends.choice import Request, route
 from ...core.fusion import fused_p
 from ...core.primitive import Slot, dot_p
+from ...dispatch.choice import Request, route
 from ...precision import Mode
+from ...runtime.card import default_card
 from ...transform.rewrite import Rewriter, Site
 from ...transform.scopes import Location
 from . import health

@@ -15,11 +15,11 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from ...backends.card import default_card
-from ...backends.choice import BACKENDS, Request, route
-from ...backends.gemm import Gemm
 from ...core.dot import dot_general
+from ...dispatch.choice import BACKENDS, Request, route
+from ...numerics.shapes import Gemm
 from ...precision import Mode, ModeInfo
+from ...runtime.card import default_card
 from . import probes
 
 Dot: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]

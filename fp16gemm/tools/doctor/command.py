@@ -15,9 +15,9 @@ from typing import Any
 
 import jax
 
-from ...backends.card import default_card
-from ...backends.choice import BACKENDS, Request, is_available, use_backend
+from ...dispatch.choice import BACKENDS, Request, is_available, use_backend
 from ...precision import Mode, parse_mode
+from ...runtime.card import default_card
 from ..columns import align
 from . import kernels
 from .checkup import CLAIMS, Checkup, check_mode, check_stock_jax, gemm_size

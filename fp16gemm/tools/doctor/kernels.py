@@ -9,14 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...backends import families, mma
-from ...backends.card import default_card
-from ...backends.choice import Request, is_available
+from ...dispatch import checks
+from ...dispatch.choice import Request, is_available
+from ...kernels import cuda
 from ...ops.attention import packed_attention
 from ...ops.dense import dense
 from ...ops.mlp import feed_forward
 from ...ops.norm import add_layer_norm
 from ...precision import Mode
+from ...runtime.card import default_card
 from ..columns import align
 from ..explain import explain
 
@@ -27,11 +28,11 @@ _BATCH, _LENGTH, _WIDTH, _HEADS = 32, 512, 768, 12
 def check_families() -> list[Row]:
     """Runs each known-answer check afresh, even where it is cached or would be skipped."""
     rows, card = [], default_card()
-    for name, family in families.FAMILIES.items():
+    for name, family in checks.FAMILIES.items():
         if note := family.refusal(card):
             status = "unavailable"
         else:
-            status = "failed" if (note := families.run_check(name, card)) else "ok"
+            status = "failed" if (note := checks.run_check(name, card)) else "ok"
         rows.append({"family": name, "status": status, "note": note})
     return rows
 
@@ -50,7 +51,7 @@ def choices(modes: Sequence[Mode]) -> list[Row]:
     """What runs each operation's forward pass, for the modes that have kernels."""
     rows, card = [], default_card()
     for mode in modes if card.is_nvidia else ():
-        if mode in mma.MODES and is_available(mode, Request.current(), card):
+        if mode in cuda.MODES and is_available(mode, Request.current(), card):
             x = jax.ShapeDtypeStruct((_BATCH, _LENGTH, _WIDTH), mode.activation_dtype)
             for op in explain(functools.partial(_layer, mode), x).operations:
                 rows.append(

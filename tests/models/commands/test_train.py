@@ -11,8 +11,8 @@ from fp16gemm.models.training.experiment import choose_precision
 from fp16gemm.models.training.run_folder import RunFolder
 
 import fp16gemm
-from fp16gemm.backends.card import H100
-from tests.cards import needs_hopper_jax
+from fp16gemm.runtime.card import H100
+from tests.support.cards import needs_hopper_jax
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import pytest
 from fp16gemm.models.encoders.bert import BertConfig, BertForMaskedLM, Embeddings
 
 from fp16gemm import Policy, explain
-from tests import oracle
-from tests.oracle import assert_close, in_fp32, value_and_grads
+from tests.support import oracle
+from tests.support.oracle import assert_close, in_fp32, value_and_grads
 
 # Wide and long enough for the fused kernels, where they exist.
 CONFIG = BertConfig(300, 128, 2, 2, 256, max_positions=64)

@@ -11,7 +11,7 @@ from fp16gemm.models.training.programs import Layout, Programs
 from fp16gemm.models.training.settings import flag_name, load_settings
 
 from fp16gemm import Policy
-from tests.oracle import assert_close
+from tests.support.oracle import assert_close
 
 LABELS = {
     "classify": lambda words: words[0],

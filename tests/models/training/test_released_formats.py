@@ -8,7 +8,7 @@ from fp16gemm.models.commands import train
 from fp16gemm.models.pretrained import load_pretrained
 from fp16gemm.models.training.run_folder import RunFolder
 
-from tests.oracle import assert_close
+from tests.support.oracle import assert_close
 
 # Eight steps in true_fp16 with dropout, less the last checkpoint, so a resumed run repeats four.
 ARCHIVE = Path(__file__).parents[2] / "data" / "run_format_1.tar.gz"

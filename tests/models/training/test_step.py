@@ -9,7 +9,7 @@ from fp16gemm.models.tasks.scoring import summed_cross_entropy
 from fp16gemm.models.training.step import OptimizerConfig, init_state, make_train_step
 
 from fp16gemm import Policy
-from tests.oracle import assert_close, normal
+from tests.support.oracle import assert_close, normal
 
 MODEL = BertForMaskedLM(BertConfig(50, 16, 1, 2, 32, 8, 2, 0.0, 0.0), Policy("fp16_acc32"))
 OPTIMIZER = OptimizerConfig(1e-2, warmup_steps=1, weight_decay=0.0)

@@ -1,0 +1,145 @@
+"""`fp16gemm bench`: speed, error and memory, each beside its peers in one run."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from ..names import unknown_name
+from ..precision import Mode, parse_mode
+from ..runtime.card import default_card
+from ..tools.columns import align
+from . import attention, gemm, train
+from .loops import WAYS
+from .timing import Options, Row
+from .variants import DEFAULT, check_variant
+
+_FORMATS = {
+    "shape": "",
+    "mnk": "",
+    "head_size": "d",
+    "name": "",
+    "way": "",
+    "variant": "",
+    "backend": "",
+    "ms": ".3f",
+    "spread": ".1%",
+    "speedup": ".2f",
+    "tflops": ".4g",
+    "of_peak": ".0%",
+    "error": ".1e",
+    "tokens_per_s": ",.0f",
+    "peak_gib": ".2f",
+    "compile_s": ".1f",
+}
+_HIGHEST_FIRST = ("speedup", "tflops", "of_peak", "tokens_per_s")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fp16gemm bench", description=__doc__)
+    parser.add_argument("what", nargs="?", default="gemm", choices=("gemm", "attention", "train"))
+    parser.add_argument("--precision", nargs="+", metavar="MODE", help="the modes to time")
+    parser.add_argument(
+        "--shape",
+        nargs="+",
+        help="BATCHxLENGTH; for gemm, MxNxK or a word of a shape's name, such as square or qkv",
+    )
+    parser.add_argument(
+        "--variant",
+        nargs="+",
+        default=[DEFAULT],
+        help="time each mode in each of these: default, a back end, or a capability such as 8.9",
+    )
+    parser.add_argument("--model", choices=train.MODELS, default="bert", help="for train")
+    parser.add_argument(
+        "--way", nargs="+", choices=WAYS, help="for train: how the model gets fp16gemm"
+    )
+    parser.add_argument("--head-size", nargs="+", type=int, default=[64], help="for attention")
+    parser.add_argument("--dropout", type=float, default=0.1, help="for attention")
+    parser.add_argument("--repeats", type=int, default=7, help="how many timings give the median")
+    parser.add_argument("--no-peers", action="store_true", help="time only fp16gemm")
+    parser.add_argument("--no-pytorch", action="store_true", help="leave PyTorch's peers out")
+    parser.add_argument("--sort", choices=_FORMATS, metavar="COLUMN", help="best first")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    return parser
+
+
+def _sizes(text: str, form: str) -> Any:
+    if not re.fullmatch(r"[1-9]\d*" + r"x[1-9]\d*" * form.count("x"), text.lower()):
+        raise ValueError(f"--shape takes {form} in positive whole numbers; got {text!r}")
+    return tuple(map(int, text.lower().split("x")))
+
+
+def _gemms(wanted: list[str] | None, small: bool) -> dict[str, gemm.Gemm]:
+    known, chosen = gemm.shapes(small), {}
+    for text in wanted or ():
+        named = {name: known[name] for name in known if text in (name, *name.split())}
+        if not named and not text[:1].isdigit():
+            raise unknown_name("shape", text, known)
+        chosen.update(named or {text: gemm.Gemm(1, *_sizes(text, "MxNxK"))})
+    return chosen or known
+
+
+def _measure(args: argparse.Namespace, small: bool) -> list[Row]:
+    if args.repeats < 1:
+        raise ValueError(f"--repeats must be at least 1; got {args.repeats}")
+    if min(args.head_size) < 1:
+        raise ValueError(f"--head-size must be at least 1; got {min(args.head_size)}")
+    every_mode = [mode for mode in Mode if mode not in (Mode.AUTO, Mode.FP64)]
+    usual = every_mode if args.what == "gemm" else (Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16)
+    modes, variants = list(map(parse_mode, args.precision or usual)), args.variant
+    if Mode.FP64 in modes:
+        jax.config.update("jax_enable_x64", True)
+    peers = {"peers": not args.no_peers, "pytorch": not args.no_pytorch}
+    options = Options(modes, list(map(check_variant, variants)), args.repeats, **peers)
+    if args.what == "gemm":
+        return gemm.run(options, _gemms(args.shape, small))
+    shapes = [_sizes(text, "BATCHxLENGTH") for text in args.shape or ()]
+    shapes = shapes or ([(4, 32)] if small else train.MODELS[args.model].shapes)
+    if args.what == "attention":
+        return attention.run(options, shapes, args.head_size, args.dropout)
+    return train.run(options, args.model, args.way, shapes, small)
+
+
+def _table(rows: list[Row]) -> str:
+    names = [name for name in _FORMATS if any(row.get(name) is not None for row in rows)]
+    cells = [
+        ["" if row.get(name) is None else format(row[name], _FORMATS[name]) for name in names]
+        for row in rows
+    ]
+    return align([names, *cells], numeric=[i for i, name in enumerate(names) if _FORMATS[name]])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    # PyTorch's peers share the card.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    emulated = not default_card().is_nvidia
+    try:
+        rows = _measure(args, small=emulated)
+    except ValueError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    if args.sort:
+        ranked = [row for row in rows if row.get(args.sort) is not None]
+        ranked.sort(key=lambda row: row[args.sort], reverse=args.sort in _HIGHEST_FIRST)
+        rows = ranked + [row for row in rows if row.get(args.sort) is None]
+    device = jax.devices()[0].device_kind
+    if args.json:
+        about = {"device": device, "jax": jax.__version__, "emulated": emulated}
+        print(json.dumps({**about, "rows": rows}, indent=1))
+        return 0
+    print(f"{device}, JAX {jax.__version__}; median of {args.repeats} interleaved repeats")
+    if emulated:
+        print(
+            "No NVIDIA GPU: shapes are small and modes are emulated, so times say nothing of one."
+        )
+    print(_table(rows))
+    return 0

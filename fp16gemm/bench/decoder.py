@@ -1,0 +1,127 @@
+"""A Llama-style decoder: in tuned Flax, with that import changed, and on our blocks."""
+
+from __future__ import annotations
+
+import functools
+from types import ModuleType
+from typing import NamedTuple
+
+import flax.linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import DTypeLike
+
+import fp16gemm
+
+from ..precision import Mode
+from ..runtime.card import default_card
+from .loops import Batch, users_loop
+from .timing import Program, Row
+
+_ROPE_THETA = 10000.0
+
+
+class DecoderConfig(NamedTuple):
+    """RMSNorm before each part, RoPE, SwiGLU, no biases or dropout, and a tied vocabulary."""
+
+    vocab_size: int = 32768
+    width: int = 1024
+    layers: int = 12
+    heads: int = 16
+    key_heads: int = 4
+    inner: int = 2816
+
+
+def model_config(small: bool) -> DecoderConfig:
+    return DecoderConfig(512, 64, 1, 2, 1, 128) if small else DecoderConfig()
+
+
+def random_batch(config: DecoderConfig, size: int, length: int) -> Batch:
+    """With a loss at every position."""
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=(size, length + 1))
+    tokens = tokens.astype(np.int32)
+    return {"token_ids": jnp.asarray(tokens[:, :-1]), "labels": jnp.asarray(tokens[:, 1:])}
+
+
+def _rope(x: jax.Array) -> jax.Array:
+    """Of (batch, length, heads, dim)."""
+    half = x.shape[-1] // 2
+    angles = jnp.arange(x.shape[1])[:, None, None] * _ROPE_THETA ** (-jnp.arange(half) / half)
+    cos, sin, (first, second) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
+    turned = first * cos - second * sin, second * cos + first * sin
+    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+
+class StockDecoder(flax.linen.Module):
+    """`nn` is `flax.linen`, which gets cuDNN's attention, or `fp16gemm.linen`, which gets ours."""
+
+    config: DecoderConfig
+    dtype: DTypeLike
+    nn: ModuleType
+
+    def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        if self.nn is fp16gemm.linen:
+            return fp16gemm.dot_product_attention(query, key, value, is_causal=True)
+        has_cudnn = default_card().capability >= (8, 0) and self.dtype != jnp.float32
+        return jax.nn.dot_product_attention(
+            query, key, value, is_causal=True, implementation="cudnn" if has_cudnn else None
+        )
+
+    @flax.linen.compact
+    def __call__(self, batch: Batch) -> jax.Array:
+        config, nn = self.config, self.nn
+        dense = functools.partial(nn.Dense, use_bias=False, dtype=self.dtype)
+        norm = functools.partial(nn.RMSNorm, dtype=self.dtype)
+        words, dim = (
+            nn.Embed(config.vocab_size, config.width, dtype=self.dtype),
+            config.width // config.heads,
+        )
+        x = words(batch["token_ids"])
+        for _ in range(config.layers):
+            y = norm()(x)
+            query, key, value = (
+                dense(heads * dim)(y).reshape(*y.shape[:2], heads, dim)
+                for heads in (config.heads, config.key_heads, config.key_heads)
+            )
+            x += dense(config.width)(self.attend(_rope(query), _rope(key), value).reshape(x.shape))
+            y = norm()(x)
+            x += dense(config.width)(nn.silu(dense(config.inner)(y)) * dense(config.inner)(y))
+        logits = words.attend(norm()(x)).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean()
+
+
+class BlockDecoder(flax.linen.Module):
+    config: DecoderConfig
+    dtype: DTypeLike
+
+    @flax.linen.compact
+    def __call__(self, batch: Batch) -> jax.Array:
+        config = self.config
+        words = fp16gemm.linen.Embed(config.vocab_size, config.width, dtype=self.dtype)
+        x = fp16gemm.linen.Transformer(
+            config.layers,
+            config.heads,
+            config.inner,
+            num_kv_heads=config.key_heads,
+            norm="rms",
+            norm_first=True,
+            use_bias=False,
+            activation="silu",
+            gated=True,
+            rope_theta=_ROPE_THETA,
+            causal=True,
+        )(words(batch["token_ids"]))
+        return fp16gemm.linear_cross_entropy(x, words.embedding.T, batch["labels"]).mean()
+
+
+def peer(facts: Row, config: DecoderConfig, batch: Batch, dtype: DTypeLike) -> Program:
+    return users_loop(facts, StockDecoder(config, dtype, flax.linen), batch, None)
+
+
+def ours(facts: Row, config: DecoderConfig, batch: Batch, mode: Mode, way: str) -> Program:
+    dtype = mode.activation_dtype
+    if way == "blocks":
+        return users_loop(facts, BlockDecoder(config, dtype), batch, mode)
+    return users_loop(facts, StockDecoder(config, dtype, fp16gemm.linen), batch, mode)

@@ -1,0 +1,161 @@
+"""A dense layer's products in fp8, with the functions of `dense.py`.
+
+Arrays are bf16 matrices whose widths are multiples of 128. Each is rounded by rows and by columns
+in one pass, which the forward and the backward pass both ask for. XLA runs like calls once, so a
+weight is cast once a step, and an input is kept in fp8 alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from ....numerics.fp8 import RUN
+from ....numerics.shapes import pad_to, round_up
+from ....precision import Mode
+from ...specs import Activation
+from ..activation import pointwise
+from ..activation.epilogue import Epilogue
+from .fp8_matmul import Launch, multiply, on_mma_sync
+from .fp8_tiles import Operand, Results, Side, Wanted, cast
+
+_BF16 = Wanted(jnp.bfloat16)
+# What the three products need: x · kernel, cotangent · kernelᵀ and xᵀ · cotangent.
+_INPUT = Wanted(by_rows=Side.LEFT, by_columns=Side.LEFT)
+_KERNEL = Wanted(by_rows=Side.RIGHT, by_columns=Side.RIGHT)
+_COTANGENT = Wanted(by_rows=Side.LEFT, by_columns=Side.RIGHT, column_sums=True)
+# What the first needs, where no backward pass follows.
+_FORWARD_INPUT, _FORWARD_KERNEL = Wanted(by_rows=Side.LEFT), Wanted(by_columns=Side.RIGHT)
+
+
+class Rounded(NamedTuple):
+    """A matrix of `rows` rows that a kernel has left in fp8. It goes wherever an array does."""
+
+    rows: int
+    by_rows: Operand
+    by_columns: Operand
+
+    @classmethod
+    def of(cls, rows: int, results: Results) -> Rounded:
+        return cls(rows, results.by_rows, results.by_columns)
+
+
+Matrix: TypeAlias = jax.Array | Rounded
+
+
+def _in_whole_tiles(x: jax.Array) -> jax.Array:
+    return pad_to(x, (round_up(len(x), RUN), x.shape[1]))
+
+
+def _rounded(x: Matrix, wanted: Wanted) -> Rounded:
+    return x if isinstance(x, Rounded) else Rounded.of(len(x), cast(_in_whole_tiles(x), wanted))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """The functions of `dense.py` on one GEMM kernel. Their `mode` is always fp8."""
+
+    launch: Launch
+
+    def _forward(
+        self, x: Matrix, kernel: jax.Array, wanted: Wanted, epilogue: Epilogue, saves: bool
+    ) -> tuple[int, Results]:
+        x = _rounded(x, _INPUT if saves else _FORWARD_INPUT)
+        right = _rounded(kernel, _KERNEL if saves else _FORWARD_KERNEL).by_columns
+        return x.rows, multiply(self.launch, x.by_rows, right, wanted, epilogue)
+
+    def _backward(
+        self, cotangent: Matrix, kernel: jax.Array, wanted: Wanted, epilogue: Epilogue
+    ) -> tuple[int, Results]:
+        left, right = _rounded(cotangent, _COTANGENT), _rounded(kernel, _KERNEL).by_rows
+        return left.rows, multiply(self.launch, left.by_rows, right, wanted, epilogue)
+
+    def linear(
+        self, x: Matrix, kernel: jax.Array, bias: jax.Array | None, mode: Mode, saves: bool
+    ) -> jax.Array:
+        rows, results = self._forward(x, kernel, _BF16, Epilogue(bias), saves)
+        return results.out[0, :rows]
+
+    def linear_activation(
+        self,
+        x: jax.Array,
+        kernel: jax.Array,
+        bias: jax.Array | None,
+        activation: Activation,
+        mode: Mode,
+        with_slope: bool,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        epilogue = Epilogue(bias, activation, with_slope)
+        rows, results = self._forward(x, kernel, _BF16, epilogue, with_slope)
+        return results.out[0, :rows], results.slope[:rows] if with_slope else None
+
+    def rounded_activation(
+        self,
+        x: jax.Array,
+        kernel: jax.Array,
+        bias: jax.Array | None,
+        activation: Activation,
+        saves: bool,
+    ) -> tuple[Rounded, jax.Array]:
+        """`linear_activation` for rows that fill whole tiles, with its result only in fp8."""
+        wanted, epilogue = _INPUT if saves else _FORWARD_INPUT, Epilogue(bias, activation, saves)
+        rows, results = self._forward(x, kernel, wanted, epilogue, saves)
+        return Rounded.of(rows, results), results.slope
+
+    def input_grad(self, cotangent: Matrix, kernel: jax.Array, mode: Mode) -> jax.Array:
+        rows, results = self._backward(cotangent, kernel, _BF16, Epilogue())
+        return results.out[0, :rows]
+
+    def activation_input_grad(
+        self, cotangent: jax.Array, kernel: jax.Array, slope: jax.Array, mode: Mode
+    ) -> tuple[Rounded, jax.Array]:
+        epilogue = Epilogue(slope=_in_whole_tiles(slope))
+        rows, results = self._backward(cotangent, kernel, _COTANGENT, epilogue)
+        return Rounded.of(rows, results), results.column_sums
+
+    def linear_gate(
+        self,
+        x: jax.Array,
+        kernel: jax.Array,
+        bias: jax.Array | None,
+        activation: Activation,
+        mode: Mode,
+        saves: bool,
+    ) -> tuple[jax.Array, jax.Array]:
+        both = self.linear(x, kernel, None, mode, saves)
+        return pointwise.gate(both, bias, activation), both
+
+    def gate_input_grad(
+        self,
+        cotangent: jax.Array,
+        kernel: jax.Array,
+        both: jax.Array,
+        bias: jax.Array | None,
+        activation: Activation,
+        mode: Mode,
+    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        return pointwise.gate_grad(both, bias, activation, self.input_grad(cotangent, kernel, mode))
+
+    def weight_grads(
+        self, pairs: Sequence[tuple[jax.Array | Operand, Matrix]], mode: Mode
+    ) -> list[jax.Array]:
+        """An input may already be an operand by columns."""
+        grads = []
+        for x, cotangent in pairs:
+            left = x if isinstance(x, Operand) else _rounded(x, _INPUT).by_columns
+            right = _rounded(cotangent, _COTANGENT).by_columns
+            grads.append(multiply(self.launch, left, right, _BF16).out[0])
+        return grads
+
+    def weight_and_bias_grads(
+        self, x: jax.Array, cotangent: jax.Array, mode: Mode
+    ) -> tuple[jax.Array, jax.Array]:
+        sums = cast(_in_whole_tiles(cotangent), _COTANGENT).column_sums
+        return self.weight_grads([(x, cotangent)], mode)[0], sums
+
+
+layers = Layers(on_mma_sync)

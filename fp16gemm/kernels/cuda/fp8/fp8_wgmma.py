@@ -1,0 +1,37 @@
+"""The launch of the fp8 GEMM on wgmma, `mma/cuda/fp8_wgmma.cu`.
+
+It is CUDA C++ because each run must start its sums anew, and Mosaic's wgmma can only add to them.
+"""
+
+from __future__ import annotations
+
+from ....runtime.card import HOPPER, target_card
+from ....runtime.launch import Constant, Kernel, shared_bytes_limit
+from .fp8_dense import Layers
+from .fp8_matmul import Product
+from .fp8_tiles import STAGED_BYTES, TILE_BYTES
+
+_THREADS = 384
+_MBARRIER_BYTES = 128
+_LONG_SUM = 16  # Runs. From here on, storing a result takes little of the time.
+
+
+def _height(product: Product, cores: int) -> int:
+    """How many tiles a block makes at once: two if that is no slower, since it spares L2."""
+    if not product.is_plain or product.down % 2 or product.runs < _LONG_SUM:
+        return 1
+    return 2 if 2 * -(-product.tiles // (2 * cores)) == -(-product.tiles // cores) else 1
+
+
+def on_wgmma(product: Product, constants: dict[str, Constant], label: str) -> Kernel:
+    cores, shared_bytes = target_card().cores, shared_bytes_limit(HOPPER)
+    height = _height(product, cores)
+    ring_bytes = shared_bytes - _MBARRIER_BYTES - product.is_staged * STAGED_BYTES
+    blocks, stages = min(product.tiles // height, cores), ring_bytes // ((height + 1) * TILE_BYTES)
+    constants = {**constants, "HEIGHT": height, "BLOCKS": blocks, "STAGES": stages}
+    return Kernel(
+        "fp8_wgmma", constants, blocks, _THREADS, shared_bytes, label=label, capability=HOPPER
+    )
+
+
+layers = Layers(on_wgmma)

@@ -1,0 +1,354 @@
+"""Attention's backward pass with each score computed once, for enough heads to fill the card.
+
+A block takes one head after another, and in each 128 keys at a time. A step is those keys against
+a tile of 64 queries. The block's four warpgroups have three jobs:
+
+- Two own 64 of the keys each. They find the scores' gradient, and sum the keys' and the values'.
+- One adds the step to the queries' gradient. Between steps, that accumulator waits in global
+  memory. No other warpgroup touches it, so its sum keeps one order and needs no atomics.
+- One loads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from .. import common
+from ..common import Index, Ref
+from .layout import ROWS, Head, Problem, ScoreInputs
+from .scores import ScoreTile
+
+_OWNERS = 2  # Warpgroups that own keys.
+KEYS = _OWNERS * ROWS
+_STAGES, _SLOTS = 3, 2  # Of the queries' ring; and of those for keys and for the scores' gradient.
+_LEAST_LOAD = 0.7  # The share of the card that the heads must keep busy.
+
+
+class _Inputs(NamedTuple):
+    operands: Sequence[Ref]
+    cotangent: Ref
+    scores: ScoreInputs  # With keys as rows.
+    order: Ref | None  # The batch's rows from the costliest down, so that blocks end together.
+
+
+class _Outputs(NamedTuple):
+    grads: Sequence[Ref]
+    parked: Ref  # (blocks, queries, dim): the accumulators of the queries' gradient.
+
+
+class _Ring(NamedTuple):
+    """The barriers of buffers that are used in turn. `count` numbers the uses."""
+
+    full: Ref
+    free: Ref
+
+    @classmethod
+    def allocate(cls, size: int, writes: int, readers: int) -> _Ring:
+        return cls(*(plgpu.Barrier(num_arrivals=n, num_barriers=size) for n in (writes, readers)))
+
+    def slot(self, count: Index) -> jax.Array:
+        return lax.rem(count, jnp.int32(self.full.shape[0]))
+
+    def wait_until_free(self, count: jax.Array) -> jax.Array:
+        slot = self.slot(count)
+        pl.when(count >= self.full.shape[0])(lambda: plgpu.barrier_wait(self.free.at[slot]))
+        return slot
+
+    def wait_until_full(self, count: jax.Array) -> jax.Array:
+        plgpu.barrier_wait(self.full.at[slot := self.slot(count)])
+        return slot
+
+    def release(self, count: jax.Array) -> None:
+        plgpu.barrier_arrive(self.free.at[self.slot(count)])
+
+    def drain(self, count: jax.Array) -> None:
+        """A kernel must leave no barrier half passed."""
+        used = jnp.minimum(count, self.full.shape[0])
+        pl.loop(0, used)(lambda slot: plgpu.barrier_wait(self.free.at[slot]))
+
+
+class _Shared(NamedTuple):
+    """A block's shared memory."""
+
+    keys: Ref  # (slots, 2, KEYS, dim): keys and values.
+    queries: Ref  # (stages, 2, ROWS, dim): queries and their cotangents.
+    per_query: dict[str, Ref]  # Each (stages, ROWS).
+    score_grads: Ref  # (slots, KEYS, ROWS)
+    results: Ref  # (2 · owners + 1, ROWS, dim), through which the gradients leave.
+    arriving: Ref  # (ROWS, dim): a parked accumulator, like `leaving`.
+    leaving: Ref
+    arrived: Ref  # A barrier.
+    key_ring: _Ring
+    query_ring: _Ring
+    score_ring: _Ring
+
+
+class _Keys(NamedTuple):
+    """128 keys of a head, and the steps that they need."""
+
+    head: Head
+    group: jax.Array  # Which 128.
+    earlier: jax.Array  # How many such groups this block has had.
+    first_tile: Index  # Of queries.
+    first_step: jax.Array  # Counted from the block's start, like `end_step`.
+    end_step: jax.Array
+
+    @property
+    def row(self) -> jax.Array:
+        return self.group * KEYS
+
+    def each_step(self, body: Callable[[jax.Array, jax.Array], None]) -> None:
+        """Calls `body(step, first query)`."""
+        offset = self.first_tile - self.first_step
+        pl.loop(self.first_step, self.end_step)(lambda step: body(step, (step + offset) * ROWS))
+
+
+def fits(problem: Problem) -> bool:
+    heads, cores = problem.batch * problem.spec.heads, common.cores()
+    load = heads / (-(-heads // cores) * cores)
+    return problem.dim <= 64 and problem.keys % KEYS == 0 and load >= _LEAST_LOAD
+
+
+def _store(values: Sequence[jax.Array], buffers: Sequence[Ref], places: Sequence[Ref]) -> None:
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    for value, buffer in zip(values, buffers, strict=True):
+        buffer[...] = value.astype(buffer.dtype)
+    plgpu.commit_smem()
+    for buffer, place in zip(buffers, places, strict=True):
+        plgpu.copy_smem_to_gmem(buffer, place)
+
+
+@dataclasses.dataclass
+class _Block:
+    problem: Problem
+    inputs: _Inputs
+    outputs: _Outputs
+    shared: _Shared
+
+    def _span(self, head: Head, group: jax.Array) -> tuple[Index, Index]:
+        """The first tile of queries that a group of keys needs, and how many."""
+        if (spans := self.inputs.scores.spans) is None:
+            return self.problem.window_span(group * KEYS, KEYS, of_queries=False)
+        span = head.of(spans).at[group]
+        return span[0], span[1]
+
+    def walk(self, for_keys: Callable[[_Keys], None]) -> tuple[jax.Array, jax.Array]:
+        """Every warpgroup goes this way. It returns how many groups and steps there were."""
+        problem, block, blocks = self.problem, lax.axis_index("block"), self.outputs.parked.shape[0]
+        groups, heads = problem.keys // KEYS, problem.spec.heads
+        turns = common.divide(problem.batch * heads - block + blocks - 1, blocks)[0]
+
+        def take_head(turn: jax.Array, step: jax.Array) -> jax.Array:
+            row, number = common.divide(block + turn * blocks, heads)
+            head = Head(row if (order := self.inputs.order) is None else order[row], number)
+
+            def take_keys(group: jax.Array, step: jax.Array) -> jax.Array:
+                first, steps = self._span(head, group)
+                for_keys(_Keys(head, group, turn * groups + group, first, step, step + steps))
+                return step + steps
+
+            return lax.fori_loop(0, groups, take_keys, step)
+
+        return turns * groups, lax.fori_loop(0, turns, take_head, jnp.int32(0))
+
+    def load(self) -> None:
+        problem, inputs, shared = self.problem, self.inputs, self.shared
+
+        def for_keys(keys: _Keys) -> None:
+            query, key, value = problem.operand_views(inputs.operands, keys.head)
+            slot = shared.key_ring.wait_until_free(keys.earlier)
+            for i, source in enumerate((key, value)):
+                own, full = source.at[pl.ds(keys.row, KEYS)], shared.key_ring.full.at[slot]
+                plgpu.copy_gmem_to_smem(own, shared.keys.at[slot, i], full)
+
+            @keys.each_step
+            def _(step: jax.Array, column: jax.Array) -> None:
+                slot = shared.query_ring.wait_until_free(step)
+                tokens, full = pl.ds(column, ROWS), shared.query_ring.full.at[slot]
+                for i, source in enumerate((query, problem.view(inputs.cotangent, keys.head))):
+                    plgpu.copy_gmem_to_smem(source.at[tokens], shared.queries.at[slot, i], full)
+                for name, source in inputs.scores.per_column.items():
+                    buffer = shared.per_query[name].at[slot]
+                    plgpu.copy_gmem_to_smem(keys.head.of(source).at[tokens], buffer, full)
+
+        groups, steps = self.walk(for_keys)
+        shared.key_ring.drain(groups)
+        shared.query_ring.drain(steps)
+
+    def _sum_for_keys(self, keys: _Keys, key_grad: Ref, value_grad: Ref) -> None:
+        problem, spec, shared = self.problem, self.problem.spec, self.shared
+        owner, masks = lax.axis_index("warpgroup"), self.inputs.scores
+        own, tokens = pl.ds(owner * ROWS, ROWS), pl.ds(keys.row + owner * ROWS, ROWS)
+        per_key = {
+            name: common.load(keys.head.of(ref).at[tokens], common.PER_ROW)
+            for name, ref in masks.per_row.items()
+        }
+        key_slot = shared.key_ring.wait_until_full(keys.earlier)
+        key, value = (shared.keys.at[key_slot, i, own] for i in (0, 1))
+        if spec.early_scale != 1:
+            # In registers, since the queries' gradient needs the key as it is.
+            key = plgpu.load(key, layout=common.TILE) * spec.early_scale
+
+        @keys.each_step
+        def _(step: jax.Array, column: jax.Array) -> None:
+            slot = shared.query_ring.wait_until_full(step)
+            query, cotangent = (shared.queries.at[slot, i] for i in (0, 1))
+            tile = ScoreTile(
+                problem=problem,
+                shape=(ROWS, ROWS),
+                row=tokens.start,
+                column=column,
+                rows_are_queries=False,
+                per_row=per_key,
+                per_column={name: ref.at[slot] for name, ref in shared.per_query.items()},
+                dense_mask=None if masks.allowed is None else keys.head.of(masks.allowed),
+            )
+            score_grads, weights = tile.gradient_factors((key, value), (query, cotangent))
+            plgpu.wgmma(key_grad, score_grads, query)
+            plgpu.wgmma(value_grad, weights, cotangent)
+            score_slot = shared.score_ring.wait_until_free(step)
+            shared.score_grads[score_slot, own] = score_grads
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(shared.score_ring.full.at[score_slot])
+            plgpu.wgmma_wait(0)
+            shared.query_ring.release(step)
+
+        shared.key_ring.release(keys.earlier)
+        grads = key_grad[...].astype(jnp.float32) * spec.scale, value_grad[...]
+        places = problem.grad_views(self.outputs.grads, keys.head)[1:]
+        buffers = [shared.results.at[2 * owner + i] for i in (0, 1)]
+        _store(grads, buffers, [place.at[tokens] for place in places])
+
+    def own_keys(self) -> None:
+        dtype = self.problem.spec.backward.sum_dtype
+        totals = [plgpu.ACC((ROWS, self.problem.dim), dtype)] * 2
+        _, steps = self.walk(
+            lambda keys: pl.run_scoped(functools.partial(self._sum_for_keys, keys), *totals)
+        )
+        self.shared.score_ring.drain(steps)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def _sum_for_queries(self, keys: _Keys) -> None:
+        problem, shared, head = self.problem, self.shared, keys.head
+        parked, groups = self.outputs.parked.at[lax.axis_index("block")], problem.keys // KEYS
+        # Spans only move forward. So the queries before `begun` have a sum from earlier keys, and
+        # those before `ended` get nothing from later ones.
+        before, after = jnp.maximum(keys.group - 1, 0), jnp.minimum(keys.group + 1, groups - 1)
+        begun = jnp.where(keys.group > 0, sum(self._span(head, before)) * ROWS, 0)
+        ended = jnp.where(keys.group < after, self._span(head, after)[0] * ROWS, problem.queries)
+
+        def fetch(row: Index) -> None:
+            @pl.when(row < begun)
+            def _() -> None:
+                source = parked.at[pl.ds(row, ROWS)]
+                plgpu.copy_gmem_to_smem(source, shared.arriving, shared.arrived)
+
+        plgpu.wait_smem_to_gmem(0)  # What the last keys parked must have landed.
+        fetch(keys.first_tile * ROWS)
+        key = shared.keys.at[shared.key_ring.wait_until_full(keys.earlier), 0]
+
+        @keys.each_step
+        def _(step: jax.Array, row: jax.Array) -> None:
+            def add(total: Ref) -> jax.Array:
+                pl.when(row < begun)(lambda: plgpu.barrier_wait(shared.arrived))
+                so_far = plgpu.load(shared.arriving, layout=common.TILE)
+                total[...] = jnp.where(row < begun, so_far, jnp.zeros((), so_far.dtype))
+                plgpu.commit_smem()  # Every thread has read it.
+                fetch(row + ROWS)
+                score_grads = shared.score_grads.at[shared.score_ring.wait_until_full(step)]
+                plgpu.wgmma(total, common.transposed(score_grads), key)
+                return total[...]
+
+            total = pl.run_scoped(add, plgpu.ACC(shared.leaving.shape, shared.leaving.dtype))
+            shared.score_ring.release(step)
+            tokens = pl.ds(row, ROWS)
+
+            @pl.when(row < ended)
+            def _finish() -> None:
+                grad = total.astype(jnp.float32) * problem.spec.scale
+                place = problem.grad_views(self.outputs.grads, head)[0].at[tokens]
+                _store([grad], [shared.results.at[2 * _OWNERS]], [place])
+
+            pl.when(row >= ended)(lambda: _store([total], [shared.leaving], [parked.at[tokens]]))
+
+        shared.key_ring.release(keys.earlier)
+
+    def own_queries(self) -> None:
+        self.walk(self._sum_for_queries)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _kernel(problem: Problem, inputs: _Inputs, outputs: _Outputs, shared: _Shared) -> None:
+    block, warpgroup = _Block(problem, inputs, outputs, shared), lax.axis_index("warpgroup")
+
+    @pl.when(warpgroup < _OWNERS)
+    def _owners() -> None:
+        plgpu.set_max_registers(200, action="increase")
+        block.own_keys()
+
+    @pl.when(warpgroup == _OWNERS)
+    def _queries() -> None:
+        plgpu.set_max_registers(80, action="decrease")
+        block.own_queries()
+
+    @pl.when(warpgroup == _OWNERS + 1)
+    def _loader() -> None:
+        plgpu.set_max_registers(32, action="decrease")
+        block.load()
+
+
+def _moving_forward(spans: jax.Array, tiles: int) -> jax.Array:
+    """Widens (..., groups, 2) spans until neither their starts nor their ends ever go back."""
+    first, count, axis = spans[..., 0], spans[..., 1], spans.ndim - 2
+    end = lax.cummax(first + count, axis)
+    first = jnp.minimum(lax.cummin(jnp.where(count > 0, first, tiles), axis, reverse=True), end)
+    return jnp.stack([first, end - first], axis=-1)
+
+
+def backward(
+    problem: Problem, operands: Sequence[jax.Array], cotangent: jax.Array, by_key: ScoreInputs
+) -> list[jax.Array]:
+    """Arrays of `problem.grad_types`. `by_key` has keys as rows, and spans for 128 of them."""
+    blocks, dim = min(problem.batch * problem.spec.heads, common.cores()), problem.dim
+    dtype = problem.spec.backward.sum_dtype
+    parked = jax.ShapeDtypeStruct((blocks, problem.queries, dim), dtype)
+    accumulator = common.shared_tiles((ROWS, dim), dtype, min(dim * dtype.itemsize, 128))
+    order = None
+    if by_key.spans is not None:
+        spans = _moving_forward(by_key.spans, problem.queries // ROWS)
+        by_key = by_key._replace(spans=spans)
+        if len(spans) > 1:
+            order = jnp.argsort(-spans[..., 1].sum(axis=(1, 2))).astype(jnp.int32)
+    vectors = by_key.per_column
+    return common.launch(
+        functools.partial(_kernel, problem),
+        "attention_grad_one_pass",
+        inputs=_Inputs(operands, cotangent, by_key, order),
+        out_type=_Outputs(problem.grad_types(operands), parked),
+        scratch=_Shared(
+            keys=problem.tiles(_SLOTS, 2, KEYS, dim),
+            queries=problem.tiles(_STAGES, 2, ROWS, dim),
+            per_query={name: plgpu.SMEM((_STAGES, ROWS), x.dtype) for name, x in vectors.items()},
+            score_grads=problem.tiles(_SLOTS, KEYS, ROWS),
+            results=problem.tiles(2 * _OWNERS + 1, ROWS, dim),
+            arriving=accumulator,
+            leaving=accumulator,
+            arrived=plgpu.Barrier(),
+            key_ring=_Ring.allocate(_SLOTS, writes=2, readers=_OWNERS + 1),
+            query_ring=_Ring.allocate(_STAGES, writes=2 + len(vectors), readers=_OWNERS),
+            score_ring=_Ring.allocate(_SLOTS, writes=_OWNERS, readers=1),
+        ),
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=_OWNERS + 2,
+        thread_name="warpgroup",
+    ).grads

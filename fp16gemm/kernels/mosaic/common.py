@@ -1,0 +1,111 @@
+"""What the kernels share: layouts, shared-memory tiles and the launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from ...runtime.card import target_card
+
+# Pallas has no public types for these.
+Ref: TypeAlias = Any  # A view of global or shared memory, of a barrier, or of an accumulator.
+Allocation: TypeAlias = Any  # What `plgpu.SMEM` or `plgpu.Barrier` returns. A kernel gets a Ref.
+Layout: TypeAlias = Any  # How a warpgroup's threads hold an array in their registers.
+Index: TypeAlias = jax.Array | int
+
+# How a warpgroup holds a wgmma result, and vectors with one value for each of its rows or columns.
+TILE = plgpu.Layout.WGMMA
+PER_ROW = TILE.reduce(1)
+PER_COLUMN = TILE.reduce(0)
+# Like TILE, but with the warps side by side, so that a column's sum needs only shuffles.
+_WARPS_ACROSS = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 64), (8, 16), (8, 8), (2,))),
+    warp_dims=(-6,),
+    lane_dims=(-3, -2),
+    vector_dim=-1,
+)
+SHARED_BYTES = 227 * 1024
+
+
+def cores() -> int:
+    """The card's multiprocessors. A persistent kernel starts just enough blocks to fill them."""
+    return target_card().cores
+
+
+def shared_tiles(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Allocation:
+    """Shared memory in the swizzled layout that wgmma reads and that has no bank conflicts."""
+    transforms = (
+        plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize)),  # type: ignore[abstract]
+        plgpu.SwizzleTransform(swizzle),  # type: ignore[abstract]
+    )
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def transposed(ref: Ref) -> Ref:
+    return ref.transpose((1, 0))
+
+
+def load(ref: Ref, layout: Layout) -> jax.Array:
+    """Reads global or unswizzled shared memory straight into a register layout."""
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def spread(
+    vector: jax.Array, axis: int, shape: tuple[int, ...], layout: Layout = TILE
+) -> jax.Array:
+    """Broadcasts a vector that runs along `axis`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
+
+
+def column_sums(shared_tile: Ref) -> jax.Array:
+    """Pallas gives all warpgroups one scratch buffer for a sum across warps, so this needs none."""
+    return plgpu.load(shared_tile, layout=_WARPS_ACROSS).astype(jnp.float32).sum(axis=0)
+
+
+def divide(index: Index, size: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` of an index, without the fix-ups for negative numbers."""
+    return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
+
+
+def launch(
+    body: Callable[..., None], name: str, inputs: Any, out_type: Any, scratch: Any, **mesh: Any
+) -> Any:
+    """Runs the kernel `body(inputs, outputs, scratch)`, which gets a Ref for each leaf.
+
+    Args:
+        name: shows in profiles, after `fp16gemm_`.
+        inputs: a pytree of arrays. Like the next two, it may hold None.
+        out_type: a pytree of `jax.ShapeDtypeStruct`, which the result follows.
+        scratch: a pytree of shared memory and barriers.
+        mesh: the grid, cluster and threads, as `plgpu.kernel` takes them.
+    """
+    arrays, in_tree = jax.tree.flatten(inputs)
+    out_types, out_tree = jax.tree.flatten(out_type)
+
+    def flat_body(*refs: Ref, shared: Any) -> None:
+        ins, outs = refs[: len(arrays)], refs[len(arrays) :]
+        body(jax.tree.unflatten(in_tree, ins), jax.tree.unflatten(out_tree, outs), shared)
+
+    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
+        kernel = plgpu.kernel(
+            flat_body,
+            out_type=out_types,
+            scratch_types={"shared": scratch},
+            kernel_name=f"fp16gemm_{name}",
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane,
+                approx_math=True,
+                unsafe_no_auto_barriers=True,  # The kernels place their own.
+            ),
+            **mesh,
+        )
+        # Without the barriers XLA passes slices in place, and they may not be aligned as Mosaic
+        # requires.
+        outputs = kernel(*map(lax.optimization_barrier, arrays))
+    return jax.tree.unflatten(out_tree, map(lax.optimization_barrier, outputs))

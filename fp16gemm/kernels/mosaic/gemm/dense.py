@@ -1,0 +1,160 @@
+"""A dense layer's products on the GEMM kernel, forward and backward.
+
+Activations are (rows, features) and kernels are (inputs, outputs), all in the mode's 16-bit dtype.
+Widths are multiples of 64, and rows are padded to one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from ....numerics.shapes import Gemm, pad_to, round_up
+from ....precision import Mode
+from ...cuda.activation import pointwise
+from ...specs import Activation
+from .. import common
+from . import gates
+from .epilogues import BiasActivation, Epilogue, KeepFp32, TimesSlope
+from .gemm_kernel import Job, hungriest_mode, multiply
+from .tiling import CHUNK, Tiling, faster_together, gate_tilings
+
+
+def _times_kernel(
+    x: jax.Array,
+    kernel: jax.Array,
+    mode: Mode,
+    epilogue: Epilogue,
+    *,
+    transposed: bool = False,
+    tiling: Tiling | None = None,
+) -> list[jax.Array]:
+    """The epilogue's outputs for `x @ kernel`, or `x @ kernel.T`, with the rows still padded."""
+    rows, columns = round_up(len(x), CHUNK), kernel.shape[0 if transposed else 1]
+    gemm = Gemm(1, rows, columns, x.shape[1], b_transposed=transposed)
+    job = Job([pad_to(x[None], gemm.a_shape)], [kernel[None]], gemm, mode, epilogue)
+    return multiply([job], tiling)[0]
+
+
+def linear(
+    x: jax.Array, kernel: jax.Array, bias: jax.Array | None, mode: Mode, saves: bool = False
+) -> jax.Array:
+    """`x @ kernel + bias`. Whether a backward pass follows, `saves`, matters only in fp8."""
+    epilogue = Epilogue(x.dtype) if bias is None else BiasActivation(x.dtype, bias)
+    (y,) = _times_kernel(x, kernel, mode, epilogue)
+    return y[0, : len(x)]
+
+
+def linear_activation(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    activation: Activation,
+    mode: Mode,
+    with_slope: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    """`activation(x @ kernel + bias)`, and if asked, the activation's slope there."""
+    epilogue = BiasActivation(x.dtype, bias, activation, with_slope)
+    results = [result[0, : len(x)] for result in _times_kernel(x, kernel, mode, epilogue)]
+    return results[0], results[1] if with_slope else None
+
+
+def input_grad(cotangent: jax.Array, kernel: jax.Array, mode: Mode) -> jax.Array:
+    """`cotangent @ kernel.T`."""
+    (x_grad,) = _times_kernel(cotangent, kernel, mode, Epilogue(cotangent.dtype), transposed=True)
+    return x_grad[0, : len(cotangent)]
+
+
+def activation_input_grad(
+    cotangent: jax.Array, kernel: jax.Array, slope: jax.Array, mode: Mode
+) -> tuple[jax.Array, jax.Array]:
+    """`(cotangent @ kernel.T) * slope`, and its column sums in fp32."""
+    rows, columns = slope.shape
+    epilogue = TimesSlope(pad_to(slope[None], (1, round_up(rows, CHUNK), columns)))
+    gradient, partial_sums = _times_kernel(cotangent, kernel, mode, epilogue, transposed=True)
+    return gradient[0, :rows], partial_sums[:, :columns].sum(axis=0)
+
+
+def _fuses_gate(inner: int, bias: jax.Array | None) -> bool:
+    """Gated models seldom have a bias. With one, the gate is a kernel of its own."""
+    return bias is None and inner >= 4 * CHUNK
+
+
+def linear_gate(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    activation: Activation,
+    mode: Mode,
+    saves: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    """The gated activation of `x @ kernel + bias`, and if it `saves`, `x @ kernel`."""
+    if not _fuses_gate(kernel.shape[1] // 2, bias):
+        both = linear(x, kernel, None, mode)
+        return pointwise.gate(both, bias, activation), both
+    epilogue, (tiling, _) = gates.Gate(x.dtype, activation, saves), gate_tilings(mode)
+    results = _times_kernel(x, gates.interleave(kernel), mode, epilogue, tiling=tiling)
+    return results[0][0, : len(x)], results[1][0, : len(x)] if saves else None
+
+
+def gate_input_grad(
+    cotangent: jax.Array,
+    kernel: jax.Array,
+    both: jax.Array,
+    bias: jax.Array | None,
+    activation: Activation,
+    mode: Mode,
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The hidden layer again, and the gradients of `both` and of `bias`."""
+    if not _fuses_gate(len(kernel), bias):
+        return pointwise.gate_grad(both, bias, activation, input_grad(cotangent, kernel, mode))
+    (rows, columns), (_, tiling) = both.shape, gate_tilings(mode)
+    padded = pad_to(both[None], (1, round_up(rows, CHUNK), columns))
+    epilogue = gates.GateGradient(padded, activation)
+    hidden, grad = _times_kernel(cotangent, kernel, mode, epilogue, transposed=True, tiling=tiling)
+    return hidden[0, :rows], grad[0, :rows], None
+
+
+def _gradient_job(x: jax.Array, cotangent: jax.Array, mode: Mode, epilogue: Epilogue) -> Job:
+    gemm = Gemm(1, x.shape[1], cotangent.shape[1], round_up(len(x), CHUNK), a_transposed=True)
+    a, b = pad_to(x[None], gemm.a_shape), pad_to(cotangent[None], gemm.b_shape)
+    return Job([a], [b], gemm, mode, epilogue)
+
+
+def _should_share_a_launch(jobs: Sequence[Job]) -> bool:
+    return faster_together([job.gemm for job in jobs], hungriest_mode(jobs), common.cores())
+
+
+def _products(jobs: Sequence[Job]) -> list[jax.Array]:
+    return [product[0] for (product,) in multiply(jobs)]
+
+
+def weight_grads(pairs: Sequence[tuple[jax.Array, jax.Array]], mode: Mode) -> list[jax.Array]:
+    """`x.T @ cotangent` for each pair.
+
+    A weight has too few tiles to fill the card, and K is not split, so they share a launch.
+    """
+    jobs = [_gradient_job(x, cotangent, mode, Epilogue(x.dtype)) for x, cotangent in pairs]
+    if _should_share_a_launch(jobs):
+        return _products(jobs)
+    return [_products([job])[0] for job in jobs]
+
+
+def weight_and_bias_grads(
+    x: jax.Array, cotangent: jax.Array, mode: Mode
+) -> tuple[jax.Array, jax.Array]:
+    """`x.T @ cotangent`, and the cotangent's column sums in fp32.
+
+    Where the first leaves multiprocessors idle, they take the sums as a product with ones.
+    """
+    weight = _gradient_job(x, cotangent, mode, Epilogue(x.dtype))
+    # The bias's sum is no GEMM of the model's, so its accumulator is always fp32.
+    wide = Mode.FP16_ACC32 if mode.dtype == jnp.float16 else mode
+    ones = jnp.ones((len(x), 2 * CHUNK), x.dtype)
+    bias = _gradient_job(ones, cotangent, wide, KeepFp32(x.dtype))
+    if not _should_share_a_launch([bias, weight]):
+        return _products([weight])[0], cotangent.sum(axis=0, dtype=jnp.float32)
+    sums, kernel_grad = _products([bias, weight])
+    return kernel_grad, sums[0, : cotangent.shape[1]]

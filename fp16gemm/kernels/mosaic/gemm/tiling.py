@@ -1,0 +1,110 @@
+"""How a GEMM is cut into tiles, chosen by its shape."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from ....numerics.shapes import Gemm
+from ....precision import Mode
+
+STEP = 64  # Elements of K in one stage: 128 bytes, the widest swizzle.
+CHUNK = 64  # The side of the squares in which a tile is stored.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """One warpgroup accumulates an `m` by `n` tile.
+
+    A block stacks the tiles of `stack` warpgroups, which then read the right operand once. With a
+    stack of one it has two warpgroups that take turns, so that one's epilogue hides behind the
+    other's products. If `paired`, two blocks one above the other form a cluster, and one
+    multicast load gives the right operand to both.
+    """
+
+    m: int
+    n: int
+    stack: int = 1
+    paired: bool = False
+
+    @property
+    def take_turns(self) -> bool:
+        return self.stack == 1
+
+    @property
+    def warpgroups(self) -> int:
+        return max(self.stack, 2)
+
+    @property
+    def block_m(self) -> int:
+        return self.m * self.stack
+
+    @property
+    def pair_size(self) -> int:
+        return 2 if self.paired else 1
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The rows and columns that a block, or a pair, covers at once."""
+        return self.block_m * self.pair_size, self.n
+
+    @property
+    def chunks(self) -> list[tuple[int, int]]:
+        """The first row and column of each square of a tile, column by column."""
+        return [(i, j) for j in range(0, self.n, CHUNK) for i in range(0, self.m, CHUNK)]
+
+    def grid(self, gemm: Gemm) -> tuple[int, int]:
+        """How many spans cover one matrix of the output, down and across."""
+        return -(-gemm.m // self.span[0]), -(-gemm.n // self.span[1])
+
+    def spans(self, gemm: Gemm) -> int:
+        rows, columns = self.grid(gemm)
+        return gemm.batch * rows * columns
+
+
+_SMALL = (Tiling(64, 128, stack=2), Tiling(64, 64, stack=2), Tiling(64, 64))
+_LARGE = (Tiling(128, 192), Tiling(64, 192, stack=3), Tiling(64, 192, stack=2, paired=True))
+
+
+def tilings(mode: Mode) -> tuple[Tiling, ...]:
+    """The tilings whose accumulators fit in a thread's registers."""
+    if mode == Mode.FP16X3:  # It holds three fp32 tiles at once.
+        return _SMALL
+    if mode == Mode.FP16_STAGED:  # It holds an fp16 tile beside an fp32 one.
+        return (Tiling(64, 256, stack=2), _LARGE[-1], *_SMALL)
+    if mode == Mode.TRUE_FP16:  # An fp16 accumulator takes half the registers.
+        return (Tiling(128, 256), *_LARGE, *_SMALL)
+    return (*_LARGE, *_SMALL)
+
+
+def gate_tilings(mode: Mode) -> tuple[Tiling, Tiling]:
+    """For a gate and for its gradient: the fastest on an H100. A wider gradient's tile spills."""
+    forward = Tiling(128, 256) if mode == Mode.TRUE_FP16 else Tiling(64, 256, stack=2)
+    return forward, Tiling(64, 128, stack=2) if mode == Mode.FP16_STAGED else Tiling(128, 128)
+
+
+def _microseconds(tiling: Tiling, gemms: Sequence[Gemm], cores: int) -> float:
+    """A model fitted to an H100: a step pays for its products and for its loads."""
+    area, loaded = tiling.block_m * tiling.n, tiling.block_m + tiling.n
+    products = max(gemm.k for gemm in gemms) // STEP * (1.65e-5 * area + 3.5e-4 * loaded)
+    waves = -(-sum(map(tiling.spans, gemms)) // (cores // tiling.pair_size))
+    exposed_epilogues = 2 if tiling.take_turns else waves
+    return waves * products + exposed_epilogues * 5e-5 * area
+
+
+def choose_tiling(gemms: Sequence[Gemm], mode: Mode, cores: int, widest: int = 256) -> Tiling:
+    """The fastest tiling for these GEMMs to share in one launch."""
+    rows, columns = min(gemm.m for gemm in gemms), min(widest, *(gemm.n for gemm in gemms))
+    fitting = [t for t in tilings(mode) if t.span[0] <= rows and t.span[1] <= columns]
+    return min(fitting, key=lambda tiling: _microseconds(tiling, gemms, cores))
+
+
+def faster_together(gemms: Sequence[Gemm], mode: Mode, cores: int) -> bool:
+    """Whether the GEMMs all fit on the card at once, and gain from it."""
+
+    def best(*gemms: Gemm) -> float:
+        return _microseconds(choose_tiling(gemms, mode, cores), gemms, cores)
+
+    tiling = choose_tiling(gemms, mode, cores)
+    fits = sum(map(tiling.spans, gemms)) * tiling.pair_size <= cores
+    return fits and best(*gemms) < sum(map(best, gemms))

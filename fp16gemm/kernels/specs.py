@@ -1,0 +1,179 @@
+"""What a kernel is asked to do. Every kernel family reads these, and so do the references."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..numerics.dropout import DropoutSeeds
+from ..precision import Mode, Policy
+
+# `(query, key, value)`, each (batch, length, heads, dim), or one packed `(qkv,)` of shape
+# (batch, length, (heads + 2 · key_heads) · dim).
+AttentionInputs: TypeAlias = tuple[jax.Array, ...]
+NormKind: TypeAlias = Literal["layer", "rms"]
+Activation: TypeAlias = Literal["gelu", "gelu_tanh", "relu", "silu"]
+
+
+class Masks(NamedTuple):
+    """What steers attention, and gets no gradient from a kernel. T counts queries, and S keys."""
+
+    allowed: jax.Array | None  # Bools that broadcast to (batch, heads, T, S).
+    query_ids: jax.Array | None  # (batch, T). A query sees the keys that have its id.
+    key_ids: jax.Array | None  # (batch, S)
+    dropout: DropoutSeeds | None  # For weights of shape (batch or 1, heads or 1, T, S).
+    bias: jax.Array | None = None  # Added to the scores. It broadcasts like `allowed`.
+
+
+class AttentionShape(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+    dim: int
+    value_dim: int
+    dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec:
+    """The static arguments of one attention call.
+
+    Attributes:
+        forward: the mode of the two forward products. Backward passes redo the scores in it.
+        backward: the mode of the four gradient products.
+        heads: the queries' heads.
+        key_heads: the keys' and values' heads, each shared by a group of query heads.
+        scale: the factor on the scores.
+        window: query i sees keys i - left to i + right, where None is no limit. A causal mask is
+            `(None, 0)`.
+        dropout_rate: the share of weights to drop.
+        rows_may_be_empty: whether some query may see no key. It then gets the values' mean.
+    """
+
+    forward: Mode
+    backward: Mode
+    heads: int
+    key_heads: int
+    scale: float
+    window: tuple[int | None, int | None] = (None, None)
+    dropout_rate: float = 0.0
+    rows_may_be_empty: bool = False
+
+    @property
+    def early_scale(self) -> float:
+        """The part of the scale to apply before the product, lest an fp16 accumulator overflow.
+
+        It is a power of two, so it rounds nothing.
+        """
+        if self.forward != Mode.TRUE_FP16 or not 0 < abs(self.scale) < 1:
+            return 1.0
+        return 2.0 ** math.floor(math.log2(abs(self.scale)))
+
+    def shape(self, inputs: AttentionInputs) -> AttentionShape:
+        """The sizes of arrays, or of their types."""
+        (batch, queries), keys = inputs[0].shape[:2], inputs[-1].shape[1]
+        dim, value_dim = inputs[0].shape[-1], inputs[-1].shape[-1]
+        if len(inputs) == 1:
+            dim = value_dim = dim // (self.heads + 2 * self.key_heads)
+        return AttentionShape(batch, queries, keys, dim, value_dim, jnp.result_type(*inputs))
+
+    def unpack(self, inputs: AttentionInputs) -> tuple[jax.Array, ...]:
+        """The query, key and value, each (batch, length, its heads, dim)."""
+        if len(inputs) == 3:
+            return inputs
+        (batch, length, _, dim, *_), counts = (
+            self.shape(inputs),
+            (self.heads, *[self.key_heads] * 2),
+        )
+        parts = jnp.split(inputs[0], [counts[0] * dim, (counts[0] + counts[1]) * dim], axis=-1)
+        return tuple(x.reshape(batch, length, n, dim) for x, n in zip(parts, counts, strict=True))
+
+    def per_query_head(self, x: jax.Array) -> jax.Array:
+        """Keys or values, with each head repeated for its group of query heads."""
+        return x if x.shape[2] == self.heads else jnp.repeat(x, self.heads // x.shape[2], axis=2)
+
+    def allowed(self, masks: Masks, queries: int, keys: int) -> jax.Array | None:
+        """Where a query may see a key, broadcasting to (batch, heads, T, S). None is everywhere."""
+        conditions = [] if masks.allowed is None else [masks.allowed]
+        if masks.query_ids is not None and masks.key_ids is not None:
+            conditions.append(masks.query_ids[:, None, :, None] == masks.key_ids[:, None, None, :])
+        left, right = self.window
+        if left is not None:
+            conditions.append(~jnp.tri(queries, keys, -left - 1, dtype=bool)[None, None])
+        if right is not None:
+            conditions.append(jnp.tri(queries, keys, right, dtype=bool)[None, None])
+        return functools.reduce(jnp.logical_and, conditions) if conditions else None
+
+
+class AttentionCall(NamedTuple):
+    """All that decides which implementation can run an attention."""
+
+    spec: AttentionSpec
+    shape: AttentionShape
+    has_mask: bool  # Any array that hides keys: a mask, segment ids or lengths.
+    has_bias: bool
+
+
+class LinearCall(NamedTuple):
+    """Likewise for a dense layer or an MLP. `kernels` holds each weight's (inputs, outputs)."""
+
+    policy: Policy
+    dtype: np.dtype
+    rows: int
+    kernels: tuple[tuple[int, ...], ...]
+    activation: Activation | None = None
+
+    @property
+    def flops(self) -> int:
+        """Of the forward pass."""
+        return 2 * self.rows * sum(map(math.prod, self.kernels))
+
+
+@dataclasses.dataclass(frozen=True)
+class NormSpec:
+    """The static arguments of `norm(dropout(x + input_bias) + residual)`.
+
+    Attributes:
+        kind: "layer" subtracts each row's mean, and "rms" does not.
+        epsilon: added to the variance.
+        dropout_rate: the share of `x` to drop.
+        dtype: of the normalised result.
+        returns_sum: whether the norm's argument is a result too, as in a pre-norm block.
+    """
+
+    kind: NormKind
+    epsilon: float
+    dropout_rate: float
+    dtype: np.dtype
+    returns_sum: bool = False
+
+
+class NormInputs(NamedTuple):
+    x: jax.Array  # (rows, width)
+    residual: jax.Array | None  # (rows, width)
+    input_bias: jax.Array | None  # (width,), like the next two.
+    scale: jax.Array | None
+    bias: jax.Array | None
+
+    @property
+    def sum_dtype(self) -> np.dtype:
+        return jnp.result_type(self.x, self.x if self.residual is None else self.residual)
+
+
+class NormCall(NamedTuple):
+    """All that decides which implementation can run a norm."""
+
+    rows: int
+    width: int
+    dtypes: frozenset[np.dtype]
+
+
+class RopeCall(NamedTuple):
+    dim: int  # Of a head.
+    dtype: np.dtype

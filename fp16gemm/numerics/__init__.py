@@ -1,0 +1,1 @@
+"""What each mode computes, in plain JAX."""

@@ -1,0 +1,157 @@
+"""What the device at hand can do."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Iterator
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+Capability = tuple[int, int]
+TURING, AMPERE, ADA, HOPPER = (7, 5), (8, 0), (8, 9), (9, 0)
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    """A device, as far as choosing code for it goes.
+
+    Attributes:
+        platform: "cuda", "rocm", "cpu" or "tpu".
+        capability: an NVIDIA card's compute capability, or `FP16GEMM_CAPABILITY` if that is lower.
+        cores: its multiprocessors.
+        device: where code can be checked and timed for it. None for a card that is not here.
+    """
+
+    platform: str
+    capability: Capability = (0, 0)
+    cores: int = 0
+    device: jax.Device | None = None  # type: ignore[name-defined]
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.platform == "cuda"
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.is_nvidia and self.capability == (9, 0)
+
+    def limited_to(self, capability: Capability | None) -> Card:
+        return dataclasses.replace(self, capability=min(self.capability, capability or (99, 9)))
+
+    def lacks(self, capability: Capability) -> str | None:
+        """Why this card cannot run code that needs an NVIDIA GPU of that capability."""
+        if not self.is_nvidia:
+            return f"it needs an NVIDIA GPU, and this is {self.platform}"
+        if self.capability < capability:
+            needs, has = spell(capability), spell(self.capability)
+            return f"it needs compute capability {needs}, and this GPU has {has}"
+        return None
+
+
+H100 = Card("cuda", (9, 0), 132)
+
+
+def spell(capability: Capability) -> str:
+    return ".".join(map(str, capability))
+
+
+def capability_limit() -> Capability | None:
+    """The value of `FP16GEMM_CAPABILITY`."""
+    if not (text := os.environ.get("FP16GEMM_CAPABILITY", "").strip()):
+        return None
+    if not (match := re.fullmatch(r"([1-9]\d?)\.(\d)", text)):
+        raise ValueError(
+            f"FP16GEMM_CAPABILITY={text!r} is no compute capability; write it like 8.9"
+        )
+    return int(match[1]), int(match[2])
+
+
+@functools.cache
+def card_of(device: jax.Device) -> Card:  # type: ignore[name-defined]
+    """What a device really is, whatever `FP16GEMM_CAPABILITY` says."""
+    if device.platform != "gpu":
+        return Card(device.platform)
+    if "cuda" not in device.client.platform_version.lower():
+        return Card("rocm")
+    major, minor = map(int, device.compute_capability.split("."))
+    # A device from a topology description has a client that can only compile.
+    is_here = device in jax.local_devices()
+    return Card("cuda", (major, minor), device.core_count, device if is_here else None)
+
+
+def default_card() -> Card:
+    """The card that JAX computes on unless told otherwise."""
+    device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    return card_of(device).limited_to(capability_limit())
+
+
+def local_cards() -> list[Card]:
+    """The default card, and then the others on this host that are unlike it."""
+    default = default_card()
+    if not default.is_nvidia:
+        return [default]
+    others = (card_of(device).limited_to(capability_limit()) for device in jax.local_devices())
+    kinds = {(card.capability, card.cores): card for card in others}
+    kinds.pop((default.capability, default.cores), None)
+    return [default, *kinds.values()]
+
+
+def card_for(platform: str) -> Card:
+    """A platform's first card. CUDA code that is lowered without a GPU is for an H100."""
+    try:
+        card = card_of(jax.local_devices(backend=platform)[0])
+    except RuntimeError:
+        card = Card("absent" if platform == "cuda" else platform)
+    if platform == "cuda" and not card.is_nvidia:
+        card = default_card() if default_card().is_nvidia else H100
+    return card.limited_to(capability_limit())
+
+
+def show_devices_to(primitive: Primitive) -> None:
+    """On a host with unlike cards, has JAX tell a primitive's lowering which of them it is for.
+
+    There is no public way. It is not always on, because JAX then lowers anew for each device.
+    """
+    if len(local_cards()) > 1:
+        from jax._src.dispatch import prim_requires_devices_during_lowering
+
+        prim_requires_devices_during_lowering.add(primitive)
+
+
+def card_being_lowered_for(platform: str, ctx: mlir.LoweringRuleContext) -> Card:
+    """The card that will run a program, or the oldest of those that share it."""
+    context = ctx.module_context.axis_context
+    devices = getattr(context, "device_assignment", None) or ()
+    # On a GPU's host, a program for the CPU may name the GPU: see `dispatch._lower_alone`.
+    own = [device for device in devices if (device.platform == "gpu") == (platform == "cuda")]
+    local = [card_of(device) for device in own if device in jax.local_devices()]
+    if not local or not local[0].is_nvidia:
+        return card_for(platform)
+    return min(local, key=lambda card: card.capability).limited_to(capability_limit())
+
+
+_target: contextvars.ContextVar[Card | None] = contextvars.ContextVar("target", default=None)
+
+
+@contextlib.contextmanager
+def compiling_for(card: Card) -> Iterator[None]:
+    """Names the card that the kernels traced in this block are for."""
+    token = _target.set(card)
+    try:
+        yield
+    finally:
+        _target.reset(token)
+
+
+def target_card() -> Card:
+    return _target.get() or card_for("cuda")

@@ -1,0 +1,1 @@
+"""Runs a product or a fused operation on each device's shard."""

@@ -1,1 +1,0 @@
-"""Benchmarks of GEMMs and attention, and the timing that every benchmark uses."""

@@ -1,1 +1,0 @@
-"""`fp16gemm bench train`: whole training steps, beside their peers."""

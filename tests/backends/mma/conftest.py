@@ -1,1 +1,0 @@
-from tests.families import family  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.support.families import family  # noqa: F401

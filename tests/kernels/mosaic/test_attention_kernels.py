@@ -1,0 +1,168 @@
+"""The attention kernels and their launchers, against attention written without them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fp16gemm import Mode
+from fp16gemm.kernels.specs import AttentionSpec, Masks
+from fp16gemm.numerics import dropout
+from tests.support import oracle
+from tests.support.oracle import TOLERANCE, assert_close, normal
+
+KEY = 3  # The seed of dropout's.
+
+
+@dataclasses.dataclass
+class Case:
+    mode: Mode
+    queries: int
+    keys: int
+    batch: int = 1
+    heads: int = 1
+    key_heads: int = 1
+    dim: int = 32
+    packed: bool = False
+    window: tuple = (None, None)
+    documents: tuple = ()  # For each row of the batch, where its later documents start.
+    mask: np.ndarray | None = None
+    dropout_rate: float = 0.0
+
+    def ids(self):
+        if not self.documents:
+            return None
+        return np.int32([np.digitize(np.arange(self.keys), row) for row in self.documents])
+
+    def allowed(self):
+        allowed = np.ones((self.batch, self.heads, self.queries, self.keys), bool)
+        ahead = np.arange(self.keys) - np.arange(self.queries)[:, None]
+        left, right = (np.inf if side is None else side for side in self.window)
+        allowed &= (ahead >= -left) & (ahead <= right)
+        if (ids := self.ids()) is not None:
+            allowed &= ids[:, None, :, None] == ids[:, None, None, :]
+        return allowed if self.mask is None else allowed & self.mask
+
+    def operands(self):
+        """The query, key, value and cotangent."""
+        sides = (self.queries, self.heads), *[(self.keys, self.key_heads)] * 2
+        shapes = [(self.batch, *side, self.dim) for side in (*sides, sides[0])]
+        return [normal(i, *shape, dtype=self.mode.dtype) for i, shape in enumerate(shapes)]
+
+    def layout(self, *qkv):
+        if not self.packed:
+            return qkv
+        return (jnp.concatenate([x.reshape(*x.shape[:2], -1) for x in qkv], axis=-1),)
+
+    def kernels(self, query, key, value, cotangent):
+        from fp16gemm.kernels.mosaic.attention import attention
+
+        allowed, modes = self.allowed(), (self.mode, self.mode)
+        spec = AttentionSpec(
+            *modes,
+            self.heads,
+            self.key_heads,
+            scale=self.dim**-0.5,
+            window=self.window,
+            dropout_rate=self.dropout_rate,
+            rows_may_be_empty=not allowed.any(axis=-1).all(),
+        )
+        seeds = dropout.draw(jax.random.key(KEY), self.dropout_rate, allowed.shape)
+        masks = jax.tree.map(jnp.asarray, Masks(self.mask, self.ids(), self.ids(), seeds))
+        inputs = self.layout(query, key, value)
+        out, log_total = attention.forward(spec, inputs, masks)
+        return out, attention.backward(spec, inputs, masks, out, log_total, cotangent)
+
+    def reference(self, *operands):
+        allowed = self.allowed()
+        dropped = oracle.dropout_factors(jax.random.key(KEY), self.dropout_rate, allowed.shape)
+
+        @jax.jit
+        def both(*operands):
+            *qkv, cotangent = (x.astype(jnp.float32) for x in operands)
+            out, pull = jax.vjp(lambda *qkv: oracle.attention(*qkv, allowed, dropped=dropped), *qkv)
+            return out, self.layout(*pull(cotangent))
+
+        with jax.default_device(jax.devices("cpu")[0]):
+            return both(*operands)
+
+
+def blocks_with_an_empty_row():
+    """Each head sees a different corner, so most tiles are skipped, and one query sees nothing."""
+    mask = np.zeros((1, 2, 150, 170), bool)
+    mask[0, 0, :, :40] = mask[0, 1, :, 130:] = True
+    mask[0, 1, 70] = False
+    return mask
+
+
+def spans_that_go_back():
+    """The last queries see the first keys, the first see the last, and none sees those between."""
+    mask = np.zeros((1, 1, 200, 384), bool)
+    mask[..., :70, 300:] = mask[..., 70:, :100] = True
+    return mask
+
+
+FP16, ACC32, BF16 = Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16
+GROUPED = {"heads": 4, "key_heads": 2}
+DOCUMENTS = Case(
+    FP16, 256, 256, 2, dim=64, packed=True, documents=([128, 200], [70]), dropout_rate=0.25
+)
+CASES = {
+    "short, packed, grouped": Case(
+        FP16, 100, 100, 2, **GROUPED, packed=True, documents=([30], [70]), dropout_rate=0.25
+    ),
+    "short, window, empty rows": Case(BF16, 60, 20, dim=128, window=(5, 2)),
+    "one pass, documents": DOCUMENTS,
+    "documents": DOCUMENTS,
+    "causal, packed, grouped": Case(BF16, 130, 130, **GROUPED, packed=True, window=(None, 0)),
+    "one pass, causal, grouped": Case(BF16, 250, 250, **GROUPED, window=(None, 0)),
+    "one pass, mask": Case(FP16, 200, 384, heads=2, key_heads=2, mask=spans_that_go_back()),
+    "one pass, fewer queries": Case(ACC32, 70, 380, heads=3, key_heads=3, window=(1, 65)),
+    # Each side reaches exactly one token into another tile, and first tiles hide whole rows.
+    "window": Case(FP16, 384, 384, window=(65, 1)),
+    "window, fewer queries": Case(ACC32, 70, 300, heads=2, window=(1, 65)),
+    "window, more queries": Case(ACC32, 200, 70, window=(10, None)),
+    "mask": Case(ACC32, 150, 170, heads=2, key_heads=2, mask=blocks_with_an_empty_row()),
+}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.sampled(3)
+def test_values_and_gradients(run, case, request, monkeypatch):
+    from fp16gemm.kernels.mosaic.attention import one_pass
+
+    # So few heads would never get the kernel that takes them whole.
+    least_load = 0 if "one pass" in request.node.name else 2
+    monkeypatch.setattr(one_pass, "_LEAST_LOAD", least_load)
+    operands = case.operands()
+    results, expected = run(case.kernels, *operands), case.reference(*operands)
+    assert_close(results, expected, 1.5 * TOLERANCE[case.mode])
+    # A norm would hide one lost key among hundreds of rows.
+    for got, want in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
+        error = np.abs(np.float32(got) - want).max()
+        assert error < 5 * TOLERANCE[case.mode] * np.abs(want).max()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("length", [320, 384], ids=["two passes", "one pass"])
+def test_more_tokens_than_a_cards_warpgroups_take_at_once(length):
+    """The interpreted card is so small that the cases above take several turns there."""
+    options = {"window": (None, 0), "dropout_rate": 0.25, "documents": ([9], [200], [70], [300])}
+    case = Case(FP16, length, length, 4, heads=48, key_heads=48, **options)
+    operands = case.operands()
+    results = jax.device_get(jax.jit(case.kernels)(*operands))
+    assert_close(results, case.reference(*operands), 1.5 * TOLERANCE[FP16])
+
+
+@pytest.mark.parametrize("hidden_by", [{"window": (0, 0)}, {"documents": ([128],)}], ids=str)
+@pytest.mark.sampled(1)
+def test_hidden_tiles_are_never_read(run, hidden_by):
+    """A weight of zero would not stop a NaN, so the first half stays finite only by skipping."""
+    case = Case(FP16, 256, 256, **hidden_by)
+    operands = case.operands()
+    for x in operands:
+        x[:, 128:] = np.nan
+    for result in jax.tree.leaves(run(case.kernels, *operands)):
+        assert np.isfinite(result[:, :128]).all()

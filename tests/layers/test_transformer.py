@@ -1,0 +1,285 @@
+"""`MLP`, `TransformerBlock` and `Transformer` against a plain transformer, in linen and NNX."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fp16gemm import Policy, explain, linen, nnx, use_precision
+from fp16gemm.layers import stack
+from fp16gemm.layers.block import BlockSpec, BlockWeights, Linear, Norm, Tokens
+from tests.support import reference_blocks as reference
+from tests.support.fixtures import on_cpu  # noqa: F401
+from tests.support.stock_models import filled
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+KEY = jax.random.key(0)
+BATCH, LENGTH, WIDTH = 2, 7, 16
+_rng = np.random.default_rng(0)
+X, COTANGENT = _rng.normal(size=(2, BATCH, LENGTH, WIDTH)).astype(np.float32)
+SEGMENTS = np.array([[1, 1, 1, 2, 2, 2, 0], [0, 0, 1, 1, 1, 1, 1]])
+POSITIONS = np.array([[0, 1, 2, 0, 2, 4, 0], [9, 9, 0, 1, 5, 6, 7]])
+SIZES = {"num_heads": 4, "mlp_features": 24}
+LLAMA = {
+    "num_kv_heads": 2,
+    "norm": "rms",
+    "norm_first": True,
+    "use_bias": False,
+    "activation": "silu",
+    "gated": True,
+    "rope_theta": 100.0,
+    "causal": True,
+}
+# Each case has options, and arguments after x.
+MODELS = {
+    "bert": ({"epsilon": 0.1, "unroll": True}, (SEGMENTS,)),
+    "vit": ({"norm_first": True, "activation": "gelu_tanh", "remat": True, "unroll": True}, ()),
+    "llama": (LLAMA, ()),
+    "modernbert": (
+        {"norm_first": True, "use_bias": False, "gated": True, "rope_theta": 10, "window": (2, 1)},
+        (SEGMENTS, POSITIONS),
+    ),
+    "open window": ({"window": (None, 1)}, ()),
+    "the rest": (
+        {"norm": "rms", "activation": "relu", "gated": True, "num_kv_heads": 1, "remat": True}
+        | {"causal": True, "window": [2, 2]},
+        (),
+    ),
+}
+
+
+def seeded(layer, x=X):
+    return filled(jax.eval_shape(layer.init, KEY, x))
+
+
+def as_nnx(name, params, **options):
+    """The NNX layer with linen's parameters, which must fit it exactly."""
+    abstract = nnx.eval_shape(lambda: getattr(nnx, name)(WIDTH, rngs=nnx.Rngs(0), **options))
+    graph, own, rest = nnx.split(abstract, nnx.Param, ...)
+    assert jax.tree.map(jnp.shape, nnx.to_pure_dict(own)) == jax.tree.map(jnp.shape, params)
+    nnx.replace_by_pure_dict(own, params)
+    return nnx.merge(graph, own, filled(rest))
+
+
+def value_and_grads(function, params):
+    def both(params, x):
+        out, pull = jax.vjp(function, params, x)
+        return out, pull(COTANGENT.astype(out.dtype))
+
+    return jax.jit(both)(params, X)
+
+
+def assert_close(ours, theirs, tolerance=1e-4):
+    def check(a, b):
+        np.testing.assert_allclose(np.float32(a), b, atol=tolerance * np.abs(b).max())
+
+    jax.tree.map(check, ours, theirs)
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.sampled(1)
+def test_a_stack_matches_the_reference_in_a_loop_and_unrolled(model):
+    options, args = MODELS[model]
+    options = options | SIZES | {"num_layers": 2}
+    params = seeded(linen.Transformer(**options))["params"]
+    expected = value_and_grads(lambda p, x: reference.transformer(p, x, *args, **options), params)
+    layer = linen.Transformer(**options, precision="fp32")
+    found = value_and_grads(lambda p, x: layer.apply({"params": p}, x, *args), params)
+    assert_close(found, expected)
+    other_way = {"unroll": not options.get("unroll"), "precision": "fp32"}
+    assert_close(as_nnx("Transformer", params, **options | other_way)(X, *args), expected[0])
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_a_block_matches_the_reference(norm_first):
+    options = SIZES | {"norm_first": norm_first, "rope_theta": 50.0}
+    layer = linen.TransformerBlock(**options, precision="fp32")
+    params = seeded(layer)["params"]
+    expected = value_and_grads(lambda p, x: reference.block(p, x, SEGMENTS, **options), params)
+    found = value_and_grads(lambda p, x: layer.apply({"params": p}, x, SEGMENTS), params)
+    assert_close(found, expected)
+    assert_close(as_nnx("TransformerBlock", params, **options)(X, SEGMENTS), expected[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"activation": "silu", "gated": True, "use_bias": False}])
+def test_an_mlp_matches_the_reference(options):
+    layer = linen.MLP(24, **options, precision="fp32")
+    params = seeded(layer)["params"]
+    expected = value_and_grads(lambda p, x: reference.mlp(p["up"], p["down"], x, **options), params)
+    assert_close(value_and_grads(lambda p, x: layer.apply({"params": p}, x), params), expected)
+    assert_close(as_nnx("MLP", params, mlp_features=24, **options)(X[0, 0]), expected[0][0, 0])
+
+
+def test_layers_may_differ_and_only_kept_tokens_come_back():
+    """As in ModernBERT, whose first block also has no norm before attention."""
+    options = [{"rope_theta": 100.0}, {"rope_theta": 10.0, "window": (1, 1)}]
+    params = seeded(linen.TransformerBlock(**SIZES))["params"]
+    weights = BlockWeights(
+        **{name: (Norm if "norm" in name else Linear)(**own) for name, own in params.items()}
+    )
+    keep = np.array([[6, 0], [3, 3]])
+    found = stack.run_stack(
+        [BlockSpec(4, norm_first=True, **own) for own in options],
+        [weights._replace(attention_norm=None), weights],
+        jnp.asarray(X),
+        Tokens(keep=keep),
+        final_norm=weights.mlp_norm,
+        precision="fp32",
+    )
+    x = X + reference.attention(params, X, None, None, 4, **options[0])
+    normalized = reference.normalize(params["mlp_norm"], x)
+    x += reference.mlp(params["mlp_up"], params["mlp_down"], normalized)
+    x = reference.block(params, x, norm_first=True, num_heads=4, **options[1])
+    expected = reference.normalize(params["mlp_norm"], x)
+    assert_close(found, np.take_along_axis(expected, keep[..., None], axis=1))
+
+
+def test_every_gemm_gets_its_mode_and_activations_get_its_dtype():
+    layer = linen.Transformer(3, **SIZES, **LLAMA)
+    params, policy = seeded(layer), Policy("true_fp16", "fp16_acc32", "tf32")
+    with use_precision(policy):
+        assert jax.eval_shape(layer.apply, params, X).dtype == jnp.float16
+        assert jax.eval_shape(layer.clone(dtype="float32").apply, params, X).dtype == jnp.float32
+        rows = explain(jax.grad(lambda *args: layer.apply(*args).sum(), (0, 1)), params, X)
+    counts = {}
+    for row in rows:
+        counts[row.role, row.mode] = counts.get((row.role, row.mode), 0) + row.count
+    assert counts == {
+        ("forward", "true_fp16"): 3 * 6,
+        ("input_grad", "fp16_acc32"): 3 * 8,
+        ("weight_grad", "tf32"): 3 * 4,
+    }
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+def test_a_stack_traces_its_block_once(unroll, monkeypatch):
+    calls, run_block = [], stack.run_block
+    monkeypatch.setattr(stack, "run_block", lambda *args: calls.append(1) or run_block(*args))
+
+    def count_products(layers):
+        layer = linen.Transformer(layers, 2, 40 + unroll, unroll=unroll)  # A shape new to jit.
+        step = jax.jit(jax.grad(lambda params: layer.apply(params, X).sum()))
+        return step.lower(jax.eval_shape(layer.init, KEY, X)).as_text().count("dot_general")
+
+    assert count_products(24) == count_products(3)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("rate", ["dropout_rate", "attention_dropout_rate"])
+@pytest.mark.sampled(1)
+def test_dropout_follows_the_key_and_the_flag(rate):
+    options = SIZES | {"num_layers": 2, "norm_first": True}
+    layer = linen.Transformer(**options, **{rate: 0.3})
+    params = seeded(layer)
+    plain = jax.jit(lambda: reference.transformer(params["params"], X, **options))()
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def drop(seed, unroll=False):
+        rngs = {"dropout": jax.random.key(seed)}
+        return layer.clone(unroll=unroll).apply(params, X, deterministic=False, rngs=rngs)
+
+    assert_close(drop(1, True), drop(1))
+    assert np.abs(drop(1) - drop(2)).max() > 0.01
+    model = as_nnx("Transformer", params["params"], **options, **{rate: 0.3})
+    call = nnx.jit(lambda model: model(X))
+    assert_close(call(model), plain)
+    model.train()
+    assert np.abs(call(model) - call(model)).max() > 0.01
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_dropping_everything_leaves_the_residual_path(norm_first):
+    layer = linen.TransformerBlock(**SIZES, norm_first=norm_first, dropout_rate=1.0)
+    params, expected = seeded(layer), X
+    for name in () if norm_first else ("attention_norm", "mlp_norm"):
+        expected = reference.normalize(params["params"][name], expected)
+    assert_close(layer.apply(params, X, deterministic=False, rngs={"dropout": KEY}), expected)
+
+
+PROMPT, LEFT_PADDED = 4, np.array([[1] * 7, [0, 0] + [1] * 5])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Transformer", LLAMA | {"num_layers": 2, "window": (3, 0)}),
+        ("Transformer", {"num_layers": 2, "causal": True, "unroll": True}),
+        ("TransformerBlock", LLAMA),
+    ],
+)
+@pytest.mark.sampled(1)
+def test_decoding_equals_the_full_pass(name, options):
+    options = options | SIZES
+    layer = getattr(linen, name)(**options, decode=True)
+    variables = jax.eval_shape(layer.init, KEY, X)
+    params = filled(variables["params"])
+    full = reference.block if name == "TransformerBlock" else reference.transformer
+    expected = jax.jit(lambda: full(params, X, LEFT_PADDED, **options))()
+
+    @jax.jit
+    def with_linen(cache, *args):
+        return layer.apply({"params": params, **cache}, *args, mutable="cache")
+
+    model = nnx.view(as_nnx(name, params, **options), decode=True, batch_size=2, max_length=LENGTH)
+    with_nnx, cache = (
+        nnx.jit(lambda model, *args: model(*args)),
+        jax.jit(lambda: layer.apply({"params": params}, X, mutable="cache")[1])(),
+    )
+    steps = [(X[:, :PROMPT], LEFT_PADDED[:, :PROMPT])]
+    steps += [(X[:, t : t + 1],) for t in range(PROMPT, LENGTH)]
+    from_linen, from_nnx = [], []
+    for args in steps:
+        out, cache = with_linen(cache, *args)
+        from_linen.append(out)
+        from_nnx.append(with_nnx(model, *args))
+    assert_close(np.concatenate(from_linen, 1), expected)
+    assert_close(np.concatenate(from_nnx, 1), expected)
+
+    assert np.isnan(with_nnx(model, X[:, :1])).all()
+    with pytest.raises(ValueError, match="the cache is full"):
+        model(X[:, :1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_layers": 0}, "num_layers must be a whole number of at least 1; got 0"),
+        ({"mlp_features": 2.5}, "mlp_features must be a whole number"),
+        ({"num_kv_heads": 3}, "num_heads=4 must be a multiple of num_kv_heads=3"),
+        ({"norm": "rmsnorm"}, "unknown norm 'rmsnorm'"),
+        ({"activation": "swish"}, "unknown activation 'swish'"),
+        ({"activation": jax.nn.relu}, "unknown activation"),
+        ({"window": 128}, r"window must be \(left, right\)"),
+        ({"window": (-1, 0)}, "each side of window"),
+        ({"rope_theta": True}, "rope_theta must be a number above 0"),
+        ({"dropout_rate": 10}, "dropout_rate must be a number from 0 to 1"),
+        ({"decode": True}, "decode=True needs causal=True"),
+        ({"dtype": jnp.int32}, "dtype must be a float type"),
+        ({"precision": "fp61"}, "unknown precision"),
+    ],
+)
+def test_a_bad_option_is_named_when_the_layer_is_built(options, message):
+    options = SIZES | {"num_layers": 1} | options
+    with pytest.raises(ValueError, match=message):
+        linen.Transformer(**options)
+    with pytest.raises(ValueError, match=message):
+        nnx.Transformer(WIDTH, **options, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ((X[0],), r"x must have the shape \(batch, length, features\); got \(7, 16\)"),
+        ((SEGMENTS,), "Embed ids first"),
+        ((X[..., :15],), "15 features must be a multiple of num_heads=4"),
+        ((X[..., :12],), "give each head 3, an odd number"),
+        ((X, SEGMENTS.T), r"segment_ids must be \(batch, length\) = \(2, 7\); got \(7, 2\)"),
+        ((X, None, X[..., 0]), "positions must hold integers"),
+    ],
+)
+def test_a_bad_input_is_named(args, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.eval_shape(linen.TransformerBlock(**SIZES, rope_theta=10).init, KEY, *args)

@@ -1,0 +1,129 @@
+"""The blocks, RoPE and the loss on each kernel family, against plain JAX in fp32."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from fp16gemm import explain, linear_cross_entropy, linen
+from fp16gemm.ops import cross_entropy
+from fp16gemm.ops.rope import rotate_packed
+from tests.layers.test_transformer import KEY, MODELS
+from tests.support import reference_blocks as reference
+from tests.support.families import HOPPER, MMA, MMA_ON_CPU, REFERENCE, family, on  # noqa: F401
+from tests.support.oracle import assert_close, normal, value_and_grads
+from tests.support.stock_models import filled
+from tests.support.swamping import ALONG_COLUMNS, ONES, SWAMP, SWAMPED, N
+
+# To a kernel, a window that is open on one side is a causal mask like any other.
+ON_KERNELS = [name for name in MODELS if name != "open window"]
+
+
+def backends(function, *args, operation=None):
+    found = explain(function, *args).operations
+    return {op.backend for op in found if operation in (None, op.name)}
+
+
+@on(REFERENCE, MMA_ON_CPU, MMA)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "tolerance"), [("float16", 1, 5e-4), ("float32", 3, 1e-4)]
+)
+def test_rope(family, dtype, rows, tolerance):
+    qkv = normal(0, 3, 7, 8 * 32, dtype=dtype)
+    positions = np.random.default_rng(0).integers(0, 500, (rows, 7))
+
+    def expected(qkv):
+        heads = qkv.reshape(3, 7, 8, 32)
+        turned = reference.rope(heads[:, :, :6], positions, 1e4)
+        return jnp.concatenate([turned, heads[:, :, 6:]], axis=2).reshape(qkv.shape)
+
+    ours = functools.partial(rotate_packed, positions=positions, heads=4, key_heads=2, theta=1e4)
+    found = family.value_and_grads(ours, qkv)
+    assert_close(found, value_and_grads(expected, np.float32(qkv)), tolerance)
+
+
+@on(MMA_ON_CPU, MMA)
+@pytest.mark.parametrize("classes", [77, 8500])
+def test_cross_entropy(family, classes, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "_MANY_LOGITS", 10_000)  # The wider ones go in halves.
+    labels, bias = np.array([0, classes - 1, -1, 33, 8]), 3 * normal(2, classes)
+    bias[[1, 9]] = -np.inf
+    args = normal(0, 5, 8), normal(1, 8, classes) / 2, bias
+
+    def ours(x, kernel, bias):
+        return linear_cross_entropy(x, kernel, labels, bias, precision="fp16_acc32")
+
+    def expected(x, kernel, bias):
+        logits = jnp.matmul(x, kernel, precision="highest") + bias
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, np.maximum(labels, 0))
+        return jnp.where(labels >= 0, losses, 0)
+
+    assert backends(ours, *args, operation="cross entropy") == {"mma"}
+    assert_close(value_and_grads(ours, *args), value_and_grads(expected, *args), 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "model"),
+    [
+        pytest.param(*own.values, model, marks=own.marks)
+        for own, models in [(MMA_ON_CPU, ["llama"]), (MMA, ON_KERNELS), (HOPPER, ON_KERNELS)]
+        for model in models
+    ],
+    indirect=["family"],
+)
+@pytest.mark.sampled(0)
+def test_a_stack_matches_the_reference(family, model):
+    options = MODELS[model][0] | {"num_layers": 2, "num_heads": 4, "mlp_features": 128}
+    if options.get("activation") == "relu":  # Rounding flips some of its slopes, in any code.
+        options["activation"] = "gelu"
+    x, ids = normal(0, 1, 136, 128), np.int32(np.arange(136)[None] > 50)
+    args = (ids, np.arange(136)[None] % 51)[: len(MODELS[model][1])]
+    layer = linen.Transformer(**options, precision="true_fp16")
+    params = filled(jax.eval_shape(layer.init, KEY, x))["params"]
+    params = jax.tree.map(lambda w: w / 3 if w.ndim == 3 else w, params)
+
+    def ours(params, x):
+        return jnp.float32(layer.apply({"params": params}, x, *args))
+
+    assert family.backend in backends(ours, params, x, operation="attention")
+    expected = value_and_grads(
+        lambda p, x: reference.transformer(p, x, *args, **options), params, x
+    )
+    assert_close(value_and_grads(ours, params, x), expected, 1e-2)
+
+
+@on(REFERENCE, MMA, HOPPER)
+@pytest.mark.parametrize(("mode", "expected"), [("true_fp16", SWAMPED), ("fp16_acc32", 2052)])
+def test_each_gemm_of_a_block_swamps_in_true_fp16_alone(family, mode, expected):
+    """Each token sees only itself and all is linear, so a norm's scale is the next GEMM's input."""
+    options = {"norm": "rms", "norm_first": True, "use_bias": False, "epsilon": 1e-12}
+    layer = linen.TransformerBlock(
+        2, N, **options, activation="relu", window=(0, 0), precision=mode
+    )
+    eye = np.eye(N, dtype=np.float32)
+
+    @jax.jit
+    def results(weights, scale, cotangent):
+        def block(weights, scales):
+            kernels = weights | {"qkv": jnp.hstack([0 * eye, 0 * eye, weights["qkv"]])}
+            params = {name: {"kernel": kernel} for name, kernel in kernels.items()}
+            params |= {name: {"scale": scale} for name, scale in scales.items()}
+            # It stays in fp16. Were it widened here, XLA could skip its last rounding.
+            return layer.apply({"params": params}, ONES[None] / 4)[0]
+
+        out, pull = jax.vjp(block, weights, dict.fromkeys(["attention_norm", "mlp_norm"], scale))
+        return out, *pull(jnp.float16(cotangent))
+
+    halves = {"attention_norm": ("qkv", "attention_output"), "mlp_norm": ("mlp_up", "mlp_down")}
+    for norm, half in halves.items():
+        passing = {name: eye * (name in half) for names in halves.values() for name in names}
+        _, weight_grads, _ = results(passing, ONES[0], ALONG_COLUMNS / 16)
+        for name in half:
+            out, *_ = results(passing | {name: ONES}, SWAMP, 0 * ONES)
+            # Only the first token has a cotangent, so the scale's gradient is that token's input's.
+            *_, scale_grads = results(passing | {name: ONES}, ONES[0] / 16, eye[:, :1] * SWAMP / 16)
+            found = float(out[0, 0]), 16 * scale_grads[norm][0], 16 * weight_grads[name][0, 0]
+            np.testing.assert_allclose(found, expected, atol=0.1, err_msg=name)

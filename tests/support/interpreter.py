@@ -1,0 +1,93 @@
+"""Runs the Mosaic kernels without a GPU, in Pallas's interpreter and under its race detector."""
+
+import contextlib
+import functools
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from fp16gemm.kernels import mosaic as hopper
+from fp16gemm.runtime.card import H100
+
+CORES = 2  # Of the interpreted card. With so few, blocks take several turns on small arrays.
+
+
+def _wgmma(accumulator, left, right):
+    """Stands in for the interpreter's own, which takes no operand from registers, cannot overwrite
+    an accumulator, and hides its reads from the race detector."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    def add_block(total, block):
+        product = jnp.dot(*block, preferred_element_type=jnp.float32)
+        return (total.astype(jnp.float32) + product).astype(total.dtype), None
+
+    left, right = left[...], right[...]
+    blocks = left.reshape(len(left), -1, 16).swapaxes(0, 1), right.reshape(-1, 16, right.shape[1])
+    accumulator[...] = lax.scan(add_block, accumulator[...], blocks)[0]
+    # A real wgmma reads through the same proxy as the copies that later overwrite its operands.
+    plgpu.commit_smem()
+
+
+def _ignore_races_on_registers(monkeypatch):
+    """Every block reuses the negative ids of registers, so the detector takes them for shared."""
+    from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
+
+    def in_memory_only(check):
+        def checked(self, thread, clock, key, *args, **kwargs):
+            if key.buffer_id >= 0:
+                check(self, thread, clock, key, *args, **kwargs)
+
+        return checked
+
+    for name in "check_read", "check_write":
+        check = in_memory_only(getattr(GPURaceDetectionState, name))
+        monkeypatch.setattr(GPURaceDetectionState, name, check)
+
+
+def _interpret(kernel, inputs):
+    from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    reset_gpu_interpret_mode_state()  # Or one kernel's failure would fail all later tests.
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        results = jax.device_get(jax.jit(kernel)(inputs))
+    # JAX 0.11 prints a race, and later releases raise.
+    assert "RACE DETECTED" not in printed.getvalue(), f"a data race: {printed.getvalue()[:1000]}"
+    return results
+
+
+@pytest.fixture
+def interpret(monkeypatch, on_cpu):
+    """Hopper kernels run on the CPU in this test. With `pretend(H100)`, the layers choose them.
+
+    A launch takes a second or two, so keep to a few tiles.
+    """
+    if refusal := hopper.refusal(None, H100):
+        pytest.skip(f"no Hopper kernels: {refusal}")
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from fp16gemm.kernels.mosaic import common
+
+    # The interpreter has effects that a kernel has not, which a callback hides from the caller.
+    # Its state is global, so one thread runs every launch.
+    def launch(body, name, inputs, out_type, scratch, real=common.launch, **mesh):
+        kernel = functools.partial(real, body, name, out_type=out_type, scratch=scratch, **mesh)
+        return jax.pure_callback(
+            lambda arrays: thread.submit(_interpret, kernel, arrays).result(), out_type, inputs
+        )
+
+    _ignore_races_on_registers(monkeypatch)
+    monkeypatch.setattr(plgpu, "wgmma", _wgmma)
+    monkeypatch.setattr(plgpu, "ACC", plgpu.REGS)
+    monkeypatch.setattr(common, "cores", lambda: CORES)
+    monkeypatch.setattr(common, "launch", launch)
+    with ThreadPoolExecutor(1) as thread:
+        yield
