@@ -9,18 +9,7 @@ from ..errors import InputError
 from .table import TABLE_TYPES, ReadOptions, Row
 from .textfile import TextFile, file_identity, file_type
 
-_CONLLU_COLUMNS = (
-    "id",
-    "text",
-    "lemma",
-    "label",
-    "xpos",
-    "feats",
-    "head",
-    "deprel",
-    "deps",
-    "misc",
-)
+_CONLLU_COLUMNS = tuple("id text lemma label xpos feats head deprel deps misc".split())  # noqa: SIM905
 _SAMPLE_LINES = 50
 
 

@@ -52,19 +52,9 @@ class Tokenizer:
         self.truncates_left = self.options.get("truncation_side") == "left"
 
     @classmethod
-    def from_vocabulary(
-        cls,
-        vocabulary: Sequence[str],
-        lowercase: bool = True,
-        strip_accents: bool | None = None,
-        split_chinese: bool = True,
-    ) -> Self:
-        """BERT's WordPiece tokenizer for these tokens, which include its five special ones."""
-        options = {
-            "do_lower_case": lowercase,
-            "strip_accents": strip_accents,
-            "tokenize_chinese_chars": split_chinese,
-        }
+    def from_vocabulary(cls, vocabulary: Sequence[str]) -> Self:
+        """BERT's uncased tokenizer for these tokens, which include its five special ones."""
+        options = {"do_lower_case": True, "strip_accents": None, "tokenize_chinese_chars": True}
         vocab = {token: number for number, token in enumerate(vocabulary)}
         return cls(*build("BertTokenizer", {"model": {"vocab": vocab}}, options, []))
 

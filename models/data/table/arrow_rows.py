@@ -1,23 +1,25 @@
 """The rows of Parquet and Arrow files, with the class names that Hugging Face stores in them."""
 
 import contextlib
+import functools
 import glob
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import InputError
-from .row import Record, locate
+from .row import Row, locate, raw_row
 
-if TYPE_CHECKING:  # pyarrow is slow to import, so each function does that when it is needed
+if TYPE_CHECKING:  # pyarrow is slow to import, so that waits until a file needs it
     import pyarrow
 
 ARROW_TYPES = (".parquet", ".arrow", ".feather")
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"
 _BATCH_ROWS = 1024
+_ReadBatches = Callable[[list[str] | None], Iterable["pyarrow.RecordBatch"]]
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|unsupervised)(?![a-z])")
 
 
@@ -36,7 +38,7 @@ def find_shards(path: Path) -> list[Path]:
     return []
 
 
-def arrow_records(path: Path, columns: Sequence[str], prefix: str, wide: bool) -> Iterator[Record]:
+def arrow_rows(path: Path, columns: Sequence[str], prefix: str, wide: bool) -> Iterator[Row]:
     """Stream one file's rows. A class's number becomes its name.
 
     Args:
@@ -45,28 +47,24 @@ def arrow_records(path: Path, columns: Sequence[str], prefix: str, wide: bool) -
         prefix: Put before each row's place, to say which shard it is in.
         wide: Also read the other columns, which may be far larger.
     """
-    with _explained(path):
-        schema = _schema(path)
+    with _opened(path) as (schema, read_batches):
         names, indices = schema.names, locate(schema.names, columns, str(path))
         if not wide:
             names = list(dict.fromkeys(names[index] for index in indices))
             indices = locate(names, columns, str(path))
         classes = {index: _class_names(schema, names[index]) for index in indices}
-        number = 0
-        for batch in _batches(path, None if wide else names):
-            for cells in map(list, zip(*(x.to_pylist() for x in batch.columns), strict=True)):
-                place = f"{prefix}row {(number := number + 1)}"
-                for index, known in classes.items():
-                    if known:
-                        cells[index] = _named(cells[index], known, f"{path}, row {number}")
-                yield Record(place, names, cells, indices)
+        only = None if wide else names
+        for number, cells in enumerate(_cells(read_batches(only), only), 1):
+            for index, known in classes.items():
+                if known:
+                    cells[index] = _named(cells[index], known, f"{path}, row {number}")
+            yield raw_row(f"{prefix}row {number}", names, cells, indices)
 
 
 def stored_class_names(path: Path, column: str) -> tuple[str, ...]:
-    with _explained(path):
-        schema = _schema(path)
-    (index,) = locate(schema.names, [column], str(path))
-    return _class_names(schema, schema.names[index])
+    with _opened(path) as (schema, _):
+        (index,) = locate(schema.names, [column], str(path))
+        return _class_names(schema, schema.names[index])
 
 
 def _shards_among(paths: Sequence[Path], source: Path) -> list[Path]:
@@ -103,52 +101,40 @@ def _start(path: Path) -> bytes:
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    import pyarrow
+def _opened(path: Path) -> Iterator[tuple["pyarrow.Schema", _ReadBatches]]:
+    """A file's schema, and a function from the columns wanted to its batches of rows."""
+    import pyarrow.ipc
+    import pyarrow.parquet
 
+    start = _start(path)
     try:
-        yield
+        with path.open("rb") as stream:
+            if start.startswith(b"PAR1"):
+                # Without a buffer, a whole row group would be read at once.
+                file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+                batches = functools.partial(file.iter_batches, _BATCH_ROWS, use_threads=False)
+                yield file.schema_arrow, lambda names: batches(columns=names)
+            elif start.startswith(_ARROW_FILE):
+                file = pyarrow.ipc.open_file(stream)
+                yield file.schema, lambda _: map(file.get_batch, range(file.num_record_batches))
+            elif start.startswith(_ARROW_STREAM):
+                file = pyarrow.ipc.open_stream(stream)
+                yield file.schema, lambda _: file
+            elif start == b"version ":
+                raise OSError("it is a Git LFS pointer; fetch the file with `git lfs pull`")
+            else:
+                raise OSError("it does not start as one")
     except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
         cause = str(error).partition("\n")[0]
-        if _start(path) == b"version ":
-            cause = "it is a Git LFS pointer; fetch the file with `git lfs pull`"
         raise InputError(f"{path} cannot be read as Parquet or Arrow: {cause}") from None
 
 
-def _schema(path: Path) -> "pyarrow.Schema":
-    import pyarrow.ipc
-    import pyarrow.parquet
-
-    start = _start(path)
-    with path.open("rb") as stream:
-        if start.startswith(b"PAR1"):
-            return pyarrow.parquet.read_schema(stream)
-        if start.startswith(_ARROW_FILE):
-            return pyarrow.ipc.open_file(stream).schema
-        if start.startswith(_ARROW_STREAM):
-            return pyarrow.ipc.open_stream(stream).schema
-    raise OSError("it does not start as one")
-
-
-def _batches(path: Path, columns: list[str] | None) -> Iterator["pyarrow.RecordBatch"]:
-    import pyarrow.ipc
-    import pyarrow.parquet
-
-    start = _start(path)
-    with path.open("rb") as stream:
-        if start.startswith(b"PAR1"):
-            # Without a buffer, a whole row group would be read at once.
-            file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            batches = file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
-        elif start.startswith(_ARROW_FILE):
-            reader = pyarrow.ipc.open_file(stream)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = pyarrow.ipc.open_stream(stream)
-        for batch in batches:
-            wanted = batch.select(columns) if columns else batch
-            for first in range(0, len(wanted), _BATCH_ROWS):
-                yield wanted.slice(first, _BATCH_ROWS)
+def _cells(batches: Iterable["pyarrow.RecordBatch"], names: list[str] | None) -> Iterator[list]:
+    for batch in batches:
+        wanted = batch.select(names) if names else batch
+        for first in range(0, len(wanted), _BATCH_ROWS):
+            columns = wanted.slice(first, _BATCH_ROWS).columns
+            yield from map(list, zip(*(x.to_pylist() for x in columns), strict=True))
 
 
 def _class_names(schema: "pyarrow.Schema", column: str) -> tuple[str, ...]:

@@ -3,14 +3,13 @@
 import csv
 import itertools
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...errors import InputError
 from ..textfile import MAX_LINE_CHARACTERS, TextFile, file_type
 from .quoting import Shape, choose_quoting, is_doubtful, quoted_rows
-from .row import Record, locate, plain_name
+from .row import CODE_FENCE, Row, locate, plain_name, raw_row
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +19,6 @@ _MAX_HEADER_CHARACTERS = 2**18
 _DOUBTFUL_TEXT = (
     "%s: lines %d to %d are read as one quoted text; if each is a row, add --quoting none"
 )
-_CODE_FENCE = re.compile(r"```\w*\s*")
 _NO_HEADER_HINT = ", or, if the file has no header, name all its columns with --columns"
 
 
@@ -72,7 +70,7 @@ class DelimitedFile:
             quoting = choose_quoting(body, first, self._shape, file.path, found.quoted)
         self._quoting = quoting or "csv"
 
-    def records(self, verbatim: bool = False) -> Iterator[Record]:
+    def rows(self, verbatim: bool = False) -> Iterator[Row]:
         """Each row. Only with `verbatim` does a bare field keep the spaces that start it."""
         names, shape = self._header.names, self._shape
         passed_over, spilled = _Tally(), _Tally()
@@ -85,7 +83,7 @@ class DelimitedFile:
         for number, fields in self._split_body(verbatim):
             is_whole = len(fields) == shape.named == shape.width
             if is_whole and not blanks and fields[0].strip() not in ("", names[0]):
-                yield Record(f"line {number}", names, fields, self._indices)  # nearly every row
+                yield raw_row(f"line {number}", names, fields, self._indices)  # nearly every row
                 continue
             if len(fields) <= 1 and not (fields and fields[0].strip()):
                 # With one column, that is an empty value, unless it only ends the file.
@@ -94,7 +92,7 @@ class DelimitedFile:
                     continue
                 fields, blanks = [""], blanks[:-1]
             if shape.width == 1:
-                yield from (Record(f"line {n}", names, [""], self._indices) for n in blanks)
+                yield from (raw_row(f"line {n}", names, [""], self._indices) for n in blanks)
             blanks = range(0)
 
             if self._is_no_row(fields):
@@ -109,7 +107,7 @@ class DelimitedFile:
                 spilled.add(number)
                 text = shape.separator.join(fields[shape.named - 1 :]).rstrip(shape.separator)
                 fields = [*fields[: shape.named - 1], text]
-            yield Record(
+            yield raw_row(
                 f"line {number}", names[: shape.named], fields[: shape.named], self._indices
             )
 
@@ -139,7 +137,7 @@ class DelimitedFile:
         """Joined files repeat their header, and pasted ones end in a Markdown fence."""
         names = self._header.names
         if len(fields) == 1:
-            return len(names) > 1 and bool(_CODE_FENCE.fullmatch(fields[0]))
+            return len(names) > 1 and bool(CODE_FENCE.fullmatch(fields[0]))
         return fields[0].strip() == names[0] and [field.strip() for field in fields] == names
 
     def _misfit(self, number: int, fields: list[str]) -> InputError:

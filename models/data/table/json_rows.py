@@ -6,16 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from ...errors import InputError
 from ..textfile import TextFile
-from .row import Record, locate
+from .row import CODE_FENCE, Row, locate, raw_row
 
 JSON_TYPES = (".jsonl", ".ndjson", ".json")
 
-_CODE_FENCE = re.compile(r"```\w*\s*")
 _ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
 _PANDAS_HINT = 'pandas writes that with to_json(orient="records")'
 
 
-def json_records(file: TextFile, columns: Sequence[str]) -> Iterator[Record]:
+def json_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Row]:
     names: list[str] = []
     indices: list[int] = []
     for place, value in _values(file):
@@ -28,7 +27,7 @@ def json_records(file: TextFile, columns: Sequence[str]) -> Iterator[Record]:
             if _is_whole_frame(value):
                 raise InputError(f"{file.path}, {place}: expected one object a row; {_PANDAS_HINT}")
             indices = locate(names, columns, f"{file.path}, {place}")
-        yield Record(place, names, list(value.values()), indices)
+        yield raw_row(place, names, list(value.values()), indices)
 
 
 def _is_whole_frame(value: dict[str, object]) -> bool:
@@ -40,12 +39,12 @@ def _is_whole_frame(value: dict[str, object]) -> bool:
 def _values(file: TextFile) -> Iterator[tuple[str, object]]:
     lines = enumerate(file.lines(verbatim=True), 1)
     for number, line in lines:
-        if not line.strip() or _CODE_FENCE.fullmatch(line):
+        if not line.strip() or CODE_FENCE.fullmatch(line):
             continue
         if not _ARRAY_START.match(line):
             yield f"line {number}", _parse(line.strip(), file, number)
             continue
-        rest = "".join(text for _, text in lines if not _CODE_FENCE.fullmatch(text))
+        rest = "".join(text for _, text in lines if not CODE_FENCE.fullmatch(text))
         array = _parse(line + rest, file, number)
         assert isinstance(array, list)
         yield from ((f"record {i}", value) for i, value in enumerate(array, 1))

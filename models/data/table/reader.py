@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ...errors import InputError
 from ..textfile import TextFile, file_identity, file_type
-from .arrow_rows import ARROW_TYPES, arrow_records, find_shards, stored_class_names
+from .arrow_rows import ARROW_TYPES, arrow_rows, find_shards, stored_class_names
 from .delimited import DelimitedFile
-from .json_rows import JSON_TYPES, json_records
-from .row import Record, Row, Value, cell_text
+from .json_rows import JSON_TYPES, json_rows
+from .row import Row, Value, cell_text
 
 log = logging.getLogger(__name__)
 
@@ -96,36 +96,35 @@ class Table:
         self, columns: Sequence[str], lists: Collection[str], verbatim: bool, wide: bool
     ) -> Iterator[Row]:
         empty = True
-        for place, names, cells, indices in self._records(columns, verbatim, wide):
+        for row in self._raw_rows(columns, verbatim, wide):
             values: list[Value] = []
-            for column, index in zip(columns, indices, strict=True):
-                cell = cells[index]
+            for column, cell in zip(columns, row.values, strict=True):
                 try:
                     if isinstance(cell, list) and column in lists:
                         values.append(tuple(cell_text(item, verbatim) for item in cell))
                     else:
                         values.append(cell_text(cell, verbatim))
                 except ValueError as error:
-                    raise InputError(f"{self}, {place}: {names[index]!r} {error}") from None
+                    raise InputError(f"{self}, {row.place}: {column!r} {error}") from None
             empty = False
-            yield Row(place, tuple(values), names, cells)
+            yield Row(row.place, tuple(values), row.names, row.cells)
         if empty:
             raise InputError(f"{self} holds no data: it has no rows")
 
-    def _records(self, columns: Sequence[str], verbatim: bool, wide: bool) -> Iterator[Record]:
+    def _raw_rows(self, columns: Sequence[str], verbatim: bool, wide: bool) -> Iterator[Row]:
         file, options, key = self._file, self._options, tuple(columns)
         if file is None:
             for shard in self._shards:
                 prefix = "" if shard == self.path else f"{shard.name}, "
-                yield from arrow_records(shard, columns, prefix, wide)
+                yield from arrow_rows(shard, columns, prefix, wide)
         elif not (start := _start(file)):
             raise InputError(f"{self} is empty")
         elif file_type(self.path) in JSON_TYPES or (start == '{"' and not options.header):
-            yield from json_records(file, columns)
+            yield from json_rows(file, columns)
         else:
             if key not in self._delimited:
                 self._delimited[key] = DelimitedFile(file, columns, options.header, options.quoting)
-            yield from self._delimited[key].records(verbatim)
+            yield from self._delimited[key].rows(verbatim)
 
 
 def _start(file: TextFile) -> str:

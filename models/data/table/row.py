@@ -5,12 +5,13 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ...errors import InputError
 
 Value: TypeAlias = str | tuple[str, ...]
 
+CODE_FENCE = re.compile(r"```\w*\s*")  # which a table pasted from Markdown has around it
 _COLUMN_HINT = "name columns with --text-column, --pair-column and --label-column"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -20,19 +21,17 @@ class NoSuchColumn(InputError):
 
 
 class Row(NamedTuple):
+    """One example of a file."""
+
     place: str  # "line 7", for messages
     values: tuple[Value, ...]  # one for each column asked for; "" where it is missing
     names: Sequence[str]  # of all the file's columns
     cells: Sequence[object]  # under those names, as the file has them
 
 
-class Record(NamedTuple):
-    """A row as a format's reader yields it, before its cells become text."""
-
-    place: str
-    names: Sequence[str]
-    cells: Sequence[object]
-    indices: Sequence[int]  # of the columns asked for
+def raw_row(place: str, names: Sequence[str], cells: Sequence[Any], wanted: Sequence[int]) -> Row:
+    """A row as a format's reader yields it. `Table` then turns its values into text."""
+    return Row(place, tuple(cells[index] for index in wanted), names, cells)
 
 
 def plain_name(name: str) -> str:

@@ -24,13 +24,26 @@ def test_every_way_to_save_a_text_reads_alike(tmp_path, encoding, line_end, zipp
     assert read(tmp_path, gzip.compress(content) if zipped else content) == TEXT
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("plain_rows", [0, 3, 3000])
+@pytest.mark.parametrize("words", ["café", "naïve", "£5", "it’s 25°", "Müller", "São Paulo", "€20"])
+def test_one_accent_is_enough(tmp_path, words, plain_rows, encoding):
+    text = "text,label\n" + "where is my card,lost\n" * plain_rows + f"{words},other\n"
+    assert read(tmp_path, text.encode(encoding)) == text
+
+
+def test_utf_8_may_start_after_the_sample(tmp_path):
+    text = "plain words\n" * 10**5 + TEXT
+    assert read(tmp_path, text.encode()) == text
+
+
 def test_separate_accents_are_composed(tmp_path):
     assert read(tmp_path, "Cafe\u0301".encode()) == "Caf\xe9"
 
 
 def test_reading_as_windows_1252_is_announced(tmp_path, caplog):
     read(tmp_path, TEXT.encode("cp1252"))
-    assert "Windows-1252" in caplog.text
+    assert "windows-1252" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
@@ -47,10 +60,10 @@ def test_a_word_list_in_utf_16_without_a_mark(tmp_path, words, encoding):
         ("こんにちは、今日はいい天気ですね。\n", "shift_jis"),
     ],
 )
-def test_other_code_pages_need_their_name(tmp_path, text, encoding):
+def test_the_code_pages_of_other_scripts_do_not_pass_for_western(tmp_path, caplog, text, encoding):
     text = "first\n" + text * 21
-    with pytest.raises(InputError, match=r"line 2: not UTF-8.*--encoding"):
-        read(tmp_path, text.encode(encoding))
+    assert read(tmp_path, text.encode(encoding)) == text
+    assert "--encoding" in caplog.text
     assert read(tmp_path, text.encode(encoding), encoding) == text
 
 
@@ -77,7 +90,7 @@ def test_the_sample_may_end_inside_a_character(tmp_path, monkeypatch, encoding):
     ("content", "encoding", "cause"),
     [
         (b"plain words\n" * 10**5 + b"caf\xe9\n", None, "line 100001: not UTF-8.*--encoding"),
-        (b"PK\x03\x04rest", None, "zip archive"),
+        (b"PK\x03\x04rest", None, "application/zip"),
         (b"\x7fELF" + bytes(100), None, "binary"),
         (gzip.compress(b"word " * 5000)[:-20], None, "damaged gzip"),
         ("one\ncut short".encode("utf-16")[:-1], "utf-16", "line 2: not UTF-16"),
