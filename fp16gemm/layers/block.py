@@ -1,8 +1,16 @@
 """One transformer block's forward pass, on the fused operations.
 
-Each half of a block ends in `dropout(y + bias) + residual`, and a norm comes next: the block's own
-in a post-norm model, and that of the following half in a pre-norm one. One kernel does all four,
-so here a norm always belongs to the half before it. `stack` moves a pre-norm model's norms to fit.
+Written plainly, a block is two lines. On the right is the form with `norm_first`:
+
+    x = norm(x + attention(x))          x = x + attention(norm(x))
+    x = norm(x + mlp(x))                x = x + mlp(norm(x))
+
+Either way each residual sum is followed by a norm, and one kernel does both, with the bias and the
+dropout before them. So here a norm belongs to the half before it, and `stack` shifts the norms of
+the right form by one half:
+
+    x, residual = add_norm(attention(x), residual, the MLP's norm)
+    x, residual = add_norm(mlp(x), residual, the next block's first norm)
 
 Two arrays pass from half to half: `x`, the normalised input, and `residual`. In a post-norm model
 they are one value under two names, so that the backward kernel adds their gradients itself.

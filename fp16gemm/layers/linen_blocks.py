@@ -8,12 +8,12 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 from ..core.dot import Arithmetic
-from ..kernels.specs import Activation, NormKind
+from ..kernels.specs import Activation
 from ..precision import PrecisionLike
 from . import spec as specs
 from .block import Tokens, run_mlp
 from .cache import Cache, empty_cache
-from .spec import BlockSpec, BlockWeights, Linear, Norm, Window
+from .spec import BlockSpec, BlockWeights, LayerOptions, Linear, Norm
 from .stack import run_lone_block, run_stacked
 
 
@@ -74,32 +74,8 @@ class MLP(nn.Module):
         return run_mlp(x, up, down, self.activation, self.gated, arithmetic)
 
 
-class _Blocks(nn.Module, kw_only=True):
-    """The options and the state that a block and a stack have in common."""
-
-    num_kv_heads: int | None = None
-    norm: NormKind = "layer"
-    norm_first: bool = False
-    epsilon: float = 1e-6
-    use_bias: bool = True
-    activation: Activation = "gelu"
-    gated: bool = False
-    rope_theta: float | None = None
-    causal: bool = False
-    window: Window | None = None
-    dropout_rate: float = 0.0
-    attention_dropout_rate: float = 0.0
-    decode: bool = False
-    precision: PrecisionLike = None
-    dtype: DTypeLike | None = None
-
-    @nn.nowrap
-    def _check(self, mlp_features: int) -> None:
-        specs.check_mlp_options(mlp_features, self.activation, self.precision, self.dtype)
-        spec = BlockSpec.of(self)
-        object.__setattr__(self, "window", spec.window)  # A list would make the module unhashable.
-        if self.decode:
-            spec.check_decoding()
+class _Blocks(LayerOptions, nn.Module, kw_only=True):
+    """The parameters and the state that a block and a stack have in common."""
 
     @nn.nowrap
     def _norm(self, name: str, shape: tuple[int, ...]) -> Norm:
@@ -148,32 +124,19 @@ class TransformerBlock(_Blocks):
 
     `Transformer` is faster than a row of these, since it also fuses across their borders.
 
+    The other options are keywords, which `LayerOptions` and `BlockOptions` describe. With `decode`,
+    `init` makes the "cache" collection, with room for as many tokens as its input has.
+
     Attributes:
         num_heads: the query heads, which divide the input's features among them.
         mlp_features: the width of the MLP's hidden layer.
-        num_kv_heads: fewer heads for keys and values, each serving a group of query heads.
-        norm: "layer" or "rms".
-        norm_first: whether each norm comes before its part, rather than after the residual sum.
-        epsilon: what the norms add to the variance.
-        use_bias: whether the projections and the layer norms have biases.
-        activation: "gelu", which is the exact one, "gelu_tanh", "relu" or "silu".
-        gated: whether the activation gates a second projection, as in SwiGLU and GeGLU.
-        rope_theta: the base of rotary position embeddings, such as 10000. None is no RoPE.
-        causal: whether a token sees only itself and those before it.
-        window: `(left, right)`, how many tokens on either side each one sees.
-        dropout_rate: for the outputs of attention and of the MLP.
-        attention_dropout_rate: for attention's weights.
-        decode: whether to keep keys and values in the "cache" collection, and attend to those of
-            earlier calls. `init` makes the cache, with room for as many tokens as its input has.
-        precision: a mode or a policy.
-        dtype: of the activations and the result. None is the mode's. Parameters are fp32.
     """
 
     num_heads: int
     mlp_features: int
 
     def __post_init__(self) -> None:
-        self._check(self.mlp_features)
+        specs.check_layer(self, self.mlp_features)
         super().__post_init__()
 
     @nn.compact
@@ -228,7 +191,7 @@ class Transformer(_Blocks):
 
     def __post_init__(self) -> None:
         specs.check_count("num_layers", self.num_layers)
-        self._check(self.mlp_features)
+        specs.check_layer(self, self.mlp_features)
         super().__post_init__()
 
     @nn.compact

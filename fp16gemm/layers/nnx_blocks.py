@@ -5,6 +5,7 @@ The options, the parameters' names and their shapes are those of the linen layer
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -12,13 +13,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from ..core.dot import Arithmetic
-from ..kernels.specs import Activation, NormKind
+from ..kernels.specs import Activation
 from ..precision import PrecisionLike
 from . import spec as specs
 from .block import Tokens, run_mlp
 from .cache import Cache, empty_cache
-from .spec import BlockSpec, BlockWeights, Linear, Norm, Window
+from .spec import BlockSpec, BlockWeights, LayerOptions, Linear, Norm
 from .stack import run_lone_block, run_stacked
 
 
@@ -82,66 +82,28 @@ class MLP(nnx.Module):
         return run_mlp(x, self.up.read(), self.down.read(), self.activation, self.gated, arithmetic)
 
 
-class _Blocks(nnx.Module):
-    """The options and the state that a block and a stack have in common."""
+@dataclasses.dataclass(eq=False, repr=False)
+class _Blocks(nnx.Module, LayerOptions):
+    """The parameters and the state that a block and a stack have in common."""
 
-    def __init__(
-        self,
-        features: int,
-        num_heads: int,
-        mlp_features: int,
-        *,
-        num_kv_heads: int | None = None,
-        norm: NormKind = "layer",
-        norm_first: bool = False,
-        epsilon: float = 1e-6,
-        use_bias: bool = True,
-        activation: Activation = "gelu",
-        gated: bool = False,
-        rope_theta: float | None = None,
-        causal: bool = False,
-        window: Window | None = None,
-        dropout_rate: float = 0.0,
-        attention_dropout_rate: float = 0.0,
-        decode: bool = False,
-        precision: PrecisionLike = None,
-        dtype: DTypeLike | None = None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        specs.check_mlp_options(mlp_features, activation, precision, dtype)
-        self.spec = spec = BlockSpec(
-            num_heads=num_heads,
-            num_kv_heads=num_kv_heads,
-            norm=norm,
-            norm_first=norm_first,
-            epsilon=epsilon,
-            activation=activation,
-            gated=gated,
-            rope_theta=rope_theta,
-            causal=causal,
-            window=window,
-            dropout_rate=dropout_rate,
-            attention_dropout_rate=attention_dropout_rate,
-        )
-        if decode:
-            spec.check_decoding()
-        self.features, self.precision, self.dtype = features, precision, dtype
-        self.decode, self.deterministic = decode, True
+    features: int
 
-        layers, shapes = self._layer_axis(), spec.kernel_shapes(features, mlp_features)
+    def _build(self, layers: tuple[int, ...], mlp_features: int, rngs: nnx.Rngs) -> None:
+        specs.check_layer(self, mlp_features)
+        spec, self.deterministic = BlockSpec.of(self), True
         self.qkv, self.attention_output, self.mlp_up, self.mlp_down = (
-            _LinearWeights((*layers, *shape), use_bias, rngs) for shape in shapes.values()
+            _LinearWeights((*layers, *shape), self.use_bias, rngs)
+            for shape in spec.kernel_shapes(self.features, mlp_features).values()
         )
-        self.attention_norm = _NormWeights((*layers, features), use_bias and norm == "layer")
-        self.mlp_norm = _NormWeights((*layers, features), use_bias and norm == "layer")
-        self.rngs = rngs.dropout.fork() if spec.has_dropout else nnx.data(None)
+        self.attention_norm, self.mlp_norm = self._norm(layers), self._norm(layers)
+        self.rngs: Any = rngs.dropout.fork() if spec.has_dropout else nnx.data(None)
         self.cache: nnx.Dict | None = nnx.data(None)
 
-    def _layer_axis(self) -> tuple[int, ...]:
-        return ()
+    def _norm(self, layers: tuple[int, ...]) -> _NormWeights:
+        return _NormWeights((*layers, self.features), self.use_bias and self.norm == "layer")
 
     def _layers(self) -> int:
-        return (*self._layer_axis(), 1)[0]
+        return getattr(self, "num_layers", 1)
 
     def init_cache(self, input_shape: tuple[int, ...], dtype: DTypeLike | None = None) -> None:
         """Makes an empty cache for decoding.
@@ -150,9 +112,10 @@ class _Blocks(nnx.Module):
             input_shape: (batch, max_length, features), of all the inputs to come put together.
             dtype: of the cached keys and values. By default that of the activations.
         """
-        self.spec.check_decoding()
+        spec = BlockSpec.of(self)
+        spec.check_decoding()
         _, dtype = specs.resolve_dtype(self.precision, self.dtype if dtype is None else dtype)
-        empty = empty_cache(self.spec, self._layers(), tuple(input_shape), dtype)
+        empty = empty_cache(spec, self._layers(), tuple(input_shape), dtype)
         self.cache = nnx.Dict({name: nnx.Cache(x) for name, x in empty._asdict().items()})
 
     def set_view(
@@ -177,16 +140,8 @@ class _Blocks(nnx.Module):
         if self.decode and batch_size is not None and max_length is not None:
             self.init_cache((batch_size, max_length, self.features))
 
-    def _run(
-        self,
-        weights: BlockWeights,
-        x: jax.Array,
-        tokens: Tokens,
-        dropout_keys: jax.Array | None,
-        cache: Cache | None,
-        precision: Arithmetic,
-    ) -> tuple[jax.Array, Cache | None]:
-        raise NotImplementedError
+    def _run(self, *args: Any, **options: Any) -> tuple[jax.Array, Cache | None]:
+        return run_lone_block(*args, **options)
 
     def __call__(
         self,
@@ -219,13 +174,15 @@ class _Blocks(nnx.Module):
                 )
             cache = Cache(*(self.cache[name][...] for name in Cache._fields))
         weights = BlockWeights(*(getattr(self, name).read() for name in BlockWeights._fields))
-        y, cache = self._run(weights, x, Tokens(segment_ids, positions), keys, cache, arithmetic)
+        args = BlockSpec.of(self), weights, x, Tokens(segment_ids, positions)
+        y, cache = self._run(*args, dropout_keys=keys, cache=cache, precision=arithmetic)
         if self.cache is not None and cache is not None:
             for name, value in cache._asdict().items():
                 self.cache[name][...] = value
         return y
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class TransformerBlock(_Blocks):
     """Self-attention and an MLP, each with a residual connection and a norm, on fused kernels.
 
@@ -234,26 +191,16 @@ class TransformerBlock(_Blocks):
     since it also fuses across their borders.
     """
 
-    def _run(
-        self,
-        weights: BlockWeights,
-        x: jax.Array,
-        tokens: Tokens,
-        dropout_keys: jax.Array | None,
-        cache: Cache | None,
-        precision: Arithmetic,
-    ) -> tuple[jax.Array, Cache | None]:
-        return run_lone_block(
-            self.spec,
-            weights,
-            x,
-            tokens,
-            dropout_keys=dropout_keys,
-            cache=cache,
-            precision=precision,
-        )
+    num_heads: int
+    mlp_features: int
+    _: dataclasses.KW_ONLY
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        self._build((), self.mlp_features, rngs)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Transformer(_Blocks):
     """A stack of `TransformerBlock`s. With `norm_first` it ends in a norm.
 
@@ -267,48 +214,22 @@ class Transformer(_Blocks):
         remat: whether the backward pass recomputes each block, to save memory.
         unroll: False runs the blocks in a loop, which compiles in the time of one. True compiles
             each, and spares a GPU the loop's copies. None is True on a GPU without `remat`.
-        **options: those of `TransformerBlock`, and `rngs`.
+        rngs: for the parameters and dropout. The other keywords are `TransformerBlock`'s.
     """
 
-    def __init__(
-        self,
-        features: int,
-        num_layers: int,
-        num_heads: int,
-        mlp_features: int,
-        *,
-        remat: bool = False,
-        unroll: bool | None = None,
-        **options: Any,
-    ) -> None:
-        specs.check_count("num_layers", num_layers)
-        self.num_layers, self.remat, self.unroll = num_layers, remat, unroll
-        super().__init__(features, num_heads, mlp_features, **options)
-        self.final_norm: _NormWeights | None = nnx.data(None)
-        if self.spec.norm_first:
-            self.final_norm = _NormWeights((features,), self.mlp_norm.bias is not None)
+    num_layers: int
+    num_heads: int
+    mlp_features: int
+    _: dataclasses.KW_ONLY
+    remat: bool = False
+    unroll: bool | None = None
+    rngs: dataclasses.InitVar[nnx.Rngs]
 
-    def _layer_axis(self) -> tuple[int, ...]:
-        return (self.num_layers,)
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        specs.check_count("num_layers", self.num_layers)
+        self._build((self.num_layers,), self.mlp_features, rngs)
+        self.final_norm = self._norm(()) if self.norm_first else nnx.data(None)
 
-    def _run(
-        self,
-        weights: BlockWeights,
-        x: jax.Array,
-        tokens: Tokens,
-        dropout_keys: jax.Array | None,
-        cache: Cache | None,
-        precision: Arithmetic,
-    ) -> tuple[jax.Array, Cache | None]:
-        return run_stacked(
-            self.spec,
-            weights,
-            x,
-            tokens,
-            final_norm=None if self.final_norm is None else self.final_norm.read(),
-            dropout_keys=dropout_keys,
-            cache=cache,
-            remat=self.remat,
-            unroll=self.unroll,
-            precision=precision,
-        )
+    def _run(self, *args: Any, **options: Any) -> tuple[jax.Array, Cache | None]:
+        norm = None if self.final_norm is None else self.final_norm.read()
+        return run_stacked(*args, final_norm=norm, remat=self.remat, unroll=self.unroll, **options)

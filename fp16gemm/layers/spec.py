@@ -71,11 +71,24 @@ def check_mlp_options(
         raise ValueError(f"dtype must be a float type, or None for the mode's; got {dtype!r}")
 
 
-@dataclasses.dataclass(frozen=True)
-class BlockSpec:
-    """What a block computes. `linen.TransformerBlock` describes the options."""
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class BlockOptions:
+    """What a block computes. `BlockSpec` and the linen and NNX layers all inherit these fields.
 
-    num_heads: int
+    Attributes:
+        num_kv_heads: fewer heads for keys and values, each serving a group of query heads.
+        norm: "layer" or "rms".
+        norm_first: whether each norm comes before its part, rather than after the residual sum.
+        epsilon: what the norms add to the variance.
+        activation: "gelu", which is the exact one, "gelu_tanh", "relu" or "silu".
+        gated: whether the activation gates a second projection, as in SwiGLU and GeGLU.
+        rope_theta: the base of rotary position embeddings, such as 10000. None is no RoPE.
+        causal: whether a token sees only itself and those before it.
+        window: `(left, right)`, how many tokens on either side each one sees.
+        dropout_rate: for the outputs of attention and of the MLP.
+        attention_dropout_rate: for attention's weights.
+    """
+
     num_kv_heads: int | None = None
     norm: NormKind = "layer"
     norm_first: bool = False
@@ -87,6 +100,30 @@ class BlockSpec:
     window: Window | None = None
     dropout_rate: float = 0.0
     attention_dropout_rate: float = 0.0
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class LayerOptions(BlockOptions):
+    """A block's options as a Flax layer, which also makes the parameters and keeps the cache.
+
+    Attributes:
+        use_bias: whether the projections and the layer norms have biases.
+        decode: whether to keep keys and values, and attend to those of earlier calls.
+        precision: a mode or a policy.
+        dtype: of the activations and the result. None is the mode's. Parameters are fp32.
+    """
+
+    use_bias: bool = True
+    decode: bool = False
+    precision: PrecisionLike = None
+    dtype: DTypeLike | None = None
+
+
+@dataclasses.dataclass(unsafe_hash=True)  # Frozen, it could not share a base with Flax's layers.
+class BlockSpec(BlockOptions):
+    """A block's checked options, for the functional stack. Change one by `dataclasses.replace`."""
+
+    num_heads: int
     attention_output_dropout_rate: float | None = None  # If it is not `dropout_rate`.
 
     def __post_init__(self) -> None:
@@ -111,7 +148,7 @@ class BlockSpec:
                 )
             for side in self.window:
                 check_count("each side of window", 0 if side is None else side, least=0)
-            object.__setattr__(self, "window", tuple(self.window))
+            self.window = tuple(self.window)  # type: ignore[assignment]
 
     def _set_number(self, name: str, rule: str, holds: Callable[[float], bool]) -> None:
         """Checks a field, and makes a Python float of it so that the spec can be hashed."""
@@ -119,7 +156,7 @@ class BlockSpec:
         is_number = isinstance(value, numbers.Real | jax.Array) and not isinstance(value, bool)
         if not (is_number and holds(float(value))):
             raise ValueError(f"{name} must be a number {rule}; got {value!r}")
-        object.__setattr__(self, name, float(value))
+        setattr(self, name, float(value))
 
     @classmethod
     def of(cls, layer: object) -> Self:
@@ -168,6 +205,16 @@ class BlockSpec:
                 "decode=True needs causal=True: a cache holds only earlier tokens, so it cannot "
                 "give the result of attention that also looks ahead"
             )
+
+
+def check_layer(layer: LayerOptions, mlp_features: int) -> None:
+    """Checks the options of a block or a stack where it is built."""
+    check_mlp_options(mlp_features, layer.activation, layer.precision, layer.dtype)
+    spec = BlockSpec.of(layer)
+    for field in dataclasses.fields(BlockOptions):  # A list would make the layer unhashable.
+        object.__setattr__(layer, field.name, getattr(spec, field.name))
+    if layer.decode:
+        spec.check_decoding()
 
 
 def resolve_dtype(

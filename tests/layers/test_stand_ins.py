@@ -36,19 +36,39 @@ PAIRS = [
 ]
 
 
-def signatures(thing):
-    if not isinstance(thing, type):
-        return [inspect.signature(thing)]
-    methods = [name for name in ("__init__", "__call__", "attend") if hasattr(thing, name)]
-    return [inspect.signature(getattr(thing, name)) for name in methods]
+def arguments(function):
+    return {name for name in inspect.signature(function).parameters if not name.startswith("_")}
+
+
+# NNX's constructors pass keywords on, so only a call shows that they take them.
+REQUIRED = {
+    **dict.fromkeys(["in_features", "out_features", "features", "num_features"], 4),
+    **{"num_embeddings": 3, "lora_rank": 2, "num_heads": 2},
+    **{"einsum_str": "bi,io->bo", "kernel_shape": (4, 4)},
+}
 
 
 @pytest.mark.parametrize(("ours", "theirs"), PAIRS, ids=lambda x: f"{x.__module__}.{x.__name__}")
 def test_every_argument_of_the_original_is_taken(ours, theirs):
-    for our, their in zip(signatures(ours), signatures(theirs), strict=True):
-        passes_the_rest_on = any(p.kind == p.VAR_KEYWORD for p in our.parameters.values())
-        public = {name for name in their.parameters if not name.startswith("_")}
-        assert passes_the_rest_on or public <= set(our.parameters)
+    if not isinstance(theirs, type):
+        assert arguments(theirs) <= arguments(ours)
+        return
+    for method in {"__call__", "attend"} & set(dir(theirs)):
+        assert arguments(getattr(theirs, method)) <= arguments(getattr(ours, method))
+    if issubclass(theirs, flax.linen.Module):
+        assert arguments(theirs) <= arguments(ours)
+        return
+    _self, *taken = inspect.signature(theirs.__init__).parameters.values()
+    given = {
+        p.name: REQUIRED[p.name] if p.default is p.empty else p.default
+        for p in taken
+        if p.name != "rngs" and p.kind != p.VAR_KEYWORD
+    }
+
+    def shapes(layer):
+        return nnx.state(nnx.eval_shape(lambda: layer(**given, rngs=nnx.Rngs(0))))
+
+    assert shapes(ours) == shapes(theirs)
 
 
 PRODUCTS = {
