@@ -1,4 +1,4 @@
-"""The examples in the README and the docs run, and the reference misses no name."""
+"""The docs' examples run, their links resolve, and the reference misses no name."""
 
 import re
 from pathlib import Path
@@ -38,6 +38,20 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     for shown in re.findall(r"this prints:\n\n```text\n(.*?)^```$", read(page), re.S | re.M):
         assert shown in printed
+
+
+def anchors(page):
+    """The anchors that GitHub makes from a page's headings."""
+    headings = re.findall(r"^#+ (.*)", read(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_resolve():
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", read(page)):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {path}#{anchor}"
 
 
 @pytest.mark.parametrize("module", [fp16gemm, fp16gemm.linen, fp16gemm.nnx])
