@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from types import ModuleType
 
 from .names import unknown_name
 
@@ -18,11 +17,6 @@ _COMMANDS = {
 }
 
 
-def load(module: str) -> ModuleType:
-    """Imports a module of this project by a name such as "tools.explain" or "models.bert"."""
-    return importlib.import_module(f"fp16gemm.{module}")
-
-
 def main(argv: list[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
@@ -33,5 +27,5 @@ def main(argv: list[str] | None = None) -> int:
     if command not in _COMMANDS:
         print(f"error: {unknown_name('command', command, _COMMANDS)}", file=sys.stderr)
         return 2
-    status: int = load(_COMMANDS[command][0]).main(rest)
+    status: int = importlib.import_module(f"fp16gemm.{_COMMANDS[command][0]}").main(rest)
     return status

@@ -1,4 +1,4 @@
-"""Using a trained model: a record for each text, or its scores on a labelled file."""
+"""Using a trained model: a prediction for each text, or its scores on a labelled file."""
 
 import logging
 import unicodedata
@@ -11,16 +11,15 @@ import numpy as np
 from .data.head_labels import HeadLabels
 from .data.table import Row
 from .data.tokenizer import Tokenizer
-from .encoders import FAMILIES
-from .encoders.modules import Classifier, Head, MaskedLM, Model
+from .encoders.modules import Classifier, MaskedLM, Model, SequenceClassifier
 from .encoders.tensor_names import Params
 from .errors import InputError
 from .progress import progress_bar
 from .tasks import TASKS
 from .tasks.embedding import Embedding
-from .tasks.labelled import LabelledTask, Record, at_row
+from .tasks.labelled import LabelledTask, at_row
 from .tasks.runner import Pending, Runner
-from .tasks.task import DataOptions, Scores
+from .tasks.task import DataOptions, Prediction, Scores
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +37,12 @@ def task_of(model: Model) -> LabelledTask | None:
     if not isinstance(model, Classifier):
         return None
     problem_type = model.problem_type
-    if model.head is Head.SEQUENCE:
+    if isinstance(model, SequenceClassifier):
         problem_type = problem_type or "single_label_classification"
         if model.num_labels == 1 and problem_type == "single_label_classification":
             problem_type = "regression"  # the softmax of one logit would always be 1
     tasks = (task for task in TASKS.values() if isinstance(task, LabelledTask))
-    return next(t for t in tasks if (t.head, t.problem_type) == (model.head, problem_type))
+    return next(t for t in tasks if isinstance(model, t.head) and t.problem_type == problem_type)
 
 
 class Predictor:
@@ -69,7 +68,7 @@ class Predictor:
             limit = min(embedding.max_length or limit, positions)
         if isinstance(model, MaskedLM):
             params = params[model.encoder_class.key]
-            model = FAMILIES[model.config.model_type].model(Head.NONE, model.config, model.policy)
+            model = model.encoder_class(model.config, model.policy)
         if max_length is not None and not _SHORTEST_LIMIT <= max_length <= positions:
             raise InputError(
                 f"a length of {max_length} tokens is not between {_SHORTEST_LIMIT} and the "
@@ -77,19 +76,18 @@ class Predictor:
             )
         self._runner = Runner(model, params, tokenizer, max_length or limit, embedding)
         answers = self.task or embedding or Embedding()
-        self._predict, self.record_keys = answers.predict, answers.record_keys(labels)
+        self._predict, self.prediction_keys = answers.predict, answers.prediction_keys(labels)
         self._chunk_rows = max(
             _CHUNK_OUTPUTS // max(len(labels) or model.config.hidden_size, 64), 1
         )
 
     def predict(
         self, rows: Iterable[T], texts_of: Callable[[T], Sequence[str]], total: int | None = None
-    ) -> Iterator[tuple[T, Record]]:
-        """Each row with its record, in order. `texts_of` gives a row's text, or its two."""
-        # A tagger's offsets count the text's own characters. Others see texts as training does.
-        verbatim = self.task is not None and self.task.head is Head.TOKEN
+    ) -> Iterator[tuple[T, Prediction]]:
+        """Each row with its prediction, in order. `texts_of` gives a row's text, or its two."""
+        verbatim = self.task is not None and self.task.verbatim
 
-        def start(chunk: list[T]) -> Pending[list[tuple[T, Record]]]:
+        def start(chunk: list[T]) -> Pending[list[tuple[T, Prediction]]]:
             texts = [texts_of(row) for row in chunk]
             present = [all(text.strip() for text in row) for row in texts]
             usable = [row for row, has_text in zip(texts, present, strict=True) if has_text]
@@ -97,10 +95,10 @@ class Predictor:
                 usable = [[unicodedata.normalize("NFC", x).strip() for x in row] for row in usable]
             pending = self._predict(self._runner, usable, self._labels) if usable else list
 
-            def finish() -> list[tuple[T, Record]]:
-                records = iter(pending())
+            def finish() -> list[tuple[T, Prediction]]:
+                predictions = iter(pending())
                 return [
-                    (row, next(records) if has_text else {"error": "the text is empty"})
+                    (row, next(predictions) if has_text else {"error": "the text is empty"})
                     for row, has_text in zip(chunk, present, strict=True)
                 ]
 

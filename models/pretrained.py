@@ -13,15 +13,14 @@ from fp16gemm.precision import Policy, PrecisionLike, resolve
 from .data.table import ReadOptions
 from .data.tokenizer import Tokenizer
 from .encoders import FAMILIES
-from .encoders.modules import Classifier, Head, Model
+from .encoders.modules import Classifier, Encoder, MaskedLM, Model, SequenceClassifier
 from .encoders.tensor_names import Params
 from .errors import InputError, nearest_hint
 from .inference import Predictor
 from .saved_model import SavedModel
 from .storage import new_folder, write_json
 from .tasks import TASKS
-from .tasks.labelled import Record
-from .tasks.task import DataOptions, Scores
+from .tasks.task import DataOptions, Prediction, Scores
 
 __all__ = ["Pretrained", "load_pretrained", "save_pretrained"]
 
@@ -40,8 +39,8 @@ class Pretrained(NamedTuple):
         pairs: Iterable[str] | None = None,
         *,
         max_length: int | None = None,
-    ) -> list[Record]:
-        """A record for each text, as `fp16gemm predict` writes it.
+    ) -> list[Prediction]:
+        """A prediction for each text, as `fp16gemm predict` writes it.
 
         Args:
             texts: the texts. An empty one gets `{"error": "the text is empty"}`.
@@ -55,7 +54,9 @@ class Pretrained(NamedTuple):
         if len(columns[0]) != len(columns[-1]):
             raise InputError(f"there are {len(columns[0])} texts but {len(columns[-1])} pairs")
         predictor = Predictor(*self[:3], _label_names(self), max_length)
-        return [record for _, record in predictor.predict(zip(*columns, strict=True), tuple)]
+        return [
+            prediction for _, prediction in predictor.predict(zip(*columns, strict=True), tuple)
+        ]
 
     def evaluate(
         self,
@@ -112,10 +113,10 @@ def from_saved(
     if task:
         head, problem_type = TASKS[task].head, TASKS[task].problem_type
         labels = labels or TASKS[task].fixed_labels
-    elif labels and saved.head_rows(Head.SEQUENCE, labels) is None:
-        head, problem_type = Head.SEQUENCE, None
-    if head in (Head.SEQUENCE, Head.TOKEN):
-        labels = labels or (saved.labels if head is saved.head else ())
+    elif labels and saved.head_rows(SequenceClassifier, labels) is None:
+        head, problem_type = SequenceClassifier, None
+    if issubclass(head, Classifier):
+        labels = labels or (saved.labels if head.suffix == saved.head.suffix else ())
         if not labels:
             raise InputError(f"{saved.name} has no head for the task {task!r}; give its labels")
     model = saved.family.model(head, saved.config, policy, len(labels), problem_type)
@@ -128,13 +129,13 @@ def save_pretrained(folder: str | os.PathLike[str], pretrained: Pretrained) -> N
     if folder.exists() and any(folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty; remove it or choose another folder")
     model, params, tokenizer, _ = pretrained
-    tensors = FAMILIES[model.config.model_type].tensors.to_tensors(params, model.head)
+    tensors = FAMILIES[model.config.model_type].tensors.to_tensors(params, model)
     with new_folder(folder) as partial:
         weights = safetensors.numpy.save(tensors, metadata={"format": "pt"})
         (partial / "model.safetensors").write_bytes(weights)
         write_json(partial / "config.json", _config_fields(pretrained))
         tokenizer.save(partial, model.config.max_positions)
-        if model.head is Head.NONE:  # with another head, it is no sentence model any more
+        if isinstance(model, Encoder):  # with another head, it is no sentence model any more
             for name, text in json.loads(model.config.sentence_files).items():
                 (partial / name).parent.mkdir(exist_ok=True)
                 (partial / name).write_text(text, "utf-8")
@@ -145,10 +146,10 @@ def _config_fields(pretrained: Pretrained) -> dict[str, Any]:
     model, family = pretrained.model, FAMILIES[pretrained.model.config.model_type]
     fields = {key: getattr(pretrained.tokenizer, name) for key, name in family.token_fields.items()}
     fields |= model.config.to_transformers()
-    fields["architectures"] = [family.architecture + model.head.value]
+    fields["architectures"] = [family.architecture + model.suffix]
     fields |= dict.fromkeys(fields.keys() & {"dtype", "torch_dtype"}, "float32")
     outdated = {"transformers_weights"}
-    if model.head is Head.MASKED_LM:
+    if isinstance(model, MaskedLM):
         outdated.add("tie_word_embeddings")
     if isinstance(model, Classifier):
         labels = _label_names(pretrained)

@@ -18,10 +18,11 @@ from .data import tokenizer_files
 from .data.head_labels import HeadLabels
 from .data.tokenizer import Tokenizer
 from .encoders import FAMILIES, Family
-from .encoders.modules import Head, Model
+from .encoders.modules import Classifier, Head, MaskedLM, Model, SequenceClassifier
 from .encoders.tensor_names import Params, Tensors, joined
 from .errors import InputError
 from .storage import read_json, warn_if_stale
+from .tasks import TASKS
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class SavedModel:
     """A checkpoint's config, tokenizer and tensors, before they are fitted to a model.
 
     Attributes:
-        head: the head that its tensors hold, of those that we have.
+        head: the family's class for the head that its tensors hold, or its bare encoder.
         labels: that head's labels, in the order of its logits.
         problem_type: what a sequence classifier's logits mean, if its config says.
     """
@@ -101,20 +102,23 @@ class SavedModel:
                 f"{self.name}: the tokenizer has {self.tokenizer.size} tokens, "
                 f"but the model only {self.config.vocab_size}"
             )
+        self._heads = {self.family.model_class(task.head) for task in TASKS.values()}
+        self._masked_lm: Any = self.family.model_class(MaskedLM)
         self._tensors = self._read_tensors(folder, weights)
         self._tied = fields.get("tie_word_embeddings", True)
         self.head = self._head(fields)
         self.labels = self._labels(fields)
-        self.problem_type = fields.get("problem_type") if self.head is Head.SEQUENCE else None
+        has_type = issubclass(self.head, SequenceClassifier)
+        self.problem_type = fields.get("problem_type") if has_type else None
         if self.problem_type not in (None, *_PROBLEM_TYPES):
             raise InputError(
                 f"{self.name}: config.json has problem_type={self.problem_type!r}; "
                 f"it must be one of {', '.join(_PROBLEM_TYPES)}"
             )
 
-    def head_rows(self, head: Head, labels: Sequence[str]) -> list[int] | None:
+    def head_rows(self, head: type[Model], labels: Sequence[str]) -> list[int] | None:
         """Each label's row in the saved classifier, or None if that is for other labels."""
-        if head is not self.head or len(labels) != len(self.labels):
+        if head.suffix != self.head.suffix or len(labels) != len(self.labels):
             return None
         # One output may have any name, and a head's own names may repeat.
         if len(labels) == 1 or tuple(labels) == self.labels:
@@ -126,12 +130,12 @@ class SavedModel:
         """Parameters for `model`. What the checkpoint lacks of a head is drawn from `seed`."""
         shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), _ONE_TOKEN))["params"]
         names = self.family.tensors
-        tensors, other_classifier = self._tensors_for(model.head, labels)
+        tensors, other_classifier = self._tensors_for(type(model), labels)
         try:
-            found, missing, surplus = names.match(shapes, model.head, tensors)
+            found, missing, surplus = names.match(shapes, model, tensors)
         except ValueError as error:
             raise InputError(f"{self.name} does not fit its config.json: {error}") from None
-        in_encoder = [path for path in missing if names.in_encoder(path, model.head)]
+        in_encoder = [path for path in missing if path[0] not in model.tensors]
         if lost := [name for path in in_encoder for name in missing[path]]:
             raise InputError(f"{self.name} lacks {_listed(lost)}")
         untrained = [name for absent in missing.values() for name in absent]
@@ -154,20 +158,20 @@ class SavedModel:
                 found[path] = [np.full(wanted.shape, path[-1] == "scale")]
         return Fitted(shapes, lambda: traverse_util.unflatten_dict(joined(found)))
 
-    def _tensors_for(self, head: Head, labels: Sequence[str]) -> tuple[Tensors, list[str]]:
+    def _tensors_for(self, head: type[Model], labels: Sequence[str]) -> tuple[Tensors, list[str]]:
         """The tensors that a model may use, and the names of a classifier for other labels."""
         names, tensors = self.family.tensors, dict(self._tensors)
-        decoder = tensors.pop(f"{names.decoder}.weight", None)
+        decoder = tensors.pop(f"{self._masked_lm.decoder}.weight", None)
         tied = self._tied
         if decoder is not None:
             tied = np.array_equal(decoder, tensors.setdefault(names.words, decoder))
-        if head is Head.MASKED_LM and self.head is Head.MASKED_LM and not tied:
+        if head is self.head is self._masked_lm and not tied:
             raise InputError(
                 f"{self.name}: a decoder that is not tied to the embeddings "
                 "(tie_word_embeddings) is unsupported"
             )
         # A checkpoint of an architecture that we lack, such as multiple choice, has one too.
-        last_layers = {names.heads[kind]["classifier"] for kind in (Head.SEQUENCE, Head.TOKEN)}
+        last_layers = {kind.tensors.get("classifier") for kind in self._heads}
         classifier = {
             name: tensors.pop(name)
             for name in list(tensors)
@@ -193,22 +197,24 @@ class SavedModel:
             )
         return FAMILIES[kind]
 
-    def _head(self, fields: dict[str, Any]) -> Head:
-        heads = self.family.tensors.heads
-        for head in Head.SEQUENCE, Head.TOKEN:
-            named = any(name.endswith(head.value) for name in _architectures(fields))
-            if named and f"{heads[head]['classifier']}.weight" in self._tensors:
+    def _head(self, fields: dict[str, Any]) -> type[Model]:
+        named = _architectures(fields)
+        held = [
+            head
+            for head in self._heads
+            if issubclass(head, Head) and f"{head.tensors[head.marker]}.weight" in self._tensors
+        ]
+        for head in held:
+            if any(name.endswith(head.suffix) for name in named):
                 return head
-        has_transform = f"{heads[Head.MASKED_LM]['transform']}.weight" in self._tensors
-        # ModernBERT's other heads have that layer too.
-        others = ("ForQuestionAnswering", "ForMultipleChoice")
-        is_other = any(name.endswith(others) for name in _architectures(fields))
-        return Head.MASKED_LM if has_transform and not is_other else Head.NONE
+        # Pretraining goes by many names. ModernBERT's other heads have the masked LM's layer too.
+        is_other = any(x.endswith(("ForQuestionAnswering", "ForMultipleChoice")) for x in named)
+        return self._masked_lm if self._masked_lm in held and not is_other else self.family.encoder
 
     def _labels(self, fields: dict[str, Any]) -> tuple[str, ...]:
-        if self.head not in (Head.SEQUENCE, Head.TOKEN):
+        if not issubclass(self.head, Classifier):
             return ()
-        count = len(self._tensors[f"{self.family.tensors.heads[self.head]['classifier']}.weight"])
+        count = len(self._tensors[f"{self.head.tensors['classifier']}.weight"])
         numbers = [str(number) for number in range(count)]
         names = fields.get("id2label") or {number: f"LABEL_{number}" for number in numbers}
         if not isinstance(names, dict) or set(names) != set(numbers):
@@ -242,6 +248,8 @@ class SavedModel:
             for name, value in tensors.items()
             if not name.endswith(constants)
         }
+        if (alias := f"{self._masked_lm.decoder}.bias") in tensors:  # one tensor under two names
+            tensors[self._masked_lm.tensors["decoder_bias"]] = tensors.pop(alias)
         for name, value in tensors.items():
             if name.endswith(".weight") and value.dtype not in _WEIGHT_DTYPES:
                 raise InputError(

@@ -12,18 +12,11 @@ import jax
 import numpy as np
 import torch
 import transformers
-from fp16gemm.models.encoders.modules import Head
 from fp16gemm.models.pretrained import Pretrained, load_pretrained, save_pretrained
 from record_transformers import mixed_texts
 
 from fp16gemm import Policy
 
-AUTO_CLASSES = {
-    Head.NONE: transformers.AutoModel,
-    Head.MASKED_LM: transformers.AutoModelForMaskedLM,
-    Head.SEQUENCE: transformers.AutoModelForSequenceClassification,
-    Head.TOKEN: transformers.AutoModelForTokenClassification,
-}
 SENTENCES = [
     "The capital of France is Paris.",
     "Angela Merkel met engineers of Siemens AG in São Paulo, and didn't stay for the World Cup.",
@@ -35,15 +28,19 @@ SENTENCES = [
 LONG_TEXT = " ".join(SENTENCES)[:-1] + ", " + " ".join(SENTENCES[:3])  # past a window of 128
 
 
-def their_outputs(source: str, head: Head, inputs: dict[str, torch.Tensor]) -> np.ndarray:
-    model = AUTO_CLASSES[head].from_pretrained(source, dtype=torch.float32).eval()
+def auto_class(head: str) -> type:
+    return getattr(transformers, "AutoModel" + head.removeprefix("Model"))
+
+
+def their_outputs(source: str, head: str, inputs: dict[str, torch.Tensor]) -> np.ndarray:
+    model = auto_class(head).from_pretrained(source, dtype=torch.float32).eval()
     with torch.no_grad():
         return model(**inputs)[0].numpy()
 
 
-def largest_activation(source: str, head: Head, texts: list[str]) -> float:
+def largest_activation(source: str, head: str, texts: list[str]) -> float:
     """Over the outputs of all of transformers' modules in fp32. fp16 ends at 65,504."""
-    model = AUTO_CLASSES[head].from_pretrained(source, dtype=torch.float32).eval()
+    model = auto_class(head).from_pretrained(source, dtype=torch.float32).eval()
     tokenizer, peaks = transformers.AutoTokenizer.from_pretrained(source), []
 
     def note(module: object, inputs: object, output: object) -> None:
@@ -75,7 +72,7 @@ def same_entities(source: str, ours: Pretrained) -> bool:
 
 def compare(source: str) -> dict[str, object]:
     ours = load_pretrained(source, "fp32")
-    head, texts = ours.model.head, [*SENTENCES, *mixed_texts(500, seed=3)]
+    head, texts = ours.model.suffix, [*SENTENCES, *mixed_texts(500, seed=3)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     ids = tokenizer(texts, add_special_tokens=False)["input_ids"]
     inputs = {"input_ids": tokenizer([LONG_TEXT], return_tensors="pt")["input_ids"]}
@@ -96,7 +93,7 @@ def compare(source: str) -> dict[str, object]:
         "largest activation": round(largest_activation(source, head, [LONG_TEXT, *texts[:16]])),
         "same best": f"{(half.argmax(-1) == expected.argmax(-1)).mean():.1%}",
     }
-    return row | ({"same entities": same_entities(source, ours)} if head is Head.TOKEN else {})
+    return row | ({"same entities": same_entities(source, ours)} if "Token" in head else {})
 
 
 if __name__ == "__main__":

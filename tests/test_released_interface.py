@@ -1,4 +1,4 @@
-"""Every name, argument, flag and variable of a release still works. `interface.py` lists them."""
+"""Every documented name, argument, flag and variable of a release still works."""
 
 import importlib
 import inspect
@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fp16gemm.models.commands import train
+from fp16gemm.models.training.settings import load_settings
 
 from fp16gemm import Policy, matmul, use_backend
 from tests.support import interface
@@ -79,6 +81,21 @@ def test_flags(command):
         # A flag that took one value may come to take several.
         assert now["nargs"] == released["nargs"] or (released["nargs"], now["nargs"]) == (None, "+")
         assert not now["choices"] or set(released["choices"]) <= set(now["choices"]), flag
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [(key, value) for key, values in RELEASED["config_choices"].items() for value in values],
+)
+def test_the_values_of_flags_reach_the_trainer(monkeypatch, tmp_path, key, value):
+    """The parser takes any text, and the settings are what refuses one."""
+    taken = []
+    monkeypatch.setattr(train, "train", lambda flags, *_, **__: taken.append(load_settings(flags)))
+    (tmp_path / "a.toml").write_text(f'[model]\n{key} = "{value}"')
+    flags = ["--config", str(tmp_path / "a.toml")] if key == "family" else [f"--{key}", value]
+    needs_data = key == "task" and value != "mlm"
+    assert train.main([*flags, *["--data", "a.csv"] * needs_data]) == 0
+    assert getattr(taken[0].model if key == "family" else taken[0], key) == value
 
 
 def test_config_keys():

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..encoders.modules import Head
+from ..encoders.modules import MaskedLM
 from ..errors import InputError
 from ..pretrained import Pretrained, from_saved
 from ..saved_model import SavedModel
@@ -41,7 +41,7 @@ def _command(arguments: argparse.Namespace) -> int:
     with dtypes_for(policy):
         log.info("precision: %s, back end: %s", policy, describe_backend(policy))
         saved = SavedModel(arguments.model)
-        if saved.head is not Head.MASKED_LM:
+        if not issubclass(saved.head, MaskedLM):
             raise InputError(f"{arguments.model} has no masked-LM head, so it cannot fill a mask")
         guesses = _guesses(from_saved(saved, policy), *sides)
     if arguments.json:

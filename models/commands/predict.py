@@ -20,8 +20,7 @@ from ..data.textfile import TextFile, file_type
 from ..data.words import JoinedWords
 from ..errors import InputError
 from ..storage import new_text_file
-from ..tasks.labelled import Record
-from ..tasks.task import DataOptions
+from ..tasks.task import DataOptions, Prediction
 from .console import Parser, run_command
 from .model_flags import add_model_flags, data_options, loaded_predictor
 
@@ -59,7 +58,7 @@ def _command(arguments: argparse.Namespace) -> int:
             return _print(answers)
         with new_text_file(output) as file:
             if (suffix := output.suffix.lower()) in _DELIMITERS:
-                _write_table(file, _DELIMITERS[suffix], names, predictor.record_keys, answers)
+                _write_table(file, _DELIMITERS[suffix], names, predictor.prediction_keys, answers)
             else:
                 file.writelines(_json_line(record) for _, record in answers)
     log.info("wrote %s row(s) to %s", f"{count:,}", output)
@@ -127,11 +126,11 @@ def _numbered(names: tuple[str, ...]) -> list[tuple[str, int]]:
     return [(name, names[:index].count(name)) for index, name in enumerate(names)]
 
 
-def _json_line(record: Record) -> str:
+def _json_line(record: Prediction) -> str:
     return json.dumps(record) + "\n"
 
 
-def _print(answers: Iterable[tuple[Row, Record]]) -> int:
+def _print(answers: Iterable[tuple[Row, Prediction]]) -> int:
     lines = (_json_line(record) for _, record in answers)
     try:
         while block := "".join(itertools.islice(lines, 256)):  # each write is flushed
@@ -147,7 +146,7 @@ def _write_table(
     delimiter: str,
     columns: Sequence[tuple[str, int]],
     keys: Sequence[str],
-    answers: Iterable[tuple[Row, Record]],
+    answers: Iterable[tuple[Row, Prediction]],
 ) -> None:
     """The input's columns, then a column for each of a record's `keys` and one for errors."""
     keys = [*keys, "error"]

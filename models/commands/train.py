@@ -116,7 +116,7 @@ def train(
             tensorboard_writer_type()
 
         policy, source = choose_precision(
-            settings.precision, checkpoint.record["precision"] if checkpoint else None
+            settings.precision, checkpoint.metadata["precision"] if checkpoint else None
         )
         if source == Source.ARGUMENT:
             config = "the run being resumed" if resume else "the config"
@@ -160,7 +160,7 @@ def _claim(folder: RunFolder, stack: contextlib.ExitStack) -> None:
 
 def _resumed(flags: Mapping[str, Any], folder: RunFolder) -> tuple[Settings, Checkpoint | None]:
     checkpoint = folder.checkpoints.newest()
-    values = checkpoint.record["settings"] if checkpoint else folder.saved_settings()
+    values = checkpoint.metadata["settings"] if checkpoint else folder.saved_settings()
     if values is None and not flags:
         raise InputError(f"{folder.path} holds no run to resume")
     if checkpoint and values:

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from fp16gemm.layers.block import BlockSpec, BlockWeights, Tokens, run_block
+from fp16gemm.layers.block import BlockSpec, BlockWeights, Tokens
 from fp16gemm.layers.stack import run_stack
 
 from . import inputs
 from .config import EncoderConfig, activation_name
 from .family import Family
 from .inputs import Batch
-from .modules import Encoder, Head, MaskedLM, Part, SequenceClassifier, TokenClassifier
+from .modules import Encoder, MaskedLM, Part, SequenceClassifier
 from .tensor_names import TensorNames
 
 
@@ -62,49 +62,18 @@ class Embeddings(Part):
         return table[None, : batch["token_ids"].shape[1]]
 
 
-def _block_spec(config: EncoderConfig) -> BlockSpec:
-    return BlockSpec(
-        config.num_heads,
-        epsilon=config.layer_norm_eps,
-        activation=activation_name(config.activation),
-        dropout_rate=config.hidden_dropout,
-        attention_dropout_rate=config.attention_dropout,
-    )
-
-
-def _block_weights(layer: Part) -> BlockWeights:
-    width, inner = layer.config.hidden_size, layer.config.intermediate_size
-    return BlockWeights(
-        qkv=layer.linear("qkv", width, 3 * width),
-        attention_output=layer.linear("attention_output", width, width),
-        attention_norm=layer.norm_weights("attention_norm"),
-        mlp_up=layer.linear("intermediate", width, inner),
-        mlp_down=layer.linear("output", inner, width),
-        mlp_norm=layer.norm_weights("output_norm"),
-    )
-
-
 class _LayerWeights(Part):
     @nn.compact
     def __call__(self) -> BlockWeights:
-        return _block_weights(self)
-
-
-class Layer(Part):
-    """One layer on its own, with the parameters of a `layer_N` in `Bert`."""
-
-    @nn.compact
-    def __call__(
-        self,
-        x: jax.Array,
-        residual: jax.Array,
-        segment_ids: jax.Array | None,
-        keep: jax.Array | None,
-        keys: jax.Array | None,
-    ) -> tuple[jax.Array, jax.Array]:
-        """`x` and `residual` are one value under two names, in and out. `keys` are for dropout."""
-        spec, tokens = _block_spec(self.config), Tokens(segment_ids, keep=keep)
-        return run_block(spec, _block_weights(self), x, residual, tokens, keys, self.policy)
+        width, inner = self.config.hidden_size, self.config.intermediate_size
+        return BlockWeights(
+            qkv=self.linear("qkv", width, 3 * width),
+            attention_output=self.linear("attention_output", width, width),
+            attention_norm=self.norm_weights("attention_norm"),
+            mlp_up=self.linear("intermediate", width, inner),
+            mlp_down=self.linear("output", inner, width),
+            mlp_norm=self.norm_weights("output_norm"),
+        )
 
 
 class Bert(Encoder):
@@ -112,7 +81,13 @@ class Bert(Encoder):
     embeddings_class: ClassVar[type[Embeddings]] = Embeddings
 
     def block(self) -> BlockSpec:
-        return _block_spec(self.config)
+        return BlockSpec(
+            self.config.num_heads,
+            epsilon=self.config.layer_norm_eps,
+            activation=activation_name(self.config.activation),
+            dropout_rate=self.config.hidden_dropout,
+            attention_dropout_rate=self.config.attention_dropout,
+        )
 
     @nn.compact
     def __call__(
@@ -133,17 +108,23 @@ class Bert(Encoder):
 
 class BertForMaskedLM(MaskedLM):
     encoder_class = Bert
+    decoder = "cls.predictions.decoder"
+    tensors: ClassVar[Mapping[str, str]] = {
+        "transform": "cls.predictions.transform.dense",
+        "transform_norm": "cls.predictions.transform.LayerNorm",
+        "decoder_bias": "cls.predictions.bias",
+    }
 
 
 class BertForClassification(SequenceClassifier):
     encoder_class = Bert
+    tensors: ClassVar[Mapping[str, str]] = {
+        "pooler": "bert.pooler.dense",
+        "classifier": "classifier",
+    }
 
     def features(self, x: jax.Array, train: bool) -> jax.Array:
         return self.dropped(jnp.tanh(self.dense("pooler", self.config.hidden_size)(x)), train)
-
-
-class BertForTagging(TokenClassifier):
-    encoder_class = Bert
 
 
 TENSORS = TensorNames(
@@ -163,22 +144,13 @@ TENSORS = TensorNames(
         "output": ("output.dense",),
         "output_norm": ("output.LayerNorm",),
     },
-    heads={
-        Head.MASKED_LM: {
-            "transform": "cls.predictions.transform.dense",
-            "transform_norm": "cls.predictions.transform.LayerNorm",
-            "decoder_bias": "cls.predictions.bias",
-        },
-        Head.SEQUENCE: {"pooler": "bert.pooler.dense", "classifier": "classifier"},
-        Head.TOKEN: {"classifier": "classifier"},
-    },
-    decoder="cls.predictions.decoder",
 )
 
 BERT = Family(
     architecture="Bert",
     config=BertConfig,
-    models=(Bert, BertForMaskedLM, BertForClassification, BertForTagging),
+    encoder=Bert,
+    heads=(BertForMaskedLM, BertForClassification),
     tensors=TENSORS,
     tokenizer_class="BertTokenizer",
 )

@@ -12,7 +12,7 @@ from fp16gemm.layers.block import BlockSpec
 from . import bert
 from .config import EncoderConfig
 from .family import Family
-from .modules import Head, MaskedLM, SequenceClassifier, TokenClassifier
+from .modules import MaskedLM, SequenceClassifier, TokenClassifier
 from .tensor_names import TensorNames
 
 
@@ -53,10 +53,17 @@ class DistilBert(bert.Bert):
 
 class DistilBertForMaskedLM(MaskedLM):
     encoder_class = DistilBert
+    decoder = "vocab_projector"
+    tensors: ClassVar[Mapping[str, str]] = {
+        "transform": "vocab_transform",
+        "transform_norm": "vocab_layer_norm",
+        "decoder_bias": "vocab_projector.bias",
+    }
 
 
 class DistilBertForClassification(SequenceClassifier):
     encoder_class = DistilBert
+    tensors: ClassVar[Mapping[str, str]] = {"pooler": "pre_classifier", "classifier": "classifier"}
 
     def features(self, x: jax.Array, train: bool) -> jax.Array:
         return self.dropped(nn.relu(self.dense("pooler", self.config.hidden_size)(x)), train)
@@ -72,7 +79,8 @@ class DistilBertForTagging(TokenClassifier):
 DISTILBERT = Family(
     architecture="DistilBert",
     config=DistilBertConfig,
-    models=(DistilBert, DistilBertForMaskedLM, DistilBertForClassification, DistilBertForTagging),
+    encoder=DistilBert,
+    heads=(DistilBertForMaskedLM, DistilBertForClassification, DistilBertForTagging),
     tensors=TensorNames(
         prefix="distilbert",
         encoder=bert.TENSORS.encoder,
@@ -85,16 +93,6 @@ DISTILBERT = Family(
             "output": ("ffn.lin2",),
             "output_norm": ("output_layer_norm",),
         },
-        heads={
-            Head.MASKED_LM: {
-                "transform": "vocab_transform",
-                "transform_norm": "vocab_layer_norm",
-                "decoder_bias": "vocab_projector.bias",
-            },
-            Head.SEQUENCE: {"pooler": "pre_classifier", "classifier": "classifier"},
-            Head.TOKEN: {"classifier": "classifier"},
-        },
-        decoder="vocab_projector",
     ),
     tokenizer_class="BertTokenizer",
 )

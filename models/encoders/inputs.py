@@ -11,7 +11,6 @@
 - `labels`, which models ignore.
 """
 
-from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -20,7 +19,7 @@ import jax.numpy as jnp
 from fp16gemm.names import unknown_name
 from fp16gemm.precision import widen
 
-Batch: TypeAlias = Mapping[str, Any]
+Batch: TypeAlias = dict[str, Any]
 
 _PER_TOKEN = ("token_ids", "attention_mask", "segment_ids", "positions", "token_types")
 _KEYS = (*_PER_TOKEN, "masked_positions", "example_starts", "labels")

@@ -18,7 +18,7 @@ from . import inputs
 from .config import EncoderConfig, activation_name
 from .family import Family
 from .inputs import Batch
-from .modules import Encoder, Head, MaskedLM, Part, SequenceClassifier, TokenClassifier
+from .modules import Encoder, MaskedLM, Part, SequenceClassifier, TokenClassifier
 from .tensor_names import TensorNames
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
@@ -195,6 +195,9 @@ class ModernBert(Encoder):
         )
 
 
+_TRANSFORM = {"transform": "head.dense", "transform_norm": "head.norm"}
+
+
 def _transform(model: Part, config: ModernBertConfig, x: jax.Array) -> jax.Array:
     """The layer that all heads begin with."""
     x = model.dense("transform", config.hidden_size, config.classifier_bias)(x)
@@ -205,6 +208,8 @@ def _transform(model: Part, config: ModernBertConfig, x: jax.Array) -> jax.Array
 class ModernBertForMaskedLM(MaskedLM):
     config: ModernBertConfig
     encoder_class = ModernBert
+    decoder = "decoder"
+    tensors = _TRANSFORM | {"decoder_bias": "decoder.bias"}
 
     def transform(self, x: jax.Array) -> jax.Array:
         return _transform(self, self.config, x)
@@ -216,6 +221,7 @@ class ModernBertForMaskedLM(MaskedLM):
 class ModernBertForClassification(SequenceClassifier):
     config: ModernBertConfig
     encoder_class = ModernBert
+    tensors = _TRANSFORM | {"classifier": "classifier"}
 
     def pool(self, batch: Batch, train: bool) -> jax.Array:
         if self.config.classifier_pooling == "cls":
@@ -229,17 +235,17 @@ class ModernBertForClassification(SequenceClassifier):
 class ModernBertForTagging(TokenClassifier):
     config: ModernBertConfig
     encoder_class = ModernBert
+    tensors = _TRANSFORM | {"classifier": "classifier"}
 
     def features(self, x: jax.Array, train: bool) -> jax.Array:
         return self.dropped(_transform(self, self.config, x), train)
 
 
-_TRANSFORM = {"transform": "head.dense", "transform_norm": "head.norm"}
-
 MODERNBERT = Family(
     architecture="ModernBert",
     config=ModernBertConfig,
-    models=(ModernBert, ModernBertForMaskedLM, ModernBertForClassification, ModernBertForTagging),
+    encoder=ModernBert,
+    heads=(ModernBertForMaskedLM, ModernBertForClassification, ModernBertForTagging),
     tensors=TensorNames(
         prefix="model",
         encoder={
@@ -256,12 +262,6 @@ MODERNBERT = Family(
             "intermediate": ("mlp.Wi",),
             "output": ("mlp.Wo",),
         },
-        heads={
-            Head.MASKED_LM: _TRANSFORM | {"decoder_bias": "decoder.bias"},
-            Head.SEQUENCE: _TRANSFORM | {"classifier": "classifier"},
-            Head.TOKEN: _TRANSFORM | {"classifier": "classifier"},
-        },
-        decoder="decoder",
     ),
     tokenizer_class="PreTrainedTokenizerFast",
     token_fields={

@@ -5,9 +5,8 @@ Weights are fp32, and activations are in the dtype of the policy's forward mode.
 
 from __future__ import annotations
 
-import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -30,15 +29,6 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": nn.relu,
     "silu": nn.silu,
 }
-
-
-class Head(enum.Enum):
-    """What a model puts on its encoder. The values end the names of transformers' classes."""
-
-    NONE = "Model"
-    MASKED_LM = "ForMaskedLM"
-    SEQUENCE = "ForSequenceClassification"
-    TOKEN = "ForTokenClassification"
 
 
 class Part(nn.Module):
@@ -103,13 +93,14 @@ class Part(nn.Module):
 class Model(Part):
     """A whole model. With `train=True`, it draws dropout from the "dropout" stream."""
 
-    head: ClassVar[Head]
+    suffix: ClassVar[str]  # ends the name of transformers' class, and tells heads apart
+    tensors: ClassVar[Mapping[str, str]] = {}  # a checkpoint's name for each of the head's modules
 
 
 class Encoder(Model):
     """Token ids to hidden states. Its word table is the parameter `embeddings/word`."""
 
-    head = Head.NONE
+    suffix = "Model"
     key: ClassVar[str] = "encoder"  # of its parameters in a model with a head
 
     def __call__(
@@ -133,17 +124,22 @@ class Encoder(Model):
         return keys[0, 0], keys[1:]
 
 
-class _WithHead(Model):
+class Head(Model):
+    """An encoder with layers on top. A family extends a head only where its own differs."""
+
     encoder_class: ClassVar[type[Encoder]]
+    marker: ClassVar[str]  # the module that a checkpoint has only if it has this head
 
     def encoder(self) -> Encoder:
         return self.encoder_class(self.config, self.policy, name=self.encoder_class.key)
 
 
-class MaskedLM(_WithHead):
+class MaskedLM(Head):
     """A head that predicts tokens, through the encoder's own word table."""
 
-    head = Head.MASKED_LM
+    suffix = "ForMaskedLM"
+    marker = "transform"
+    decoder: ClassVar[str]  # the module of a checkpoint that repeats the word table and the bias
 
     def transform(self, x: jax.Array) -> jax.Array:
         """What comes between the encoder and the decoder."""
@@ -176,7 +172,7 @@ class MaskedLM(_WithHead):
         return logits if padded else logits[..., : config.vocab_size]
 
 
-class Classifier(_WithHead):
+class Classifier(Head):
     """A head that ends in `num_labels` logits.
 
     Attributes:
@@ -187,6 +183,9 @@ class Classifier(_WithHead):
     num_labels: int
     problem_type: str | None = None
 
+    marker = "classifier"
+    tensors: ClassVar[Mapping[str, str]] = {"classifier": "classifier"}
+
     def dropped(self, x: jax.Array, train: bool, rate: float | None = None) -> jax.Array:
         rate = self.config.classifier_dropout_rate if rate is None else rate
         return self.drop(x, self.make_rng("dropout") if train else None, rate)
@@ -196,7 +195,7 @@ class Classifier(_WithHead):
 
 
 class SequenceClassifier(Classifier):
-    head = Head.SEQUENCE
+    suffix = "ForSequenceClassification"
 
     def pool(self, batch: Batch, train: bool) -> jax.Array:
         """One vector for each example, (rows, slots, width): by default its first token's."""
@@ -215,7 +214,7 @@ class SequenceClassifier(Classifier):
 
 
 class TokenClassifier(Classifier):
-    head = Head.TOKEN
+    suffix = "ForTokenClassification"
 
     def features(self, x: jax.Array, train: bool) -> jax.Array:
         """What comes between the encoder and the last layer."""

@@ -12,7 +12,7 @@ from . import bert, inputs
 from .config import EncoderConfig
 from .family import Family
 from .inputs import Batch
-from .modules import Head, MaskedLM, SequenceClassifier, TokenClassifier
+from .modules import MaskedLM, SequenceClassifier
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +71,12 @@ class Roberta(bert.Bert):
 
 class RobertaForMaskedLM(MaskedLM):
     encoder_class = Roberta
+    decoder = "lm_head.decoder"
+    tensors: ClassVar[Mapping[str, str]] = {
+        "transform": "lm_head.dense",
+        "transform_norm": "lm_head.layer_norm",
+        "decoder_bias": "lm_head.bias",
+    }
 
     def transform(self, x: jax.Array) -> jax.Array:
         x = self.dense("transform", self.config.hidden_size)(x)
@@ -79,34 +85,22 @@ class RobertaForMaskedLM(MaskedLM):
 
 class RobertaForClassification(SequenceClassifier):
     encoder_class = Roberta
+    tensors: ClassVar[Mapping[str, str]] = {
+        "pooler": "classifier.dense",
+        "classifier": "classifier.out_proj",
+    }
 
     def features(self, x: jax.Array, train: bool) -> jax.Array:
         x = self.dense("pooler", self.config.hidden_size)(self.dropped(x, train))
         return self.dropped(jnp.tanh(x), train)
 
 
-class RobertaForTagging(TokenClassifier):
-    encoder_class = Roberta
-
-
 ROBERTA = Family(
     architecture="Roberta",
     config=RobertaConfig,
-    models=(Roberta, RobertaForMaskedLM, RobertaForClassification, RobertaForTagging),
-    tensors=dataclasses.replace(
-        bert.TENSORS,
-        prefix="roberta",
-        heads={
-            Head.MASKED_LM: {
-                "transform": "lm_head.dense",
-                "transform_norm": "lm_head.layer_norm",
-                "decoder_bias": "lm_head.bias",
-            },
-            Head.SEQUENCE: {"pooler": "classifier.dense", "classifier": "classifier.out_proj"},
-            Head.TOKEN: {"classifier": "classifier"},
-        },
-        decoder="lm_head.decoder",
-    ),
+    encoder=Roberta,
+    heads=(RobertaForMaskedLM, RobertaForClassification),
+    tensors=dataclasses.replace(bert.TENSORS, prefix="roberta"),
     tokenizer_class="RobertaTokenizer",
     token_fields={"bos_token_id": "cls_id", "eos_token_id": "sep_id"},
 )

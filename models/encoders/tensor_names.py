@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from flax import traverse_util
 
-from .modules import Head
+from .modules import Encoder, Model
 
 Path: TypeAlias = tuple[str, ...]
 Tensors: TypeAlias = dict[str, np.ndarray]
@@ -34,16 +34,12 @@ class TensorNames:
         encoder: the name of each module or table outside the layers, by its path with slashes.
         layers: what a layer's tensors start with, before its number.
         layer: the names of each module in a layer; three for a fused QKV that they keep apart.
-        heads: for each head, the name of each module, and the whole name of `decoder_bias`.
-        decoder: the module whose weight is the word table again, and whose bias `decoder_bias`.
     """
 
     prefix: str
     encoder: Mapping[str, str]
     layers: str
     layer: Mapping[str, tuple[str, ...]]
-    heads: Mapping[Head, Mapping[str, str]]
-    decoder: str
 
     @property
     def words(self) -> str:
@@ -53,29 +49,24 @@ class TensorNames:
         """A tensor's name as a model with a head spells it today."""
         name = re.sub(r"(?<=LayerNorm\.)gamma$", "weight", name)
         name = re.sub(r"(?<=LayerNorm\.)beta$", "bias", name)
-        if name == f"{self.decoder}.bias":  # one tensor under two names
-            return self.heads[Head.MASKED_LM]["decoder_bias"]
         roots = {part.partition(".")[0] for part in (*self.encoder.values(), self.layers, "pooler")}
         return f"{self.prefix}.{name}" if name.partition(".")[0] in roots else name
 
-    def in_encoder(self, path: Path, head: Head) -> bool:
-        return head is Head.NONE or path[0] not in self.heads[head]
-
-    def to_tensors(self, params: Params, head: Head) -> Tensors:
-        """The fp32 tensors of a model with `head`, in PyTorch's layout."""
+    def to_tensors(self, params: Params, model: Model) -> Tensors:
+        """The fp32 tensors of `model`, in PyTorch's layout."""
         tensors = {}
         for path, value in traverse_util.flatten_dict(params).items():
-            names = self._names(path, head)
+            names = self._names(path, model)
             parts = np.split(np.asarray(value, np.float32), len(names), axis=-1)
             for name, part in zip(names, parts, strict=True):
                 tensors[name] = [part.T if path[-1] == "kernel" else part]
         return joined(tensors)
 
-    def match(self, shapes: Params, head: Head, tensors: Tensors) -> Match:
+    def match(self, shapes: Params, model: Model, tensors: Tensors) -> Match:
         """Arrange `tensors` as the parameters in `shapes`. A wrong shape is a ValueError."""
         found, missing, unused = {}, {}, set(tensors)
         for path, wanted in traverse_util.flatten_dict(shapes).items():
-            names = self._names(path, head)
+            names = self._names(path, model)
             if absent := [name for name in names if name not in tensors]:
                 missing[path] = absent
                 continue
@@ -88,12 +79,12 @@ class TensorNames:
             unused -= set(names)
         return Match(found, missing, sorted(unused))
 
-    def _names(self, path: Path, head: Head) -> list[str]:
+    def _names(self, path: Path, model: Model) -> list[str]:
         """The tensors that make up one parameter: three for a fused QKV, otherwise one."""
-        if not self.in_encoder(path, head):
-            name = self.heads[head][path[0]]
+        if path[0] in model.tensors:
+            name = model.tensors[path[0]]
             return [f"{name}.{_LEAVES[path[1]]}" if len(path) > 1 else name]
-        path = path if head is Head.NONE else path[1:]
+        path = path if isinstance(model, Encoder) else path[1:]
         if path[-1] not in _LEAVES:  # an embedding table
             path = (*path, "kernel")
         *module, leaf = path

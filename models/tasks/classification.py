@@ -10,10 +10,10 @@ import numpy as np
 from ..data.list_cells import list_in_cell
 from ..data.table import Value
 from ..errors import InputError
-from .labelled import ClassNumbers, LabelledTable, LabelledTask, Record
+from .labelled import ClassNumbers, LabelledTable, LabelledTask
 from .multi_label import MultiLabel
 from .scoring import f1_score, softmax
-from .task import DataOptions, Scores, Task, shown
+from .task import DataOptions, Prediction, Scores, Task, shown
 
 
 class Classification(LabelledTask):
@@ -35,8 +35,11 @@ class Classification(LabelledTask):
     def target(self, label: Value, classes: ClassNumbers) -> int:
         return classes.number(str(label))
 
-    def baseline(self, train: np.ndarray, held_out: np.ndarray) -> dict[str, float]:
-        return {"majority_accuracy": float((held_out == np.bincount(train).argmax()).mean())}
+    def baseline(
+        self, targets: np.ndarray, train: np.ndarray, held_out: np.ndarray
+    ) -> dict[str, float]:
+        majority = np.bincount(targets[train]).argmax()
+        return {"majority_accuracy": float((targets[held_out] == majority).mean())}
 
     def metrics(self, guesses: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> Scores:
         """F1 is the second class's where there are two, and else the mean over the classes."""
@@ -63,9 +66,9 @@ class Classification(LabelledTask):
             f"held-out loss {shown(summary['eval_loss'])}"
         )
 
-    def record_keys(self, names: Sequence[str]) -> Sequence[str]:
+    def prediction_keys(self, names: Sequence[str]) -> Sequence[str]:
         return "label", "score"
 
-    def records(self, logits: np.ndarray, names: Sequence[str]) -> list[Record]:
+    def predictions(self, logits: np.ndarray, names: Sequence[str]) -> list[Prediction]:
         best, scores = logits.argmax(axis=1).tolist(), softmax(logits).max(axis=1).tolist()
         return [{"label": names[i], "score": score} for i, score in zip(best, scores, strict=True)]

@@ -12,8 +12,8 @@ from fp16gemm.precision import widen
 
 from ..encoders import inputs
 from ..errors import InputError
-from .labelled import Record
 from .runner import Pending, Runner
+from .task import Prediction
 
 # The modes, in the order in which several are joined, and their keys in older files.
 _MODES = {
@@ -82,12 +82,12 @@ class Embedding:
             vectors /= jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
         return vectors
 
-    def record_keys(self, names: Sequence[str]) -> Sequence[str]:
+    def prediction_keys(self, names: Sequence[str]) -> Sequence[str]:
         return ("embedding",)
 
     def predict(
         self, runner: Runner, rows: Sequence[Sequence[str]], names: Sequence[str]
-    ) -> Pending[list[Record]]:
+    ) -> Pending[list[Prediction]]:
         """As `LabelledTask.predict`."""
         rows = [(self.prompt + first, *rest) for first, *rest in rows]
         vectors = runner.start_texts(

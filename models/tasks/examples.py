@@ -8,7 +8,7 @@ import numpy as np
 
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
-from .task import Batch
+from ..encoders.inputs import Batch
 
 NO_LABEL = -1
 FIRST_TOKEN = -2  # in place of a token's label, on the [CLS] that starts an example

@@ -7,7 +7,7 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,15 +17,14 @@ from ..data.labels import MAX_CLASSES, Classes, without_labels
 from ..data.table import Row, Table, Value
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
-from ..encoders.modules import Head
+from ..encoders.inputs import Batch
+from ..encoders.modules import Model, SequenceClassifier
 from ..errors import InputError
 from .examples import NO_LABEL, Examples
 from .runner import Pending, Runner
-from .task import Batch, DataOptions, Task, draw, split
+from .task import DataOptions, Prediction, Task, draw, split
 
 log = logging.getLogger(__name__)
-
-Record: TypeAlias = dict[str, Any]  # one row's prediction, ready for JSON
 
 
 class ClassNumbers(Protocol):
@@ -73,7 +72,8 @@ class LabelledTable:
 class LabelledTask(Task):
     """A task whose every row has a label. By default, that is one for the row's text or pair."""
 
-    head = Head.SEQUENCE
+    head: ClassVar[type[Model]] = SequenceClassifier
+    verbatim: ClassVar[bool] = False  # whether `predict` keeps spaces and separate accents
     no_label: ClassVar[float] = NO_LABEL  # the target of a slot that holds no example
     target_dtype: ClassVar[type[np.generic]] = np.int32
 
@@ -95,10 +95,12 @@ class LabelledTask(Task):
 
     @abc.abstractmethod
     def target(self, label: Value, classes: ClassNumbers) -> ArrayLike:
-        """A row's label as `loss` takes it."""
+        """A row's label as `losses` takes it."""
 
-    def baseline(self, train: np.ndarray, held_out: np.ndarray) -> dict[str, float]:
-        """The held-out score of a model that reads no text, from the two sets of targets."""
+    def baseline(
+        self, targets: np.ndarray, train: np.ndarray, held_out: np.ndarray
+    ) -> dict[str, float]:
+        """The held-out score of a model that reads no text, given the two sets' indices."""
         return {}
 
     def describe_labels(self, names: Sequence[str]) -> str:
@@ -106,19 +108,19 @@ class LabelledTask(Task):
         return f"in {len(names):,} classes ({listed})"
 
     @abc.abstractmethod
-    def record_keys(self, names: Sequence[str]) -> Sequence[str]:
-        """The keys of each record that `predict` gives for a head with these labels."""
+    def prediction_keys(self, names: Sequence[str]) -> Sequence[str]:
+        """The keys of each prediction that `predict` gives for a head with these labels."""
 
-    def records(self, logits: np.ndarray, names: Sequence[str]) -> list[Record]:
+    def predictions(self, logits: np.ndarray, names: Sequence[str]) -> list[Prediction]:
         """What `predict` says of each row of `logits`, (examples, labels)."""
         raise NotImplementedError
 
     def predict(
         self, runner: Runner, rows: Sequence[Sequence[str]], names: Sequence[str]
-    ) -> Pending[list[Record]]:
-        """A record for each row of one text or two."""
+    ) -> Pending[list[Prediction]]:
+        """A prediction for each row of one text or two."""
         logits = runner.start_texts(rows)
-        return lambda: self.records(logits(), names)
+        return lambda: self.predictions(logits(), names)
 
     def score_rows(
         self, runner: Runner, rows: Sequence[Row], targets: Sequence[ArrayLike]
@@ -194,7 +196,7 @@ class LabelledDataset:
     Args:
         source: the files.
         examples: their tokens.
-        labels: a target for each example or, for a token classifier, for each token.
+        labels: a target for each example.
         tokens_digest: changes when the tokens do.
     """
 
@@ -215,9 +217,7 @@ class LabelledDataset:
         else:
             self.training, self.held_out = split(count, max(round(count * options.held_out), 1))
         self.size = len(self.training)
-        self.facts: dict[str, float] = {}
-        if self._task.head is Head.SEQUENCE:
-            self.facts |= self._task.baseline(labels[self.training], labels[self.held_out])
+        self.facts = self._task.baseline(labels, self.training, self.held_out)
         self.facts["truncated"] = truncated
 
     def __str__(self) -> str:
@@ -239,8 +239,6 @@ class LabelledDataset:
 
     def lay_out(self, slots: np.ndarray, row_length: int) -> Batch:
         """A batch with its `labels`. `slots` is (rows, slots), as for `Examples.lay_out`."""
-        if self._task.head is Head.TOKEN:
-            return self._examples.lay_out(slots, row_length, self._labels)
         labels = self._labels[slots]
         labels[slots < 0] = self._task.no_label
         return self._examples.lay_out(slots, row_length) | {"labels": labels}

@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
+import jax
 import numpy as np
 
 from ..data.corpus import Corpus
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
-from ..encoders.modules import Head
+from ..encoders.inputs import Batch
+from ..encoders.modules import MaskedLM, Model
+from ..encoders.tensor_names import Params
 from ..errors import InputError
-from .task import EVAL_MASK_STREAM, MASK_STREAM, Batch, DataOptions, Task, draw, shown, split
+from .task import EVAL_MASK_STREAM, MASK_STREAM, DataOptions, Task, draw, run_model, shown, split
 
 _PREDICTED_SHARE = 0.15
 _MAX_HELD_OUT_TOKENS = 2**19  # more would slow evaluation and barely sharpen it
 
 
-class MaskedLM(Task):
+class MaskFilling(Task):
     name = "mlm"
-    head = Head.MASKED_LM
-    call_options: ClassVar[Mapping[str, bool]] = {"padded": True}
+    head = MaskedLM
     reads_text = True
 
     def read(self, options: DataOptions) -> _Text:
         return _Text(options)
+
+    def outputs(
+        self, model: Model, params: Params, batch: Batch, key: jax.Array | None
+    ) -> jax.Array:
+        return run_model(model, params, batch, key, padded=True)
 
     def describe(self, summary: Mapping[str, Any]) -> str:
         loss, baseline = shown(summary["eval_loss"]), summary["unigram_loss"]

@@ -15,9 +15,9 @@ from ..data.labels import label_key
 from ..data.list_cells import list_in_cell
 from ..data.table import Row, Value
 from ..errors import InputError
-from .labelled import ClassNumbers, LabelledFile, LabelledTable, LabelledTask, Record
+from .labelled import ClassNumbers, LabelledFile, LabelledTable, LabelledTask
 from .scoring import f1_score
-from .task import DataOptions, Scores, shown
+from .task import DataOptions, Prediction, Scores, shown
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +83,9 @@ class MultiLabel(LabelledTask):
         applies[[classes.number(name) for name in label]] = 1
         return applies
 
-    def loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+    def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         terms = optax.sigmoid_binary_cross_entropy(logits, labels.astype(logits.dtype))
-        return jnp.where(labels >= 0, terms, 0).sum()
+        return jnp.where(labels >= 0, terms, 0)
 
     def guess(self, logits: jax.Array) -> jax.Array:
         return logits > 0
@@ -107,10 +107,10 @@ class MultiLabel(LabelledTask):
             f"held-out loss {shown(summary['eval_loss'])}"
         )
 
-    def record_keys(self, names: Sequence[str]) -> Sequence[str]:
+    def prediction_keys(self, names: Sequence[str]) -> Sequence[str]:
         return "labels", "scores"
 
-    def records(self, logits: np.ndarray, names: Sequence[str]) -> list[Record]:
+    def predictions(self, logits: np.ndarray, names: Sequence[str]) -> list[Prediction]:
         sigmoids = np.exp(-np.logaddexp(0, -logits.astype(float))).tolist()
         all_scores = [dict(zip(names, row, strict=True)) for row in sigmoids]
         return [

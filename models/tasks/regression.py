@@ -12,8 +12,8 @@ import numpy as np
 from ..data.head_labels import HeadLabels
 from ..data.table import Value
 from ..errors import InputError
-from .labelled import ClassNumbers, LabelledFile, LabelledTask, Record
-from .task import Scores, shown
+from .labelled import ClassNumbers, LabelledFile, LabelledTask
+from .task import Prediction, Scores, shown
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+", re.ASCII)
@@ -40,14 +40,17 @@ class Regression(LabelledTask):
     def target(self, label: Value, classes: ClassNumbers) -> float:
         return _number(str(label))
 
-    def baseline(self, train: np.ndarray, held_out: np.ndarray) -> dict[str, float]:
-        return {"mean_loss": float(np.square(held_out - train.mean(dtype=float)).mean())}
+    def baseline(
+        self, targets: np.ndarray, train: np.ndarray, held_out: np.ndarray
+    ) -> dict[str, float]:
+        errors = targets[held_out] - targets[train].mean(dtype=float)
+        return {"mean_loss": float(np.square(errors).mean())}
 
     def describe_labels(self, names: Sequence[str]) -> str:
         return "with a number for each"
 
-    def loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        return jnp.square(jnp.where(jnp.isnan(labels), 0, logits[..., 0] - labels)).sum()
+    def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return jnp.square(jnp.where(jnp.isnan(labels), 0, logits[..., 0] - labels))
 
     def count(self, labels: jax.Array) -> jax.Array:
         return (~jnp.isnan(labels)).sum()
@@ -73,10 +76,10 @@ class Regression(LabelledTask):
             f"(of the mean label: {summary['mean_loss']:.3f})"
         )
 
-    def record_keys(self, names: Sequence[str]) -> Sequence[str]:
+    def prediction_keys(self, names: Sequence[str]) -> Sequence[str]:
         return ("values",) if len(names) > 1 else ("value",)
 
-    def records(self, logits: np.ndarray, names: Sequence[str]) -> list[Record]:
+    def predictions(self, logits: np.ndarray, names: Sequence[str]) -> list[Prediction]:
         if len(names) > 1:  # a model from elsewhere that predicts several numbers
             return [{"values": dict(zip(names, row, strict=True))} for row in logits.tolist()]
         return [{"value": value} for value in logits[:, 0].tolist()]

@@ -16,9 +16,9 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
-def summed_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """For logits (..., classes), summed over the labels (...) that are not negative."""
-    return jnp.where(labels >= 0, _cross_entropy(logits, labels), 0).sum()
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """For logits (..., classes) and labels (...). It is 0 where a label is negative."""
+    return jnp.where(labels >= 0, _cross_entropy(logits, labels), 0)
 
 
 def _pick(logits: jax.Array, labels: jax.Array) -> jax.Array:

@@ -20,7 +20,8 @@ from ..data.table import Row, Value
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
 from ..data.words import find_words, spaced, spaced_as_found
-from ..encoders.modules import Head
+from ..encoders.inputs import Batch
+from ..encoders.modules import TokenClassifier
 from ..errors import InputError
 from .examples import FIRST_TOKEN, NO_LABEL, Examples
 from .labelled import (
@@ -30,11 +31,10 @@ from .labelled import (
     LabelledFiles,
     LabelledTable,
     LabelledTask,
-    Record,
 )
 from .runner import Pending, Runner
 from .scoring import f1_score, softmax
-from .task import DataOptions, Scores, shown
+from .task import DataOptions, Prediction, Scores, shown
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,14 @@ class _TaggedFiles(LabelledFiles):
         bounds = word_starts[np.cumsum([0, *map(len, self.row_labels)])]
         starts, lengths = bounds[:-1, None], np.diff(bounds)[:, None]
         examples = Examples(tokens, starts, lengths, tokenizer, self.options.seq_len)
-        return LabelledDataset(self, examples, labels, stream.digest)
+        return _TaggedDataset(self, examples, labels, stream.digest)
+
+
+class _TaggedDataset(LabelledDataset):
+    """It has a label for each token."""
+
+    def lay_out(self, slots: np.ndarray, row_length: int) -> Batch:
+        return self._examples.lay_out(slots, row_length, self._labels)
 
 
 class _WithoutIgnoredTags:
@@ -110,7 +117,8 @@ class _WithoutIgnoredTags:
 
 class Tagging(LabelledTask):
     name = "tag"
-    head = Head.TOKEN
+    head = TokenClassifier
+    verbatim = True  # its offsets count the text's own characters
     main_score = "f1"
 
     def open(self, path: str, options: DataOptions) -> LabelledFile:
@@ -155,27 +163,27 @@ class Tagging(LabelledTask):
             f"held-out loss {shown(summary['eval_loss'])}"
         )
 
-    def record_keys(self, names: Sequence[str]) -> Sequence[str]:
+    def prediction_keys(self, names: Sequence[str]) -> Sequence[str]:
         return ("entities",)
 
     def predict(
         self, runner: Runner, rows: Sequence[Sequence[str]], names: Sequence[str]
-    ) -> Pending[list[Record]]:
+    ) -> Pending[list[Prediction]]:
         """Each text's entities, with their characters and their words' mean probability."""
         if len(rows[0]) > 1:
             raise InputError(_ONE_TEXT)
         matches = [find_words(text) for (text,) in rows]
         has_token, logits = runner.start_words([spaced_as_found(found) for found in matches])
 
-        def finish() -> list[Record]:
+        def finish() -> list[Prediction]:
             probabilities, is_tagged = softmax(logits()), iter(has_token.tolist())
             tags, scores = probabilities.argmax(axis=1).tolist(), probabilities.max(axis=1).tolist()
-            records, done = [], 0
+            predictions, done = [], 0
             for found in matches:
                 words = [word for word in found if next(is_tagged)]
                 own, done = slice(done, done + len(words)), done + len(words)
-                records.append({"entities": _located(words, tags[own], scores[own], names)})
-            return records
+                predictions.append({"entities": _located(words, tags[own], scores[own], names)})
+            return predictions
 
         return finish
 
@@ -192,7 +200,7 @@ class Tagging(LabelledTask):
 
 def _located(
     words: Sequence[re.Match[str]], tags: list[int], scores: list[float], names: Sequence[str]
-) -> list[Record]:
+) -> list[Prediction]:
     return [
         {
             "label": kind,

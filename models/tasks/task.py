@@ -15,12 +15,12 @@ import numpy as np
 from ..data.table import ReadOptions
 from ..data.token_cache import Documents, TokenStream
 from ..data.tokenizer import Tokenizer
-from ..encoders import inputs
-from ..encoders.modules import Head, Model
+from ..encoders.inputs import Batch
+from ..encoders.modules import Model
 from ..encoders.tensor_names import Params
-from .scoring import summed_cross_entropy
+from .scoring import cross_entropy
 
-Batch: TypeAlias = dict[str, np.ndarray]
+Prediction: TypeAlias = dict[str, Any]  # for one row, ready for JSON
 Scores: TypeAlias = dict[str, float | None]  # None where a score is undefined
 
 # Independent random streams. The split ignores the run's seed, so that seeds can be compared.
@@ -84,10 +84,9 @@ class Task(abc.ABC):
     """
 
     name: ClassVar[str]  # for --task
-    head: ClassVar[Head]
+    head: ClassVar[type[Model]]  # what it puts on the encoder
     problem_type: ClassVar[str | None] = None  # for the exported config.json
     fixed_labels: ClassVar[tuple[str, ...]] = ()  # its outputs' names, if no file decides them
-    call_options: ClassVar[Mapping[str, bool]] = {}  # for the model
     reads_text: ClassVar[bool] = False  # whether it reads --text, or else --data
     main_score: ClassVar[str | None] = None  # what --keep-best maximizes; None for the least loss
 
@@ -99,21 +98,25 @@ class Task(abc.ABC):
     def read(self, options: DataOptions) -> TaskFiles:
         """Open the files and refuse bad ones."""
 
-    def logits(
-        self, model: Model, params: Params, batch: inputs.Batch, key: jax.Array | None
+    def loss(
+        self, model: Model, params: Params, batch: Batch, key: jax.Array | None = None
     ) -> jax.Array:
-        """The model's output as `loss` takes it. With a `key` for dropout, it is in training."""
-        rngs = {} if key is None else {"dropout": key}
-        options = {"train": key is not None, "rngs": rngs, **self.call_options}
-        return model.apply({"params": params}, batch, **options)  # type: ignore
-
-    def loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        """The loss, summed over the labels."""
-        return summed_cross_entropy(logits, labels)
+        """The batch's summed loss. With a `key` for dropout, the model is in training."""
+        return self.losses(self.outputs(model, params, batch, key), batch["labels"]).sum()
 
     def count(self, labels: jax.Array) -> jax.Array:
         """How many terms that sum has."""
         return (labels >= 0).sum()
+
+    def outputs(
+        self, model: Model, params: Params, batch: Batch, key: jax.Array | None
+    ) -> jax.Array:
+        """What `losses` and `tally` take: by default, the model's logits."""
+        return run_model(model, params, batch, key)
+
+    def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        """Each label's loss, and 0 where there is none."""
+        return cross_entropy(logits, labels)
 
     def guess(self, logits: jax.Array) -> jax.Array:
         """The labels that the logits predict, in the shape of the true ones."""
@@ -129,7 +132,7 @@ class Task(abc.ABC):
 
     def tally(self, logits: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
         """What `scores` needs to know of one batch."""
-        sums = {"loss_sum": self.loss(logits, labels), "count": self.count(labels)}
+        sums = {"loss_sum": self.losses(logits, labels).sum(), "count": self.count(labels)}
         return sums | {"guesses": self.guess(logits), "labels": labels}
 
     def scores(self, tallies: Sequence[Mapping[str, np.ndarray]], names: Sequence[str]) -> Scores:
@@ -142,6 +145,13 @@ class Task(abc.ABC):
         if not math.isfinite(loss):
             return dict.fromkeys(["eval_loss", *metrics])
         return {"eval_loss": loss / max(count, 1), **metrics}
+
+
+def run_model(
+    model: Model, params: Params, batch: Batch, key: jax.Array | None, **options: Any
+) -> Any:
+    rngs = {} if key is None else {"dropout": key}
+    return model.apply({"params": params}, batch, train=key is not None, rngs=rngs, **options)
 
 
 def shown(value: float | None, form: str = ".3f") -> str:

@@ -13,9 +13,10 @@ import numpy as np
 
 from fp16gemm.numerics.shapes import round_up
 
+from ..encoders.inputs import Batch
 from ..tasks.labelled import LabelledDataset
 from ..tasks.packing import pack
-from ..tasks.task import Batch, Dataset
+from ..tasks.task import Dataset
 from .settings import Settings
 
 _TILE = 128  # the attention kernels work on this many tokens at a time

@@ -49,7 +49,7 @@ class _Uncopied(np.ndarray):
 class Checkpoint:
     path: Path
     step: int
-    record: dict[str, Any]
+    metadata: dict[str, Any]
 
     def restore(self, template: Any) -> Any:
         """The saved state, in the tree structure and dtypes of `template`."""
@@ -91,7 +91,7 @@ class Checkpoints:
         return None
 
     def save(
-        self, step: int, state: Any, record: dict[str, Any], add_files: Callable[[Path], None]
+        self, step: int, state: Any, metadata: dict[str, Any], add_files: Callable[[Path], None]
     ) -> Path:
         """Save `state`, which is on the host. Nothing is removed until that has succeeded."""
         path = self._folder / f"step_{step}"
@@ -113,7 +113,7 @@ class Checkpoints:
                 manifest = {
                     "format_version": FORMAT_VERSION,
                     "step": step,
-                    "run": record,
+                    "run": metadata,
                     "files": checksums(partial),
                 }
                 write_json(partial / _MANIFEST, manifest | {"crc": _manifest_crc(manifest)})

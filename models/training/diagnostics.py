@@ -37,8 +37,7 @@ def audit_step(experiment: Experiment, loop: Loop) -> str:
     key = jax.random.key(settings.seed)
 
     def scaled_loss(params: Params, batch: Batch) -> jax.Array:
-        logits = task.logits(model, params, batch, key)
-        return loss_scale.scale_loss(task.loss(logits, batch["labels"]) / count)
+        return loss_scale.scale_loss(task.loss(model, params, batch, key) / count)
 
     share = {name: value[:rows] for name, value in batch.items()}
     return str(fp16gemm.audit(jax.grad(scaled_loss), params, share))

@@ -105,7 +105,7 @@ class Experiment:
             f"plan: {steps} steps of {self.batches}, {passes:.1f} passes over the data"
         )
 
-    def record(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """What a checkpoint needs, beside the state and the tokenizer, to rebuild this."""
         return {
             "settings": to_values(self.settings),
@@ -133,7 +133,7 @@ class Experiment:
         fresh = LossScale.for_precision(self.policy)
         if (
             fresh.max_scale
-            != LossScale.for_precision(self._checkpoint.record["precision"]).max_scale
+            != LossScale.for_precision(self._checkpoint.metadata["precision"]).max_scale
         ):
             # Into or out of fp16, the old scale means nothing.
             state = state.replace(loss_scale=fresh.replace(skipped=state.loss_scale.skipped))
@@ -141,18 +141,22 @@ class Experiment:
 
     def best_so_far(self) -> Best | None:
         """What `--keep-best` had kept when the checkpoint was saved."""
-        if not (self._checkpoint and self.settings.keep_best and "best" in self._checkpoint.record):
+        if not (
+            self._checkpoint and self.settings.keep_best and "best" in self._checkpoint.metadata
+        ):
             return None
         params = self._checkpoint.restore({"best": self.state_shapes.params})["best"]
-        return Best(**self._checkpoint.record["best"], params=params)
+        return Best(**self._checkpoint.metadata["best"], params=params)
 
     def _model_config(self) -> EncoderConfig:
         settings = self.settings
         shape = {k: v for k, v in dataclasses.asdict(settings.model).items() if v is not None}
         family = shape.pop("family", _DEFAULT_FAMILY)
         if self._checkpoint:
-            record = self._checkpoint.record
-            config = FAMILIES[record.get("family", _DEFAULT_FAMILY)].config(**record[_CONFIG_KEY])
+            metadata = self._checkpoint.metadata
+            config = FAMILIES[metadata.get("family", _DEFAULT_FAMILY)].config(
+                **metadata[_CONFIG_KEY]
+            )
         elif self._pretrained:
             config = self._pretrained.config
         else:
@@ -176,7 +180,9 @@ class Experiment:
     def _check_same_data(self) -> None:
         # The digest misses rows that moved between the training and the evaluation file.
         now = {"data_digest": self.data.digest, "training_examples": self.data.size}
-        if self._checkpoint and any(self._checkpoint.record.get(k, v) != v for k, v in now.items()):
+        if self._checkpoint and any(
+            self._checkpoint.metadata.get(k, v) != v for k, v in now.items()
+        ):
             raise InputError(
                 f"the data has changed since {self._checkpoint.path} was saved, so the run "
                 "cannot go on exactly; restore the data, or start a new run"

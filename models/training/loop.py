@@ -151,14 +151,14 @@ class Loop:
         run, best = self._experiment, self._best
         try:
             if self._writes:
-                arrays, record = dict(vars(jax.device_get(self.state))), run.record()
+                arrays, metadata = dict(vars(jax.device_get(self.state))), run.metadata()
                 if best:
                     arrays["best"] = best.params
-                    record["best"] = {"step": best.step, "scores": best.scores}
+                    metadata["best"] = {"step": best.step, "scores": best.scores}
                 folder.checkpoints.save(
                     step,
                     arrays,
-                    record,
+                    metadata,
                     lambda path: run.tokenizer.save(path, run.model.config.max_positions),
                 )
         except OSError:

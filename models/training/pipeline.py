@@ -13,12 +13,12 @@ from typing import Any, Generic, TypeVar
 import jax
 
 State = TypeVar("State")
-Batch = TypeVar("Batch")
+Input = TypeVar("Input")
 
 _STEPS_IN_FLIGHT = 3
 
 
-class Pipeline(Generic[State, Batch]):
+class Pipeline(Generic[State, Input]):
     """Runs steps without ever waiting for the one just dispatched.
 
     Args:
@@ -31,9 +31,9 @@ class Pipeline(Generic[State, Batch]):
 
     def __init__(
         self,
-        step: Callable[[State, Batch], tuple[State, jax.Array]],
+        step: Callable[[State, Input], tuple[State, jax.Array]],
         state: State,
-        make_batch: Callable[[int], Batch],
+        make_batch: Callable[[int], Input],
         read_metrics: Callable[[jax.Array], dict[str, float]],
         done: int,
     ) -> None:

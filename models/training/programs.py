@@ -18,8 +18,8 @@ from jax import lax
 from fp16gemm.dispatch import quick_compile
 from fp16gemm.tools.explain import Explanation, explain_jaxpr
 
+from ..encoders.inputs import Batch
 from ..encoders.tensor_names import Params
-from ..tasks.task import Batch
 from .devices import Rows
 from .experiment import Experiment
 from .step import OptimizerConfig, TrainState, make_eval_step, make_train_step
@@ -81,15 +81,12 @@ class Programs:
 
     def __init__(self, experiment: Experiment) -> None:
         self._devices = devices = experiment.devices
-        model, task, accumulation = (
-            experiment.model,
-            experiment.task,
-            experiment.settings.accumulation,
-        )
+        model, task = experiment.model, experiment.task
+        accumulation = experiment.settings.accumulation
         # As an argument, the recipe is no part of the program, so a new one compiles nothing.
         self._optimizer = devices.replicate(experiment.optimizer.as_arrays())
         train = make_train_step(model, experiment.optimizer, devices.mesh, accumulation, task)
-        evaluate = make_eval_step(model, devices.mesh, task)
+        evaluate = make_eval_step(model, task, devices.mesh)
 
         def train_step(
             layout: Layout, state: TrainState, joined: jax.Array, optimizer: OptimizerConfig

@@ -97,10 +97,6 @@ def init_state(
     )
 
 
-def _task_for(model: Model, task: Task | None) -> Task:
-    return task or next(task for task in TASKS.values() if task.head is model.head)
-
-
 def _data_parallel(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
     """Calls `function(shared, batch, axis)` on each device's rows. `axis` is None on one device."""
     if mesh is None or mesh.size == 1:
@@ -137,7 +133,7 @@ def make_train_step(
         accumulation: In how many passes each device computes its rows.
         task: By default, the first in `TASKS` that has the model's head.
     """
-    task = _task_for(model, task)
+    task = task or next(task for task in TASKS.values() if isinstance(model, task.head))
 
     def step(
         shared: tuple[TrainState, OptimizerConfig], batch: Batch, axis: str | None
@@ -149,7 +145,7 @@ def make_train_step(
             key = jax.random.fold_in(key, lax.axis_index(axis))
 
         def scaled_loss(params: Params, part: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-            loss = task.loss(task.logits(model, params, part, key), part["labels"]) / count
+            loss = task.loss(model, params, part, key) / count
             return state.loss_scale.scale_loss(loss), loss.astype(jnp.float32)
 
         gradients = jax.grad(scaled_loss, has_aux=True)
@@ -190,14 +186,11 @@ def make_train_step(
     return jax.jit(train_step, donate_argnums=0)
 
 
-def make_eval_step(
-    model: Model, mesh: Mesh | None = None, task: Task | None = None
-) -> jax.stages.Wrapped:
+def make_eval_step(model: Model, task: Task, mesh: Mesh | None = None) -> jax.stages.Wrapped:
     """A jitted `(params, batch) -> task.tally(...)` of the whole batch, without dropout."""
-    task = _task_for(model, task)
 
     def step(params: Params, batch: Batch, axis: str | None) -> Metrics:
-        tally = task.tally(task.logits(model, params, batch, None), batch["labels"])
+        tally = task.tally(task.outputs(model, params, batch, None), batch["labels"])
         if axis is None:
             return tally
         return {

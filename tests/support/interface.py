@@ -1,6 +1,6 @@
-"""Describes the public interface as JSON, so that a release's can be held against later code.
+"""Describes the documented interface as JSON, so that a release's can be held against later code.
 
-At a release, run `python -m tests.interface > tests/data/interface_VERSION.json`.
+At a release, run `python -m tests.support.interface > tests/data/interface_VERSION.json`.
 """
 
 import argparse
@@ -9,18 +9,20 @@ import enum
 import importlib
 import inspect
 import json
+import re
+from pathlib import Path
 from unittest import mock
 
 import flax.linen
 import numpy as np
-from fp16gemm.models.training.settings import ModelSettings, Settings
+from fp16gemm.models.training.settings import _CHOICES, ModelSettings, Settings
 
 import fp16gemm
 from fp16gemm import cli
 from fp16gemm.dispatch.choice import BACKENDS
 from fp16gemm.precision import _NAMES
 
-MODULES = ("", ".linen", ".nnx", ".interleaved", ".cli", ".models.pretrained", ".models.bert")
+MODULES = ("", ".linen", ".nnx", ".interleaved", ".models.pretrained")
 VARIABLES = (
     "FP16GEMM_BACKEND",
     "FP16GEMM_CAPABILITY",
@@ -28,6 +30,22 @@ VARIABLES = (
     "FP16GEMM_STRICT",
     "MXNET_FC_TRUE_FP16",
 )
+
+
+def documented(names):
+    """Those that the manual's code or quoted names hold. The map of the code is no manual."""
+    root = Path(fp16gemm.__file__).parents[1]
+    pages = [root / "README.md", *set(root.glob("docs/*.md")) - {root / "docs/code.md"}]
+    code = re.findall(r"(?s)```.*?```|`.*?`", "\n".join(page.read_text("utf-8") for page in pages))
+    words = {"__call__", *re.findall(r"\w+", " ".join(code).lower())}
+    return [name for name in names if name.lower() in words]
+
+
+def only_documented(described):
+    members = described.get("members", {})
+    return described | (
+        {"members": {x: members[x] for x in documented(members)}} if members else {}
+    )
 
 
 def is_ours(value):
@@ -121,12 +139,15 @@ def interface():
     modules = {f"fp16gemm{name}": importlib.import_module(f"fp16gemm{name}") for name in MODULES}
     return {
         "modules": {
-            path: {name: describe(getattr(module, name)) for name in exports(module)}
+            path: {
+                name: only_documented(describe(getattr(module, name))) for name in exports(module)
+            }
             for path, module in modules.items()
         },
-        "results": {name: members(type(result)) for name, result in results().items()},
+        "results": {name: documented(members(type(result))) for name, result in results().items()},
         "commands": {command: flags(command) for command in cli._COMMANDS},
         "config_keys": config_keys(),
+        "config_choices": _CHOICES,
         "precisions": _NAMES,
         "backends": list(BACKENDS),
         "variables": VARIABLES,

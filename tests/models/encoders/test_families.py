@@ -11,7 +11,6 @@ from fp16gemm.models.tasks.runner import Runner
 from safetensors.numpy import load_file, save_file
 
 from fp16gemm import explain
-from fp16gemm.models import bert
 from tests.models.recorded import RECORDED, changed, names_in, read
 
 VARIANTS = names_in("models")
@@ -68,19 +67,6 @@ def test_an_export_holds_transformers_own_tensors_and_fields(tmp_path, variant, 
     assert {key: after.get(key) for key in before} == before | (
         {} if head == "mlm" else {"label2id": after["label2id"]}
     )
-
-
-def test_the_released_layer_is_a_layer_of_the_encoder():
-    (model, params, *_), _ = load("bert", "token")
-    parts, batch = (model.config, model.policy), {"token_ids": np.array([[2, 9, 8, 3]])}
-
-    @jax.jit
-    def both(weights):
-        x = bert.Embeddings(*parts).apply({"params": weights["embeddings"]}, batch, None)
-        x, _ = bert.Layer(*parts).apply({"params": weights["layer_0"]}, x, x, None, None, None)
-        return x, bert.Bert(*parts).apply({"params": weights}, batch)
-
-    np.testing.assert_allclose(*both(params["bert"]), atol=1e-5)
 
 
 def test_every_gemm_of_modernbert_obeys_the_policy():

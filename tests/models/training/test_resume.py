@@ -9,7 +9,7 @@ from fp16gemm.models.commands import train
 from fp16gemm.models.errors import InputError
 from fp16gemm.models.pretrained import load_pretrained
 from fp16gemm.models.tasks import TASKS
-from fp16gemm.models.tasks.masked_lm import MaskedLM
+from fp16gemm.models.tasks.masked_lm import MaskFilling
 from fp16gemm.models.training.best import Best, is_better
 from fp16gemm.models.training.checkpoint import Checkpoint, import_orbax
 from fp16gemm.models.training.experiment import Experiment
@@ -128,7 +128,7 @@ def test_the_best_weights_are_exported_and_outlive_a_stop(
     workshop, unbroken, tmp_path, monkeypatch
 ):
     losses = iter([2.0, 2.5])
-    monkeypatch.setattr(MaskedLM, "scores", lambda *_: {"eval_loss": next(losses)})
+    monkeypatch.setattr(MaskFilling, "scores", lambda *_: {"eval_loss": next(losses)})
     start_with_overflows(monkeypatch)
     with monkeypatch.context() as patch:
         signal_before_step(patch, 18, signal.SIGTERM)
@@ -179,7 +179,7 @@ def test_rows_may_not_move_from_training_to_evaluation(workshop, tmp_path):
 
     first = experiment(10, None)
     first.tokenizer.save(tmp_path, 512)
-    checkpoint = Checkpoint(tmp_path, 1, first.record())
+    checkpoint = Checkpoint(tmp_path, 1, first.metadata())
     experiment(10, checkpoint)
     with pytest.raises(InputError, match="the data has changed"):
         experiment(8, checkpoint)

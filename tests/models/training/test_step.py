@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 from fp16gemm.models.encoders.bert import BertConfig, BertForMaskedLM
-from fp16gemm.models.tasks.scoring import summed_cross_entropy
+from fp16gemm.models.tasks.scoring import cross_entropy
 from fp16gemm.models.training.step import OptimizerConfig, init_state, make_train_step
 
 from fp16gemm import Policy
@@ -41,7 +41,7 @@ def test_loss_is_optaxs():
             logits[labels >= 0], labels[labels >= 0]
         ).sum()
 
-    ours = jax.jit(jax.value_and_grad(summed_cross_entropy))(logits, labels)
+    ours = jax.jit(jax.value_and_grad(lambda x: cross_entropy(x, labels).sum()))(logits)
     assert_close(ours, jax.jit(jax.value_and_grad(expected))(logits), 1e-6)
 
 
