@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,7 +33,7 @@ def checkpoints(tmp_path):
 def test_the_newest_two_are_kept_and_the_newest_is_restored(checkpoints, tmp_path):
     assert listed(tmp_path) == ["step_10", "step_9"]
     newest = opened(tmp_path).newest()
-    assert (newest.step, newest.record) == (10, {"note": 10})
+    assert (newest.step, newest.metadata) == (10, {"note": 10})
     np.testing.assert_equal(newest.restore(state(0)), state(10))
 
 
@@ -86,3 +87,13 @@ def test_a_full_disk_loses_no_earlier_checkpoint(checkpoints, tmp_path):
         checkpoints.save(11, state(11), {}, fill_disk)
     assert listed(tmp_path) == ["step_10", "step_9"]
     assert opened(tmp_path).newest().step == 10
+
+
+def test_a_state_is_written_only_if_the_disk_has_room_for_it(checkpoints, tmp_path, monkeypatch):
+    disk = SimpleNamespace(free=500 * 4 + 2 * 4 - 1)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: disk)
+    with pytest.raises(OSError, match=r"No space left on device; .*step_10 is intact"):
+        checkpoints.save(11, state(11), {}, lambda _: None)
+    assert listed(tmp_path) == ["step_10", "step_9"]
+    disk.free += 1
+    assert checkpoints.save(11, state(11), {}, lambda _: None).exists()

@@ -37,3 +37,22 @@ def test_a_checkpoint_resumes_to_the_result_that_its_release_got(released, tmp_p
 def test_an_export_loads(released):
     words = load_pretrained(released.path / "model").params["bert"]["embeddings"]["word"]
     assert (words == released.weights["bert.embeddings.word_embeddings.weight"]).all()
+
+
+def test_a_run_with_a_list_of_its_files_resumes_and_spares_the_users(workshop, tmp_path, capsys):
+    """A packed RoBERTa tagger with --keep-best, less its last checkpoint, as above."""
+    with tarfile.open(ARCHIVE.with_name("run_format_1_listed.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    run = workshop.run(tmp_path / "run")
+    losses, summary = run.column("loss"), run.summary
+    edited = (run.path / "model" / "config.json").read_text() + " "
+    (run.path / "model" / "config.json").write_text(edited)
+    flags = ["--resume", "--out", run.path, "--data", tmp_path / "tags.conll", "--devices", 1]
+    assert train.main([*map(str, flags), "--cache-dir", str(tmp_path / "cache")]) == 0
+    assert "step_4" in capsys.readouterr().out
+    assert run.column("loss") == pytest.approx(losses, rel=1e-4)
+    for key in "best_step", "eval_loss", "accuracy":
+        assert run.summary[key] == pytest.approx(summary[key], rel=1e-4)
+    # Only the list's checksums tell the edited file from the others.
+    (kept,) = run.path.rglob("*.kept-*")
+    assert (kept.name, kept.read_text()) == ("config.json.kept-1", edited)
