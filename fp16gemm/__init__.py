@@ -4,7 +4,7 @@ from . import interleaved, linen, nnx
 from .core.dot import dot_general
 from .core.einsum import einsum, matmul
 from .core.remat import dots_saveable
-from .dispatch import use_backend
+from .dispatch.request import use_backend
 from .loss_scale import LossScale, scale_loss, with_loss_scale
 from .ops.attention import dot_product_attention, packed_attention
 from .ops.cross_entropy import linear_cross_entropy

@@ -47,6 +47,10 @@ class Mode(enum.StrEnum):
         return np.dtype(self.info.activations)
 
     @property
+    def sums_in_fp16(self) -> bool:
+        return self.info.accumulator == jnp.float16
+
+    @property
     def sum_dtype(self) -> np.dtype:
         """The dtype of a whole sum, before it is cast to the result's."""
         return np.dtype(jnp.float32 if self.info.run else self.info.accumulator)
@@ -345,7 +349,7 @@ class Source(enum.StrEnum):
     DEFAULT = "the default"
 
 
-class Choice(NamedTuple):
+class Setting(NamedTuple):
     """A policy, and where it came from: a `Source`, or a caller's own words."""
 
     policy: Policy
@@ -354,18 +358,18 @@ class Choice(NamedTuple):
 
 def resolve(
     precision: PrecisionLike = None, default: Mode = Mode.AUTO, *, fp16_operands: bool = False
-) -> Choice:
+) -> Setting:
     """The policy for one call: its argument, `use_precision`, the environment, or `default`."""
     mxnet_flag = env_flag("MXNET_FC_TRUE_FP16")
     if not is_unset(precision):
-        return Choice(parse_policy(precision), Source.ARGUMENT)
+        return Setting(parse_policy(precision), Source.ARGUMENT)
     if _ambient_policy.value is not None:
-        return Choice(_ambient_policy.value, Source.CONTEXT)
+        return Setting(_ambient_policy.value, Source.CONTEXT)
     if text := os.environ.get("FP16GEMM_PRECISION", "").strip():
         try:
-            return Choice(parse_policy(text), Source.VARIABLE)
+            return Setting(parse_policy(text), Source.VARIABLE)
         except ValueError as error:
             raise ValueError(f"FP16GEMM_PRECISION: {error}") from None
     if mxnet_flag and (default == Mode.FP16_ACC32 or (default == Mode.AUTO and fp16_operands)):
-        return Choice(Policy(Mode.TRUE_FP16), Source.MXNET_FLAG)
-    return Choice(Policy(default), Source.DEFAULT)
+        return Setting(Policy(Mode.TRUE_FP16), Source.MXNET_FLAG)
+    return Setting(Policy(default), Source.DEFAULT)

@@ -17,8 +17,9 @@ import jax
 import pytest
 
 from fp16gemm import Mode, use_backend
-from fp16gemm.dispatch.checks import FAMILIES
-from fp16gemm.dispatch.choice import BACKENDS
+from fp16gemm.dispatch.checks import SETS
+from fp16gemm.dispatch.products import is_available
+from fp16gemm.dispatch.request import Request
 from fp16gemm.runtime.card import default_card
 from tests.support.cards import pretend  # noqa: F401
 from tests.support.fixtures import on_cpu  # noqa: F401
@@ -93,7 +94,7 @@ def skipped_families():
 
     One that fails its known-answer check is not among them: its tests must fail, not skip.
     """
-    reasons = {name: family.refusal(default_card()) for name, family in FAMILIES.items()}
+    reasons = {name: family.refusal(default_card()) for name, family in SETS.items()}
     return {name: reason for name, reason in reasons.items() if reason}
 
 
@@ -154,9 +155,7 @@ def pytest_generate_tests(metafunc):
         (mode, name)
         for name in ("xla", "hopper", "mma", "cublas", "emulate")
         for mode in Mode
-        if mode not in (Mode.AUTO, Mode.FP64, Mode.FP8)
-        and not BACKENDS[name].refusal(mode, card)
-        and (name == "emulate" or not lacks(mode))
+        if mode not in (Mode.AUTO, Mode.FP64, Mode.FP8) and is_available(mode, Request(name), card)
     ]
     if "mode" in metafunc.fixturenames and not _parametrizes(metafunc, "mode"):
         metafunc.parametrize("mode", pairs, ids=["-".join(pair) for pair in pairs], indirect=True)

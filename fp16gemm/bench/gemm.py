@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 
 from ..core.dot import dot_general
-from ..dispatch.choice import Request, is_available
+from ..dispatch.products import is_available
+from ..dispatch.request import Request
 from ..numerics.shapes import Gemm
 from ..precision import Mode
 from ..runtime.card import default_card

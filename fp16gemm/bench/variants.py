@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import jax
 
-from ..dispatch.choice import BACKENDS
+from ..dispatch.request import BACKENDS
 from ..names import unknown_name
 
 DEFAULT = "default"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -11,8 +11,9 @@ from jax.sharding import PartitionSpec
 
 from ..sharding.rule import Shape, Term, axes_in_type
 
-# A string labels every array in its place in a pytree. A tuple follows the tree's tuple.
-Labels: TypeAlias = str | tuple["Labels", ...]
+# A string labels every array in its place in a pytree. A mapping has a named tuple's fields, and a
+# tuple follows a plain one.
+Labels: TypeAlias = str | Mapping[str, "Labels"] | tuple["Labels", ...]
 BATCH = "b"
 
 
@@ -36,6 +37,8 @@ def spread(labels: Labels, tree: Any) -> list[str]:
     count = len(jax.tree.leaves(tree))
     if isinstance(labels, str) or count == 0:
         return [str(labels)] * count
+    if isinstance(labels, Mapping):
+        labels = tuple(labels[name] for name in tree._fields)
     return [label for pair in zip(labels, tree, strict=True) for label in spread(*pair)]
 
 

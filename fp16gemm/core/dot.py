@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from ..dispatch.choice import Request
+from ..dispatch.request import Request
 from ..numerics.shapes import DimensionNumbers
 from ..precision import AUTO, ROLES, Mode, Policy, PrecisionLike, resolve, without
 from .primitive import Slot, bind_dot, vary_alike

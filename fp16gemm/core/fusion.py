@@ -2,7 +2,7 @@
 
 `custom_vjp` would lose `jvp`, `hessian` and `linear_transpose`. Here each kernel call carries its
 reference as a jaxpr. The kernels serve the value and the first reverse derivative on a GPU, and the
-reference serves all else. `dispatch` settles which kernels, when the card is known.
+reference serves all else. `lowering` settles which kernels, when the card is known.
 """
 
 from __future__ import annotations
@@ -11,8 +11,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import ModuleType
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 import jax
 from jax.core import ShapedArray
@@ -20,8 +19,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, xla
 from jax.tree_util import PyTreeDef
 
-from ..dispatch.choice import Request
-from ..dispatch.table import Implementation, Table, select
+from ..dispatch.request import Request
+from ..dispatch.select import Entry, KernelTable, is_reference, select
+from ..kernels.implementation import KernelsT
 from ..numerics.shapes import is_symbolic
 from ..runtime.card import local_cards, show_devices_to
 from .axes import BATCH, Axes, fold_into_batch, gather_weights, spread
@@ -30,7 +30,7 @@ from .primitive import vary_alike
 from .unfused import mark_unfused
 
 
-class FusedOp:
+class FusedOp(Generic[KernelsT]):
     """An operation that has kernels. Subclasses are frozen dataclasses of its static arguments.
 
     `inputs` is a pytree of float arrays, and `context` one of arrays that have no gradient.
@@ -40,7 +40,7 @@ class FusedOp:
     """
 
     @property
-    def table(self) -> Table:
+    def table(self) -> KernelTable[Any, KernelsT]:
         raise NotImplementedError
 
     @property
@@ -60,20 +60,18 @@ class FusedOp:
         return dataclasses.replace(self, arithmetic=arithmetic)  # type: ignore[type-var]
 
     def describe(self, inputs: Any, context: Any) -> Any:
-        """The call as the table's entries want to see it. It may read only shapes and dtypes."""
+        """The call, as in `kernels.specs`. It may read only shapes and dtypes."""
         raise NotImplementedError
 
     def reference(self, inputs: Any, context: Any, saves: bool) -> tuple[Any, Any]:
         """The operation in plain JAX."""
         raise NotImplementedError
 
-    def forward(
-        self, kernels: ModuleType, inputs: Any, context: Any, saves: bool
-    ) -> tuple[Any, Any]:
+    def forward(self, kernels: KernelsT, inputs: Any, context: Any, saves: bool) -> tuple[Any, Any]:
         raise NotImplementedError
 
     def backward(
-        self, kernels: ModuleType, inputs: Any, context: Any, saved: Any, cotangent: Any
+        self, kernels: KernelsT, inputs: Any, context: Any, saved: Any, cotangent: Any
     ) -> Any:
         """The gradients of `inputs`, in their structure and dtypes."""
         raise NotImplementedError
@@ -110,12 +108,12 @@ def _reference_stage(op: FusedOp, stage: Stage, saves: bool, *args: Any) -> Any:
     return jax.vjp(output, inputs)[1](direction)[0]
 
 
-def _run_stage(entry: Implementation, op: FusedOp, stage: Stage, saves: bool, *args: Any) -> Any:
-    if not entry.is_fused:
+def _run_stage(entry: Entry, op: FusedOp, stage: Stage, saves: bool, *args: Any) -> Any:
+    if is_reference(entry):
         return _reference_stage(op, stage, saves, *args)
     if stage == Stage.FORWARD:
-        return op.forward(entry.kernels, args[0], args[1], saves)
-    return op.backward(entry.kernels, *args)
+        return op.forward(entry.kernels(for_training=saves), args[0], args[1], saves)
+    return op.backward(entry.kernels(for_training=True), *args)
 
 
 @functools.lru_cache(maxsize=512)
@@ -152,7 +150,7 @@ def _why_no_kernel(op: FusedOp, inputs: Any, context: Any) -> str | None:
         return "an array is empty, or has a symbolic size"
     call = op.describe(inputs, context)
     selections = [select(op.table, call, op.request, card) for card in local_cards()]
-    if not any(selection.candidates[0].is_fused for selection in selections):
+    if not any(selection.is_fused for selection in selections):
         return selections[0].reason
     return None
 
@@ -200,7 +198,7 @@ class Call:
             spread(results, out_tree.unflatten(reference.out_avals)),
         )
 
-    def run(self, entry: Implementation, *leaves: jax.Array) -> list[jax.Array]:
+    def run(self, entry: Entry, *leaves: jax.Array) -> list[jax.Array]:
         """The stage by one implementation, on its whole operands or on a shard of them."""
         args = self.tree.unflatten(leaves)
         op = self.op.for_shard(args[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +13,21 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import mlir
 
-from ..dispatch.table import REFERENCE, Implementation, Selection, select
+from ..dispatch.select import REFERENCE, Entry, Selection, is_reference, select
 from ..runtime import tuning
 from ..runtime.card import PLATFORMS, Card, card_being_lowered_for, compiling_for
 from ..sharding.meshless import Lower, call_locally, callbacks_in, lower_locally
 from ..sharding.per_shard import Sharded, is_split_by_types, lower_sharded, split_axes
-from ..sharding.rule import Layout, Split, axes_in_type
+from ..sharding.rule import Split, SplitRule, axes_in_type
 from .axes import BATCH, as_term
 from .fusion import Call, Stage, fused_p
 
 
-class Decision(NamedTuple):
-    implementation: Implementation
-    reason: str
-
-
-def _layout(call: Call) -> Layout:
+def _split_rule(call: Call) -> SplitRule:
     operands, results = call.labels()
     shapes = tuple(x.shape for x in (*call.types, *call.trace()[0].out_avals))
     terms = tuple(map(as_term, operands + results, shapes))
-    return Layout(terms[: len(operands)], terms[len(operands) :], shapes, first=BATCH)
+    return SplitRule(terms[: len(operands)], terms[len(operands) :], shapes, first=BATCH)
 
 
 def _pieces(split: Split, mesh_shape: Mapping[str, int]) -> dict[str, int]:
@@ -40,19 +35,18 @@ def _pieces(split: Split, mesh_shape: Mapping[str, int]) -> dict[str, int]:
 
 
 def _shard_types(call: Call, pieces: Mapping[str, int]) -> list[jax.ShapeDtypeStruct]:
-    shapes = _layout(call).shard_shapes(pieces)
+    shapes = _split_rule(call).shard_shapes(pieces)
     return list(map(jax.ShapeDtypeStruct, shapes, (x.dtype for x in call.types)))
 
 
-def _select(call: Call, pieces: Mapping[str, int], card: Card) -> tuple[Selection, Any]:
-    """What can run one shard of the call, and the shard as the table sees it."""
+def _describe(call: Call, pieces: Mapping[str, int]) -> Any:
+    """One shard of the call, as its table sees it."""
     inputs, context, *_ = call.tree.unflatten(_shard_types(call, pieces))
-    described = call.op.for_shard(inputs).describe(inputs, context)
-    return select(call.op.table, described, call.op.request, card), described
+    return call.op.for_shard(inputs).describe(inputs, context)
 
 
-def decide(call: Call, card: Card, pieces: Mapping[str, int] | None = None) -> Decision:
-    """What runs a call on a card. Rival implementations are timed, once.
+def select_fused(call: Call, card: Card, pieces: Mapping[str, int] | None = None) -> Selection:
+    """`select` for one shard of a fused operation.
 
     Args:
         call: an equation of `fused_p`.
@@ -60,28 +54,25 @@ def decide(call: Call, card: Card, pieces: Mapping[str, int] | None = None) -> D
         pieces: into how many a mesh cuts each label. By default, as the operands' types say.
     """
     if call.stage == Stage.TANGENT:
-        return Decision(REFERENCE, "forward-mode derivatives have no kernel")
+        return Selection(REFERENCE, "forward-mode derivatives have no kernel")
     if call.stage == Stage.REWRITTEN:
-        return Decision(REFERENCE, "its products were rewritten one by one")
+        return Selection(REFERENCE, "its products were rewritten one by one")
     if pieces is None:
         mesh_shape = max((x.sharding.mesh.shape for x in call.types), key=len)
-        pieces = _pieces(_layout(call).plan(map(axes_in_type, call.types), mesh_shape), mesh_shape)
-    (candidates, reason), described = _select(call, pieces, card)
-    if len(candidates) == 1:
-        return Decision(candidates[0], reason)
-    by_name, types = {entry.name: entry for entry in candidates}, _shard_types(call, pieces)
-    jobs = {name: functools.partial(call.run, entry) for name, entry in by_name.items()}
-    question = (
-        f"{call.stage} of {call.op.table.operation}, saves={call.saves}, {described}, {types}"
-    )
-    limited = card.limited_to(call.op.request.capability)
-    winner = tuning.fastest(question, jobs, tuple(types), limited, described.flops)
-    return Decision(by_name[winner], f"the fastest on this card of {', '.join(by_name)}")
+        pieces = _pieces(
+            _split_rule(call).plan(map(axes_in_type, call.types), mesh_shape), mesh_shape
+        )
+    types, table = _shard_types(call, pieces), call.op.table
+
+    def race(described: Any, rivals: Mapping[str, Entry], card: Card) -> str:
+        jobs = {name: functools.partial(call.run, entry) for name, entry in rivals.items()}
+        question = f"{call.stage} of {table.operation}, saves={call.saves}, {described}, {types}"
+        return tuning.fastest(question, jobs, tuple(types), card, described.flops)
+
+    return select(table, _describe(call, pieces), call.op.request, card, race)
 
 
-def _run_kernels(
-    call: Call, entry: Implementation, card: Card, *leaves: jax.Array
-) -> list[jax.Array]:
+def _run_kernels(call: Call, entry: Entry, card: Card, *leaves: jax.Array) -> list[jax.Array]:
     with compiling_for(card):
         return call.run(entry, *leaves)
 
@@ -95,13 +86,13 @@ def _lower_alone(
     return lower_locally(function, ctx.replace(module_context=alone), *values)
 
 
-def _per_shard(call: Call, entry: Implementation, card: Card) -> Sharded:
-    layout, (operands, results) = _layout(call), call.labels()
+def _per_shard(call: Call, entry: Entry, card: Card) -> Sharded:
+    rule, (operands, results) = _split_rule(call), call.labels()
     output = tuple(str(call.op.axes(call.tree.unflatten(call.types)[0]).output))
 
     def once(split: Split, label: str, x: jax.Array) -> jax.Array:
         """Of the devices that hold parts of one sum, only the first has its addend."""
-        axes = layout.summed(split, output) if label.startswith("+") else ()
+        axes = rule.summed(split, output) if label.startswith("+") else ()
         return jnp.where(lax.axis_index(axes) == 0, x, 0) if axes else x
 
     def compute(split: Split, lower: Lower, *shards: jax.Array) -> list[jax.Array]:
@@ -113,33 +104,33 @@ def _per_shard(call: Call, entry: Implementation, card: Card) -> Sharded:
     def narrow(split: Split, mesh_shape: Mapping[str, int]) -> Split:
         """If the kernels refuse a shard's shape, arrays are gathered along all but the batch."""
         for fewer in split, {label: axes for label, axes in split.items() if label == BATCH}:
-            if not entry.refusal(_select(call, _pieces(fewer, mesh_shape), card)[1], card):
+            if not entry.refusal(_describe(call, _pieces(fewer, mesh_shape)), card):
                 return fewer
         return {}
 
-    return Sharded(layout, compute, narrow)
+    return Sharded(rule, compute, narrow)
 
 
-def _decide_under_mesh(call: Call, card: Card, ctx: mlir.LoweringRuleContext) -> Implementation:
+def _select_under_mesh(call: Call, card: Card, ctx: mlir.LoweringRuleContext) -> Entry:
     if is_split_by_types(ctx) or call.stage not in (Stage.FORWARD, Stage.BACKWARD):
-        return decide(call, card).implementation
+        return select_fused(call, card).implementation
     # In a partial shard_map XLA cannot say how it splits arrays, but it can split the reference.
     if ctx.avals_out[0].sharding.mesh.manual_axes:
         return REFERENCE
     # Otherwise it says so only later. The choice is made for the likeliest split, of the batch.
-    pieces = {BATCH: math.gcd(math.prod(split_axes(ctx).values()), _layout(call).size(BATCH))}
-    entry = decide(call, card, pieces).implementation
+    pieces = {BATCH: math.gcd(math.prod(split_axes(ctx).values()), _split_rule(call).size(BATCH))}
+    entry = select_fused(call, card, pieces).implementation
     kernels = functools.partial(_run_kernels, call, entry, card)
     # By then, a program's list of callbacks is closed.
-    has_callbacks = entry.is_fused and callbacks_in(kernels, _shard_types(call, pieces))
+    has_callbacks = not is_reference(entry) and callbacks_in(kernels, _shard_types(call, pieces))
     return REFERENCE if has_callbacks else entry
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
     call = Call.of(params, ctx.avals_in)
     card = card_being_lowered_for(platform, ctx).limited_to(call.op.request.capability)
-    entry = _decide_under_mesh(call, card, ctx)
-    if not entry.is_fused:
+    entry = _select_under_mesh(call, card, ctx)
+    if is_reference(entry):
         return mlir.lower_fun(jaxpr_as_fun(params["reference"]))(ctx, *values)
     if split_axes(ctx):
         return lower_sharded(_per_shard(call, entry, card), ctx, *values)

@@ -20,7 +20,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.typing import DTypeLike
 
-from ..dispatch.choice import BACKENDS, Request, is_partitioned_by_xla, route
+from ..dispatch.products import is_partitioned_by_xla, select_product
+from ..dispatch.request import Request
 from ..numerics.shapes import Axes, DimensionNumbers, Gemm, free_axes
 from ..precision import Mode
 from ..runtime.card import PLATFORMS, card_being_lowered_for, compiling_for, show_devices_to
@@ -100,8 +101,10 @@ def _lower(
     card = card_being_lowered_for(platform, ctx).limited_to(request.capability)
     gemm = Gemm.of(*(aval.shape for aval in ctx.avals_in), dims)  # type: ignore[attr-defined, call-arg]
     # Only XLA knows the shards' shapes, and nothing can be timed while it compiles.
-    backend, mode, _ = route(slots[0].mode, request, card, None if split_axes(ctx) else gemm)
-    dot = BACKENDS[backend].dot
+    selection, mode = select_product(
+        slots[0].mode, request, card, None if split_axes(ctx) else gemm
+    )
+    backend, dot = selection.implementation.name, selection.implementation.load()
 
     def on_shards(lhs: jax.Array, rhs: jax.Array, dtype: DTypeLike) -> jax.Array:
         with compiling_for(target):

@@ -1,7 +1,7 @@
-"""The kernel families, and whether each can be trusted on this card and this JAX.
+"""The sets of kernels that stand or fall together, and whether each can be trusted here.
 
 Kernels rest on parts of JAX and XLA that change between releases. So where we have not tested a
-family, it must first reproduce some known answers. One that fails is left out, with a warning.
+set, it must first reproduce some known answers. One that fails is turned off, with a warning.
 """
 
 from __future__ import annotations
@@ -14,41 +14,60 @@ from typing import NamedTuple
 import jax
 
 from ..kernels import cuda, mosaic
+from ..kernels.cuda import attention, fp8, gemm, norm
+from ..kernels.mosaic import attention as hopper_attention
+from ..kernels.mosaic import gemm as hopper_gemm
 from ..kernels.vendor import cudnn
 from ..precision import Mode
 from ..runtime import measurements
-from ..runtime.card import Card, card_of
+from ..runtime.card import ADA, AMPERE, Card, card_of
 from . import known_answers
 
 
-class Family(NamedTuple):
+class KernelSet(NamedTuple):
     """`refusal(card)` says why it cannot run, and `check(card)` raises if it runs wrongly."""
 
     refusal: Callable[[Card], str | None]
     check: Callable[[Card], None]
 
 
+def _check_hopper(card: Card) -> None:
+    known_answers.check_linear(hopper_gemm.LINEAR.load())
+    for length in 100, 200:  # Short rows have a backward kernel of their own.
+        known_answers.check_attention(hopper_attention.ATTENTION.load(), Mode.TRUE_FP16, length)
+
+
+def _check_mma(card: Card) -> None:
+    known_answers.check_norm(norm.NORM.load())
+    known_answers.check_attention(attention.ATTENTION.load(), Mode.TRUE_FP16, length=200)
+    if card.capability >= AMPERE:
+        known_answers.check_linear(gemm.LINEAR.load())
+
+
 def _check_fp8(card: Card) -> None:
-    from ..kernels.cuda.fp8 import fp8_dense, fp8_wgmma
+    on_wgmma, on_mma_sync = fp8.LINEARS
+    known_answers.check_fp8((on_mma_sync if mosaic.refusal(card) else on_wgmma).kernels(True))
 
-    known_answers.check_fp8(fp8_dense.layers if mosaic.refusal(None, card) else fp8_wgmma.layers)
+
+def _check_cudnn(card: Card) -> None:
+    known_answers.check_attention(cudnn.ATTENTION.load(), Mode.BF16, length=128)
 
 
-FAMILIES = {
-    "hopper": Family(functools.partial(mosaic.refusal, None), mosaic.check),
-    "mma": Family(functools.partial(cuda.refusal, None), cuda.check),
+SETS = {
+    "hopper": KernelSet(mosaic.refusal, _check_hopper),
+    "mma": KernelSet(cuda.refusal, _check_mma),
     # The other two's kernels for fp8. They ask more of the driver, and must not fail the rest.
-    "fp8": Family(functools.partial(cuda.refusal, Mode.FP8), _check_fp8),
-    "cudnn": Family(cudnn.refusal, cudnn.check),
+    "fp8": KernelSet(lambda card: cuda.refusal(card, ADA), _check_fp8),
+    "cudnn": KernelSet(lambda card: card.lacks(AMPERE), _check_cudnn),
 }
 # The compute capabilities and JAX versions on which the whole test suite has passed.
 TESTED = {((9, 0), "0.11.2")}
 
 
 def run_check(name: str, card: Card) -> str | None:
-    """What goes wrong in a family's known-answer check, or None if it passes."""
+    """What goes wrong in a set's known-answer check, or None if it passes."""
     try:
-        measurements.run_aside(card, functools.partial(FAMILIES[name].check, card))
+        measurements.run_aside(card, functools.partial(SETS[name].check, card))
     except Exception as error:  # A changed interface can fail in any way.
         cause = str(error).strip().partition("\n")[0][:300]
         return f"it failed its known-answer check ({type(error).__name__}: {cause})"
@@ -57,7 +76,7 @@ def run_check(name: str, card: Card) -> str | None:
 
 @functools.cache
 def distrust(name: str, card: Card) -> str | None:
-    """Why a family that should run on this card must not. Only a pass is kept on disk."""
+    """Why a set that should run on this card must not. Only a pass is kept on disk."""
     if card.device is None or (card_of(card.device).capability, jax.__version__) in TESTED:
         return None
     question = f"does {name} give the known answers"
@@ -69,8 +88,3 @@ def distrust(name: str, card: Card) -> str | None:
     else:
         measurements.remember(card, question, "yes")
     return failure
-
-
-def refusal(name: str, card: Card) -> str | None:
-    """Why a family cannot or must not run on a card."""
-    return FAMILIES[name].refusal(card) or distrust(name, card)

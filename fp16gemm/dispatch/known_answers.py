@@ -1,14 +1,14 @@
-"""Small problems for a kernel family, with answers worked out in NumPy. A wrong result raises."""
+"""Small problems for a set of kernels, with answers worked out in NumPy. A wrong result raises."""
 
 from __future__ import annotations
 
 import math
-from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
+from ..kernels.protocols import AttentionKernels, LinearKernels, NormKernels, RoundingKernels
 from ..kernels.specs import AttentionSpec, Masks, NormInputs, NormSpec
 from ..precision import Mode
 
@@ -26,11 +26,11 @@ def _compare(what: str, found: Any, expected: Any, tolerance: float = 2e-2) -> N
             raise ArithmeticError(f"{what} is off by {error:.1e}")
 
 
-def check_attention(kernels: ModuleType, mode: Mode, length: int) -> None:
+def check_attention(kernels: AttentionKernels, mode: Mode, length: int) -> None:
     """Causal attention and its gradients."""
     *operands, cotangent = _normal(4, 1, length, 2, 64)
     spec = AttentionSpec(mode, mode, heads=2, key_heads=2, scale=0.125, window=(None, 0))
-    masks = Masks(None, None, None, None)
+    masks = Masks()
 
     def both_passes(inputs: tuple[jax.Array, ...], cotangent: jax.Array) -> Any:
         out, log_total = kernels.forward(spec, inputs, masks)
@@ -46,7 +46,7 @@ def check_attention(kernels: ModuleType, mode: Mode, length: int) -> None:
     _compare("attention", jax.jit(both_passes)(*narrow), [x.swapaxes(1, 2) for x in exact])
 
 
-def check_linear(kernels: ModuleType) -> None:
+def check_linear(kernels: LinearKernels) -> None:
     """A layer's three products with their epilogues, and both accumulators."""
     (x, cotangent), kernel, bias = _normal(2, 192, 128), _normal(128, 128), _normal(128)
     # An fp16 accumulator that holds 2048 is too coarse to notice the rest of such a row.
@@ -67,12 +67,12 @@ def check_linear(kernels: ModuleType) -> None:
     _compare("an accumulator", sums, [np.full_like(x, 2048), np.full_like(x, 2052)], 0)
 
 
-def check_fp8(layers: Any) -> None:
+def check_fp8(layers: RoundingKernels) -> None:
     """A layer's three products in fp8, of whole numbers that it neither rounds nor sums wrongly."""
     x, cotangent, kernel = np.round(4 * _normal(3, 256, 256)).clip(-4, 4)
 
     def products(x: Any, cotangent: Any, kernel: Any) -> Any:
-        hidden, slope = layers.rounded_activation(x, kernel, None, "relu", True)
+        hidden, slope = layers.rounded_activation(x, kernel, None, "relu")
         _, sums = layers.activation_input_grad(cotangent, kernel, slope, Mode.FP8)
         pairs = (x, cotangent), (hidden.by_columns, cotangent)
         return sums, layers.weight_grads(pairs, Mode.FP8)
@@ -85,7 +85,7 @@ def check_fp8(layers: Any) -> None:
     _compare("an fp8 activation", rounded_grad, hidden.T @ cotangent, 5e-2)
 
 
-def check_norm(kernels: ModuleType) -> None:
+def check_norm(kernels: NormKernels) -> None:
     """An RMS norm and its gradients."""
     (x, cotangent), scale = _normal(2, 40, 256), _normal(256)
     spec = NormSpec("rms", epsilon=0.0, dropout_rate=0.0, dtype=np.dtype(np.float32))

@@ -1,20 +1,24 @@
 """For programs so small that compiling them takes longer than running them.
 
-A `hopper` kernel takes a second to compile, one after another, and XLA times dozens of kernels for
-each of its own GEMMs. An `mma` kernel takes a fifth of that, on any core, and is kept on disk.
+A Mosaic kernel takes a second to compile, one after another, and XLA times dozens of kernels for
+each of its own GEMMs. One in CUDA C++ takes a fifth of that, on any core, and is kept on disk.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from ..kernels.specs import ProductCall
 from ..precision import Policy
 from ..runtime import cuda_driver, nvrtc
 from ..runtime.card import default_card
-from .choice import Request, is_available, use_backend
+from .request import Request, wish_for_quick_compile
+from .select import select
+from .table import PRODUCT
 
 T = TypeVar("T")
 
@@ -25,15 +29,18 @@ _LARGEST_RESULT = 2**21
 
 
 def suits(policy: Policy, tokens: int, width: int) -> bool:
-    """Whether a transformer's step on one device is small enough to lose little on `mma`."""
-    asked, card = Request.current(), default_card()
-    if tokens * width >= _LARGEST_RESULT or not card.is_nvidia or asked.backend is not None:
+    """Whether a transformer's step, of that size on one device, would lose little by `tracing`."""
+    request, card = Request.current(), default_card()
+    if tokens * width >= _LARGEST_RESULT or request.backend is not None:
         return False
-    return all(is_available(mode, Request("mma"), card) for mode in policy.modes)
+    request = dataclasses.replace(request, quick_compile=True)
+    selections = (select(PRODUCT, ProductCall(mode), request, card) for mode in policy.modes)
+    return all(selection.implementation.compiles_quickly for selection in selections)
 
 
 def tracing() -> AbstractContextManager[None]:
-    return use_backend("mma")
+    """Calls that are traced in this block take the kernels that compile quickest."""
+    return wish_for_quick_compile(True)
 
 
 def lowered(lower: Callable[[], T]) -> T:

@@ -1,4 +1,9 @@
-"""What a kernel is asked to do. Every kernel family reads these, and so do the references."""
+"""What a kernel is asked to do. Every kernel reads these, and so do the references.
+
+Each `...Call` holds all that decides who can run an operation. A kernel must name every field of
+it that is not at its default, so a new option is safe to add: give it the default that changes
+nothing.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..numerics.dropout import DropoutSeeds
+from ..numerics.shapes import Gemm
 from ..precision import Mode, Policy
 
 # `(query, key, value)`, each (batch, length, heads, dim), or one packed `(qkv,)` of shape
@@ -24,11 +30,11 @@ Activation: TypeAlias = Literal["gelu", "gelu_tanh", "relu", "silu"]
 class Masks(NamedTuple):
     """What steers attention, and gets no gradient from a kernel. T counts queries, and S keys."""
 
-    allowed: jax.Array | None  # Bools that broadcast to (batch, heads, T, S).
-    query_ids: jax.Array | None  # (batch, T). A query sees the keys that have its id.
-    key_ids: jax.Array | None  # (batch, S)
-    dropout: DropoutSeeds | None  # For weights of shape (batch or 1, heads or 1, T, S).
-    bias: jax.Array | None = None  # Added to the scores. It broadcasts like `allowed`.
+    mask: jax.Array | None = None  # Bools that broadcast to (batch, heads, T, S).
+    query_ids: jax.Array | None = None  # (batch, T). A query sees the keys that have its id.
+    key_ids: jax.Array | None = None  # (batch, S)
+    dropout: DropoutSeeds | None = None  # For weights of shape (batch or 1, heads or 1, T, S).
+    bias: jax.Array | None = None  # Added to the scores. It broadcasts like `mask`.
 
 
 class AttentionShape(NamedTuple):
@@ -100,7 +106,7 @@ class AttentionSpec:
 
     def allowed(self, masks: Masks, queries: int, keys: int) -> jax.Array | None:
         """Where a query may see a key, broadcasting to (batch, heads, T, S). None is everywhere."""
-        conditions = [] if masks.allowed is None else [masks.allowed]
+        conditions = [] if masks.mask is None else [masks.mask]
         if masks.query_ids is not None and masks.key_ids is not None:
             conditions.append(masks.query_ids[:, None, :, None] == masks.key_ids[:, None, None, :])
         left, right = self.window
@@ -111,23 +117,45 @@ class AttentionSpec:
         return functools.reduce(jnp.logical_and, conditions) if conditions else None
 
 
-class AttentionCall(NamedTuple):
-    """All that decides which implementation can run an attention."""
-
+@dataclasses.dataclass(frozen=True)
+class AttentionCall:
     spec: AttentionSpec
     shape: AttentionShape
-    has_mask: bool  # Any array that hides keys: a mask, segment ids or lengths.
-    has_bias: bool
+    masks: Masks
 
 
-class LinearCall(NamedTuple):
-    """Likewise for a dense layer or an MLP. `kernels` holds each weight's (inputs, outputs)."""
+# What every attention kernel must read.
+ATTENTION_SIZES = ("heads", "key_heads", "scale", "batch", "queries", "keys", "dim", "value_dim")
+
+
+@dataclasses.dataclass(frozen=True)
+class ProductCall:
+    mode: Mode
+    gemm: Gemm | None = None  # None where only XLA knows a shard's sizes.
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        return (self.mode,)
+
+    @property
+    def flops(self) -> int:
+        return self.gemm.flops if self.gemm else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearCall:
+    """A dense layer or an MLP. `kernels` holds each weight's (inputs, outputs)."""
 
     policy: Policy
     dtype: np.dtype
     rows: int
     kernels: tuple[tuple[int, ...], ...]
     activation: Activation | None = None
+    gated: bool = False
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        return self.policy.modes
 
     @property
     def flops(self) -> int:
@@ -156,24 +184,36 @@ class NormSpec:
 
 class NormInputs(NamedTuple):
     x: jax.Array  # (rows, width)
-    residual: jax.Array | None  # (rows, width)
-    input_bias: jax.Array | None  # (width,), like the next two.
-    scale: jax.Array | None
-    bias: jax.Array | None
+    residual: jax.Array | None = None  # (rows, width)
+    input_bias: jax.Array | None = None  # (width,), like the next two.
+    scale: jax.Array | None = None
+    bias: jax.Array | None = None
 
     @property
     def sum_dtype(self) -> np.dtype:
         return jnp.result_type(self.x, self.x if self.residual is None else self.residual)
 
 
-class NormCall(NamedTuple):
-    """All that decides which implementation can run a norm."""
+@dataclasses.dataclass(frozen=True)
+class NormCall:
+    spec: NormSpec
+    inputs: NormInputs
 
+
+@dataclasses.dataclass(frozen=True)
+class ActivationCall:
+    activation: Activation
+    dtype: np.dtype
     rows: int
     width: int
-    dtypes: frozenset[np.dtype]
 
 
-class RopeCall(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class RopeCall:
     dim: int  # Of a head.
     dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class LossCall:
+    dtype: np.dtype  # Of the logits.

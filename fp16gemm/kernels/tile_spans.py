@@ -26,7 +26,7 @@ def tile_spans(
     None if the window alone decides them, which a kernel can work out by itself. The layers of a
     model share their masks, so XLA computes this once for all of them, and stores no (T, S) array.
     """
-    if masks.allowed is None and masks.query_ids is None and not spec.rows_may_be_empty:
+    if masks.mask is None and masks.query_ids is None and not spec.rows_may_be_empty:
         return None
     needed = spec.allowed(masks, queries, keys)
     if needed is None:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from ..kernels.vendor import xla
 from ..precision import Mode
 from . import fp8, fp16x3
 from .shapes import DimensionNumbers, Gemm, as_gemm, pad_to, round_up
@@ -62,9 +61,17 @@ def blocks(a: jax.Array, b: jax.Array, gemm: Gemm, block: int) -> tuple[jax.Arra
     return cut(a, 1 if gemm.a_transposed else 2), cut(b, 2 if gemm.b_transposed else 1)
 
 
+def _unrounded(
+    a: jax.Array, b: jax.Array, dims: DimensionNumbers, mode: Mode = Mode.FP32, sharding: Any = None
+) -> jax.Array:
+    """In fp32 or fp64, which every device has."""
+    a, b = a.astype(mode.dtype), b.astype(mode.dtype)
+    return lax.dot_general(a, b, dims, lax.Precision.HIGHEST, mode.dtype, out_sharding=sharding)
+
+
 def block_product(a: jax.Array, b: jax.Array) -> jax.Array:
     """The (batch, m, n) fp32 product of one of `blocks`."""
-    return xla.dot(a, b, _BLOCK_DIMS, Mode.FP32, jnp.float32)
+    return _unrounded(a, b, _BLOCK_DIMS)
 
 
 def _add_in_fp16(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -76,7 +83,7 @@ def _fast_product(
 ) -> jax.Array:
     a, b = (round_operand(x, mode).astype(jnp.float32) for x in (lhs, rhs))
     if mode != Mode.TRUE_FP16:
-        return xla.dot(a, b, dims, Mode.FP32, jnp.float32, out_sharding)
+        return _unrounded(a, b, dims, sharding=out_sharding)
     multiply = functools.partial(fold_blocks, _add_in_fp16, BLOCK, jnp.float16)
     return round_operand(as_gemm(multiply, a, b, dims), mode).astype(jnp.float32)
 
@@ -107,7 +114,7 @@ def dot(
 ) -> jax.Array:
     """Builds every mode on one model of a tensor core, `product`: by default a fast one."""
     if mode in (Mode.FP32, Mode.FP64):
-        return xla.dot(lhs, rhs, dims, mode, dtype, out_sharding)
+        return _unrounded(lhs, rhs, dims, mode, out_sharding).astype(dtype)
     if mode == Mode.FP16X3:
         fp16_dot = functools.partial(dot, mode=Mode.FP16_ACC32, dtype=jnp.float32, product=product)
         return fp16x3.dot(fp16x3.in_chunks(fp16_dot), lhs, rhs, dims, dtype)

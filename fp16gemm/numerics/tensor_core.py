@@ -18,7 +18,6 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ..precision import Mode
-from ..runtime.card import Card
 from . import emulate
 from .shapes import DimensionNumbers, Gemm, as_gemm
 
@@ -131,7 +130,7 @@ class TensorCore:
     fp8_adder: Adder | None = None
     lacks: tuple[Mode, ...] = ()
 
-    def refusal(self, mode: Mode, card: Card) -> str | None:
+    def refusal(self, mode: Mode) -> str | None:
         if mode == Mode.FP8 and self.fp8_adder is None:
             return "only emulate:ada and emulate:h100 have a model of fp8 tensor cores"
         return "that card's tensor cores multiply only fp16" if mode in self.lacks else None

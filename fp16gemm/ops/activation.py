@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,10 @@ from jax.typing import ArrayLike
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic
-from ..dispatch.choice import Request
+from ..dispatch.request import Request
 from ..dispatch.table import ACTIVATION
-from ..kernels.specs import Activation
+from ..kernels.protocols import ActivationKernels
+from ..kernels.specs import Activation, ActivationCall
 from ..names import unknown_name
 from ..precision import AUTO, widen
 from .rows import as_rows, can_merge
@@ -36,7 +36,7 @@ def check_activation(name: str) -> Activation:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Activate(fusion.FusedOp):
+class _Activate(fusion.FusedOp[ActivationKernels]):
     """Of a matrix. It saves nothing: finding the slope again costs less than storing it."""
 
     activation: Activation
@@ -51,8 +51,8 @@ class _Activate(fusion.FusedOp):
     def axes(self, x: jax.Array) -> Axes:
         return Axes(inputs="bn", context="", output="bn", saved="")
 
-    def describe(self, x: jax.Array, context: tuple[()]) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    def describe(self, x: jax.Array, context: tuple[()]) -> ActivationCall:
+        return ActivationCall(self.activation, x.dtype, *x.shape)
 
     def reference(
         self, x: jax.Array, context: tuple[()], saves: bool
@@ -60,13 +60,13 @@ class _Activate(fusion.FusedOp):
         return ACTIVATIONS[self.activation](widen(x)).astype(x.dtype), ()
 
     def forward(
-        self, kernels: ModuleType, x: jax.Array, context: tuple[()], saves: bool
+        self, kernels: ActivationKernels, x: jax.Array, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, tuple[()]]:
         return kernels.activate(x, None, self.activation, with_slope=False)[0], ()
 
     def backward(
         self,
-        kernels: ModuleType,
+        kernels: ActivationKernels,
         x: jax.Array,
         context: tuple[()],
         saved: tuple[()],

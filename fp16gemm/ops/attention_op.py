@@ -1,22 +1,22 @@
-"""Attention on checked arguments: its reference, and how it calls a family's kernels."""
+"""Attention on checked arguments: its reference, and how it calls its kernels."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from types import ModuleType
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..core.axes import Axes
+from ..core.axes import Axes, Labels
 from ..core.dot import Arithmetic
 from ..core.einsum import einsum
 from ..core.fusion import FusedOp
-from ..dispatch.choice import Request
+from ..dispatch.request import Request
 from ..dispatch.table import ATTENTION
+from ..kernels.protocols import AttentionKernels
 from ..kernels.specs import AttentionCall, AttentionInputs, AttentionSpec, Masks
 from ..numerics import dropout
 from ..precision import Mode
@@ -43,7 +43,7 @@ def _per_query_head(x: jax.Array, like: jax.Array, head_axis: int) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention(FusedOp):
+class Attention(FusedOp[AttentionKernels]):
     arithmetic: Arithmetic
     spec: AttentionSpec
 
@@ -54,14 +54,16 @@ class Attention(FusedOp):
         return self.arithmetic.request
 
     def axes(self, inputs: Inputs) -> Axes:
+        operands: Labels
         if len(inputs[0]) == 1:  # Packed heads cannot be cut: all queries come before all keys.
-            return Axes(("b", "B"), ("B", "b", "b", ("B", ""), "B"), output="b", saved="b")
-        return Axes(
-            inputs=(("b_h", "b_H", "b_H"), "BH"),
-            context=("BH", "b", "b", ("BH", ""), "BH"),
-            output="b_h",
-            saved=("b_h", "bh"),
-        )
+            operands, scores, out, log_total = ("b",), "B", "b", "b"
+        else:
+            operands, scores, out, log_total = ("b_h", "b_H", "b_H"), "BH", "b_h", "bh"
+        masks: Labels = {
+            **{"mask": scores, "bias": scores, "query_ids": "b", "key_ids": "b"},
+            "dropout": {"rows": scores, "columns": ""},
+        }
+        return Axes(inputs=(operands, scores), context=masks, output=out, saved=(out, log_total))
 
     def for_shard(self, inputs: Inputs) -> Attention:
         if len(inputs[0]) == 1:
@@ -78,8 +80,7 @@ class Attention(FusedOp):
 
     def describe(self, inputs: Inputs, masks: Masks) -> AttentionCall:
         operands, bias = inputs
-        has_mask = masks.allowed is not None or masks.query_ids is not None
-        return AttentionCall(self.spec, self.spec.shape(operands), has_mask, bias is not None)
+        return AttentionCall(self.spec, self.spec.shape(operands), masks._replace(bias=bias))
 
     def weights(
         self, query: jax.Array, key: jax.Array, masks: Masks, bias: jax.Array | None
@@ -129,13 +130,18 @@ class Attention(FusedOp):
         return tuple(x.astype(dtype) for x in operands), masks._replace(bias=bias)
 
     def forward(
-        self, kernels: ModuleType, inputs: Inputs, masks: Masks, saves: bool
+        self, kernels: AttentionKernels, inputs: Inputs, masks: Masks, saves: bool
     ) -> tuple[jax.Array, Saved]:
         out, log_total = kernels.forward(self.spec, *self._for_kernels(inputs, masks))
         return out, (out, log_total) if saves else ()
 
     def backward(
-        self, kernels: ModuleType, inputs: Inputs, masks: Masks, saved: Saved, cotangent: jax.Array
+        self,
+        kernels: AttentionKernels,
+        inputs: Inputs,
+        masks: Masks,
+        saved: Saved,
+        cotangent: jax.Array,
     ) -> Inputs:
         operands, bias = inputs
         grads = kernels.backward(self.spec, *self._for_kernels(inputs, masks), *saved, cotangent)

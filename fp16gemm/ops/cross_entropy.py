@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from types import ModuleType
 from typing import TypeAlias
 
 import jax
@@ -18,8 +17,10 @@ from jax.typing import ArrayLike
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
-from ..dispatch.choice import Request
+from ..dispatch.request import Request
 from ..dispatch.table import CROSS_ENTROPY
+from ..kernels.protocols import LossKernels
+from ..kernels.specs import LossCall
 from ..numerics.shapes import pad_to, round_up
 from ..precision import AUTO, Mode, PrecisionLike, widen
 from ..runtime.card import default_card
@@ -65,7 +66,7 @@ def _loss_terms_jvp(primals: Pair, tangents: Pair) -> tuple[Terms, Terms]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _LossTerms(fusion.FusedOp):
+class _LossTerms(fusion.FusedOp[LossKernels]):
     """Of (rows, classes) logits. It saves the log-sum-exp, from which the softmax follows."""
 
     backend_request: Request
@@ -79,8 +80,8 @@ class _LossTerms(fusion.FusedOp):
     def axes(self, logits: jax.Array) -> Axes:
         return Axes(inputs="b", context="b", output="b", saved="b")
 
-    def describe(self, logits: jax.Array, labels: jax.Array) -> np.dtype:
-        return logits.dtype
+    def describe(self, logits: jax.Array, labels: jax.Array) -> LossCall:
+        return LossCall(logits.dtype)
 
     def reference(
         self, logits: jax.Array, labels: jax.Array, saves: bool
@@ -89,14 +90,14 @@ class _LossTerms(fusion.FusedOp):
         return terms, terms[:1] if saves else ()
 
     def forward(
-        self, kernels: ModuleType, logits: jax.Array, labels: jax.Array, saves: bool
+        self, kernels: LossKernels, logits: jax.Array, labels: jax.Array, saves: bool
     ) -> tuple[Terms, tuple[jax.Array, ...]]:
         terms = kernels.forward(logits, labels)
         return terms, terms[:1] if saves else ()
 
     def backward(
         self,
-        kernels: ModuleType,
+        kernels: LossKernels,
         logits: jax.Array,
         labels: jax.Array,
         saved: tuple[jax.Array],

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,10 @@ from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
 from ..core.primitive import vary_alike
-from ..dispatch.choice import Request
-from ..dispatch.table import DENSE, FP8_DENSE, Table
+from ..dispatch.request import Request
+from ..dispatch.select import KernelTable
+from ..dispatch.table import DENSE, FP8_DENSE
+from ..kernels.protocols import LinearKernels
 from ..kernels.specs import LinearCall
 from ..precision import Mode, PrecisionLike, widen
 from .rows import as_rows, check_shapes
@@ -40,11 +41,11 @@ class _Inputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Dense(fusion.FusedOp):
+class _Dense(fusion.FusedOp[LinearKernels]):
     arithmetic: Arithmetic
 
     @property
-    def table(self) -> Table:
+    def table(self) -> KernelTable[LinearCall, Any]:
         return FP8_DENSE if Mode.FP8 in self.arithmetic.policy.modes else DENSE
 
     @property
@@ -52,7 +53,9 @@ class _Dense(fusion.FusedOp):
         return self.arithmetic.request
 
     def axes(self, inputs: _Inputs) -> Axes:
-        return Axes(inputs=("bk", "kn", "+n"), context="", output="bn", saved="")
+        return Axes(
+            inputs={"x": "bk", "kernel": "kn", "bias": "+n"}, context="", output="bn", saved=""
+        )
 
     def describe(self, inputs: _Inputs, context: tuple[()]) -> LinearCall:
         x, kernel, _ = inputs
@@ -65,13 +68,13 @@ class _Dense(fusion.FusedOp):
         return out if inputs.bias is None else add_bias(out, inputs.bias), ()
 
     def forward(
-        self, kernels: ModuleType, inputs: _Inputs, context: tuple[()], saves: bool
+        self, kernels: LinearKernels, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, tuple[()]]:
-        return kernels.linear(*inputs, self.arithmetic.policy.forward, saves), ()
+        return kernels.linear(*inputs, self.arithmetic.policy.forward), ()
 
     def backward(
         self,
-        kernels: ModuleType,
+        kernels: LinearKernels,
         inputs: _Inputs,
         context: tuple[()],
         saved: tuple[()],

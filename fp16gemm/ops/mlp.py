@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +12,20 @@ import jax.numpy as jnp
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
-from ..dispatch import table
-from ..dispatch.choice import Request
-from ..dispatch.table import Table
+from ..dispatch import table as tables
+from ..dispatch.request import Request
+from ..dispatch.select import KernelTable
 from ..kernels.cuda.fp8.fp8_tiles import Operand, Side, reference_tiles
+from ..kernels.protocols import LinearKernels
 from ..kernels.specs import Activation, LinearCall
 from ..numerics.fp8 import RUN
 from ..numerics.shapes import is_symbolic
-from ..precision import Mode, Policy, PrecisionLike, widen
+from ..precision import Mode, PrecisionLike, widen
 from .activation import ACTIVATIONS, check_activation
 from .dense import MATMUL
 from .rows import as_rows, check_shapes
 
-Saved: TypeAlias = tuple[jax.Array, ...]
+Saved: TypeAlias = tuple[Any, ...]
 
 
 class _Inputs(NamedTuple):
@@ -36,30 +36,34 @@ class _Inputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Mlp(fusion.FusedOp):
+class _Mlp(fusion.FusedOp[LinearKernels]):
     """It saves the hidden layer and the activation's slope, which leaves backward a multiply."""
 
     arithmetic: Arithmetic
     activation: Activation
+    gated: ClassVar[bool] = False
 
     @property
     def has_fp8(self) -> bool:
         return Mode.FP8 in self.arithmetic.policy.modes
 
     @property
-    def table(self) -> Table:
-        return table.FP8_MLP if self.has_fp8 else table.MLP
+    def table(self) -> KernelTable[LinearCall, Any]:
+        return tables.FP8_MLP if self.has_fp8 else tables.MLP
 
     @property
     def request(self) -> Request:
         return self.arithmetic.request
 
     def axes(self, inputs: _Inputs) -> Axes:
-        return Axes(inputs=("b", "_i", "i", "i"), context="", output="b", saved="bi")
+        labels = {"x": "b", "up_kernel": "_i", "up_bias": "i", "down_kernel": "i"}
+        return Axes(labels, context="", output="b", saved="bi")
 
     def describe(self, inputs: _Inputs, context: tuple[()]) -> LinearCall:
         x, kernels = inputs.x, (inputs.up_kernel.shape, inputs.down_kernel.shape)
-        return LinearCall(self.arithmetic.policy, x.dtype, x.shape[0], kernels, self.activation)
+        return LinearCall(
+            self.arithmetic.policy, x.dtype, x.shape[0], kernels, self.activation, self.gated
+        )
 
     def product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         return dot_general(x, kernel, MATMUL, self.arithmetic)
@@ -76,15 +80,15 @@ class _Mlp(fusion.FusedOp):
         return self.product(hidden, down), (hidden, slope.astype(x.dtype))
 
     def forward(
-        self, kernels: ModuleType, inputs: _Inputs, context: tuple[()], saves: bool
+        self, kernels: LinearKernels, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, Saved]:
         (x, up, bias, down), mode = inputs, self.arithmetic.policy.forward
         hidden, slope = kernels.linear_activation(x, up, bias, self.activation, mode, saves)
-        return kernels.linear(hidden, down, None, mode, saves), (hidden, slope) if saves else ()
+        return kernels.linear(hidden, down, None, mode), (hidden, slope) if saves else ()
 
     def inner_grads(
-        self, kernels: ModuleType, inputs: _Inputs, saved: Saved, cotangent: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        self, kernels: LinearKernels, inputs: _Inputs, saved: Saved, cotangent: jax.Array
+    ) -> tuple[Any, Any, Any]:
         """The hidden layer, and the gradients of the first product and of its bias."""
         (hidden, slope), mode = saved, self.arithmetic.policy.input_grad
         grad, bias_grad = kernels.activation_input_grad(cotangent, inputs.down_kernel, slope, mode)
@@ -92,7 +96,7 @@ class _Mlp(fusion.FusedOp):
 
     def backward(
         self,
-        kernels: ModuleType,
+        kernels: LinearKernels,
         inputs: _Inputs,
         context: tuple[()],
         saved: Saved,
@@ -112,13 +116,16 @@ class _Mlp(fusion.FusedOp):
 class _GatedMlp(_Mlp):
     """It saves only the first product. The backward kernel makes the hidden layer again."""
 
+    gated = True
+
     @property
-    def table(self) -> Table:
-        return table.FP8_GATED_MLP if self.has_fp8 else table.GATED_MLP
+    def table(self) -> KernelTable[LinearCall, Any]:
+        return tables.FP8_GATED_MLP if self.has_fp8 else tables.GATED_MLP
 
     def axes(self, inputs: _Inputs) -> Axes:
         """Cutting the inner axis would part the gates from what they multiply."""
-        return Axes(inputs=("b", "", "", ""), context="", output="b", saved="b")
+        labels = {"x": "b", "up_kernel": "", "up_bias": "", "down_kernel": ""}
+        return Axes(labels, context="", output="b", saved="b")
 
     def reference(
         self, inputs: _Inputs, context: tuple[()], saves: bool
@@ -130,15 +137,15 @@ class _GatedMlp(_Mlp):
         return self.product(hidden, down), (both,) if saves else ()
 
     def forward(
-        self, kernels: ModuleType, inputs: _Inputs, context: tuple[()], saves: bool
+        self, kernels: LinearKernels, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, Saved]:
         (x, up, bias, down), mode = inputs, self.arithmetic.policy.forward
         hidden, both = kernels.linear_gate(x, up, bias, self.activation, mode, saves)
-        return kernels.linear(hidden, down, None, mode, saves), (both,) if saves else ()
+        return kernels.linear(hidden, down, None, mode), (both,) if saves else ()
 
     def inner_grads(
-        self, kernels: ModuleType, inputs: _Inputs, saved: Saved, cotangent: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        self, kernels: LinearKernels, inputs: _Inputs, saved: Saved, cotangent: jax.Array
+    ) -> tuple[Any, Any, Any]:
         mode = self.arithmetic.policy.input_grad
         return kernels.gate_input_grad(
             cotangent, inputs.down_kernel, saved[0], inputs.up_bias, self.activation, mode
@@ -149,13 +156,13 @@ class _GatedMlp(_Mlp):
 class _RoundedMlp(_Mlp):
     """In fp8, the hidden layer never reaches memory in bf16. It is saved as fp8 tiles."""
 
-    @staticmethod
-    def suits(arithmetic: Arithmetic, inputs: _Inputs) -> bool:
-        """Whether all is in fp8, and each device would get whole tiles."""
-        if arithmetic.policy != Policy(Mode.FP8) or inputs.x.dtype != jnp.bfloat16:
-            return False
+    def suits(self, inputs: _Inputs) -> bool:
+        """Whether fp8's kernels would take the call, and each device would get whole tiles."""
         arrays = inputs.x, inputs.up_kernel, inputs.down_kernel
         if any(is_symbolic(x.shape) for x in arrays):
+            return False
+        call = self.describe(inputs, ())
+        if self.table.refusal(call) or any(self.table.entries[0].unsupported(call)):
             return False
         sides = [side for x in arrays for side in jax.typeof(x).sharding.shard_shape(x.shape)]
         # An automatic mesh does not say what it will split, so the batch must allow for all of it.
@@ -164,8 +171,8 @@ class _RoundedMlp(_Mlp):
         return sides[0] % (RUN * pieces) == 0 and not any(side % RUN for side in sides)
 
     @property
-    def table(self) -> Table:
-        return table.ROUNDED_MLP
+    def table(self) -> KernelTable[LinearCall, Any]:
+        return tables.ROUNDED_MLP
 
     def reference(
         self, inputs: _Inputs, context: tuple[()], saves: bool
@@ -177,15 +184,15 @@ class _RoundedMlp(_Mlp):
         return out, (reference_tiles(hidden[None], Side.LEFT, by_columns=True)[0], slope)
 
     def forward(
-        self, kernels: ModuleType, inputs: _Inputs, context: tuple[()], saves: bool
+        self, kernels: Any, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, Saved]:
         x, up, bias, down = inputs
-        hidden, slope = kernels.rounded_activation(x, up, bias, self.activation, saves)
-        out = kernels.linear(hidden, down, None, Mode.FP8, saves)
+        hidden, slope = kernels.rounded_activation(x, up, bias, self.activation)
+        out = kernels.linear(hidden, down, None, Mode.FP8)
         return out, (hidden.by_columns.tiles[0], slope) if saves else ()
 
     def inner_grads(
-        self, kernels: ModuleType, inputs: _Inputs, saved: Saved, cotangent: jax.Array
+        self, kernels: LinearKernels, inputs: _Inputs, saved: Saved, cotangent: jax.Array
     ) -> tuple[Any, Any, jax.Array]:
         tiles, grad, bias_grad = super().inner_grads(kernels, inputs, saved, cotangent)
         return Operand(tiles[None], by_columns=True), grad, bias_grad
@@ -229,9 +236,9 @@ def mlp(
         down_kernel=(down_kernel, (inner, *width)),
     )
     inputs = _Inputs(as_rows(x), up_kernel.astype(x.dtype), up_bias, down_kernel.astype(x.dtype))
-    arithmetic = Arithmetic.of(precision, x)
-    kind = _GatedMlp if gated else _RoundedMlp if _RoundedMlp.suits(arithmetic, inputs) else _Mlp
-    op = kind(arithmetic, check_activation(activation))
+    options = Arithmetic.of(precision, x), check_activation(activation)
+    kind = _GatedMlp if gated else _RoundedMlp if _RoundedMlp(*options).suits(inputs) else _Mlp
+    op = kind(*options)
     return fusion.run(op, inputs).reshape(x.shape[:-1] + width)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from types import ModuleType
 from typing import Any, Literal, NamedTuple, get_args, overload
 
 import jax
@@ -12,8 +11,9 @@ from jax.typing import DTypeLike
 
 from ..core import fusion
 from ..core.axes import Axes
-from ..dispatch.choice import Request
+from ..dispatch.request import Request
 from ..dispatch.table import NORM
+from ..kernels.protocols import NormKernels
 from ..kernels.specs import NormCall, NormInputs, NormKind, NormSpec
 from ..names import unknown_name
 from ..numerics import dropout
@@ -28,7 +28,7 @@ class _Saved(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Norm(fusion.FusedOp):
+class _Norm(fusion.FusedOp[NormKernels]):
     """Its output is the normalised rows `copies` times, and then their argument if it is wanted."""
 
     spec: NormSpec
@@ -42,11 +42,11 @@ class _Norm(fusion.FusedOp):
         return self.backend_request
 
     def axes(self, inputs: NormInputs) -> Axes:
-        return Axes(inputs=("b", "b", "", "", ""), context=("b", ""), output="b", saved="b")
+        labels = {"x": "b", "residual": "b", "input_bias": "", "scale": "", "bias": ""}
+        return Axes(labels, context={"rows": "b", "columns": ""}, output="b", saved="b")
 
     def describe(self, inputs: NormInputs, seeds: DropoutSeeds | None) -> NormCall:
-        dtypes = frozenset({self.spec.dtype, *(x.dtype for x in inputs if x is not None)})
-        return NormCall(*inputs.x.shape, dtypes)  # type: ignore[arg-type, call-arg]
+        return NormCall(self.spec, inputs)
 
     def _results(
         self, out: jax.Array, total: jax.Array | None, statistics: jax.Array, saves: bool
@@ -82,14 +82,14 @@ class _Norm(fusion.FusedOp):
         return self._results(out.astype(spec.dtype), stored, statistics, saves)
 
     def forward(
-        self, kernels: ModuleType, inputs: NormInputs, seeds: DropoutSeeds | None, saves: bool
+        self, kernels: NormKernels, inputs: NormInputs, seeds: DropoutSeeds | None, saves: bool
     ) -> tuple[tuple[jax.Array, ...], Any]:
         out, total, statistics = kernels.forward(self.spec, inputs, seeds)
         return self._results(out, total, statistics, saves)
 
     def backward(
         self,
-        kernels: ModuleType,
+        kernels: NormKernels,
         inputs: NormInputs,
         seeds: DropoutSeeds | None,
         saved: _Saved,
@@ -97,7 +97,13 @@ class _Norm(fusion.FusedOp):
     ) -> NormInputs:
         of_total = cotangent[-1] if self.spec.returns_sum else None
         return kernels.backward(
-            self.spec, inputs, seeds, *saved, cotangent[: self.copies], of_total
+            self.spec,
+            inputs,
+            seeds,
+            saved.total,
+            saved.statistics,
+            cotangent[: self.copies],
+            of_total,
         )
 
 

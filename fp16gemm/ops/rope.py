@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from types import ModuleType
 from typing import NamedTuple
 
 import jax
@@ -12,8 +11,9 @@ import numpy as np
 
 from ..core import fusion
 from ..core.axes import Axes
-from ..dispatch.choice import Request
+from ..dispatch.request import Request
 from ..dispatch.table import ROPE
+from ..kernels.protocols import RopeKernels
 from ..kernels.specs import RopeCall
 from ..precision import widen
 
@@ -24,7 +24,7 @@ class _Angles(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rope(fusion.FusedOp):
+class _Rope(fusion.FusedOp[RopeKernels]):
     """A rotation's gradient is the opposite rotation, so it saves nothing."""
 
     turned_heads: int  # The queries' and the keys'.
@@ -55,13 +55,13 @@ class _Rope(fusion.FusedOp):
         return jnp.where(is_turned, turned, pairs).astype(qkv.dtype).reshape(qkv.shape), ()
 
     def forward(
-        self, kernels: ModuleType, qkv: jax.Array, angles: _Angles, saves: bool
+        self, kernels: RopeKernels, qkv: jax.Array, angles: _Angles, saves: bool
     ) -> tuple[jax.Array, tuple[()]]:
         return kernels.rotate(qkv, *angles, self.turned_heads, backwards=False), ()
 
     def backward(
         self,
-        kernels: ModuleType,
+        kernels: RopeKernels,
         qkv: jax.Array,
         angles: _Angles,
         saved: tuple[()],

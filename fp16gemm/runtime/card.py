@@ -132,7 +132,7 @@ def card_being_lowered_for(platform: str, ctx: mlir.LoweringRuleContext) -> Card
     """The card that will run a program, or the oldest of those that share it."""
     context = ctx.module_context.axis_context
     devices = getattr(context, "device_assignment", None) or ()
-    # On a GPU's host, a program for the CPU may name the GPU: see `dispatch._lower_alone`.
+    # On a GPU's host, a program for the CPU may name the GPU: see `lowering._lower_alone`.
     own = [device for device in devices if (device.platform == "gpu") == (platform == "cuda")]
     local = [card_of(device) for device in own if device in jax.local_devices()]
     if not local or not local[0].is_nvidia:

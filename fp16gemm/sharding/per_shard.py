@@ -24,7 +24,7 @@ from jax.typing import DTypeLike
 from ..numerics.shapes import DimensionNumbers
 from ..precision import widen
 from .meshless import CallbackSlot, Lower, call_locally, callbacks_in, lower_locally, no_mesh
-from .rule import Layout, MeshAxes, Split, axes_in_type
+from .rule import MeshAxes, Split, SplitRule, axes_in_type
 
 # `product(lhs, rhs, dtype)`, on whole arrays.
 Product: TypeAlias = Callable[[jax.Array, jax.Array, DTypeLike], jax.Array]
@@ -35,26 +35,26 @@ class Sharded:
     """A computation to run per shard.
 
     Attributes:
-        layout: how its arrays may be split.
+        rule: how its arrays may be split.
         compute: `compute(split, lower, *shards)` gives one device's results, before any sum across
             devices. It runs its kernels by `call_locally`, with that `lower`.
         narrow: drops from a split what `compute` cannot take, given the mesh axes' sizes.
         calls_back: whether it makes a `buffer_callback`. It may make only one.
     """
 
-    layout: Layout
+    rule: SplitRule
     compute: Callable[..., list[jax.Array]]
     narrow: Callable[[Split, Mapping[str, int]], Split] = lambda split, mesh_shape: split
     calls_back: bool = False
 
     def plan(self, found: Iterable[list[MeshAxes]], mesh_shape: Mapping[str, int]) -> Split:
-        return self.narrow(self.layout.plan(found, mesh_shape), mesh_shape)
+        return self.narrow(self.rule.plan(found, mesh_shape), mesh_shape)
 
     def on_shards(
         self, split: Split, lower: Lower, dtypes: list[np.dtype], *shards: jax.Array
     ) -> tuple[jax.Array, ...]:
         results = self.compute(split, lower, *shards)
-        sums = (self.layout.summed(split, term) for term in self.layout.results)
+        sums = (self.rule.summed(split, term) for term in self.rule.results)
         return tuple(
             (lax.psum(widen(x), axes) if axes else x).astype(dtype)
             for x, axes, dtype in zip(results, sums, dtypes, strict=True)
@@ -83,7 +83,7 @@ def may_sum_across_devices(dims: DimensionNumbers, ctx: mlir.LoweringRuleContext
 def _by_types(work: Sharded, mesh: Any, outs: Any, *operands: jax.Array) -> tuple[jax.Array, ...]:
     """Under explicit axes, the arrays' types say how they are split."""
     split = work.plan(map(axes_in_type, (*map(jax.typeof, operands), *outs)), mesh.shape)
-    in_specs, out_specs = work.layout.specs(split)
+    in_specs, out_specs = work.rule.specs(split)
     local = jax.shard_map(
         functools.partial(work.on_shards, split, lower_locally, [out.dtype for out in outs]),
         mesh=mesh,
@@ -104,9 +104,9 @@ def unreduced_product(
 ) -> jax.Array:
     """A result of the unreduced type `out`: each device's own sum, for the caller to add up."""
     lhs, rhs, mesh = *map(jax.typeof, operands), out.sharding.mesh
-    layout = Layout.of_product(lhs.shape, rhs.shape, out.shape, dims)
-    split = layout.plan(map(axes_in_type, (lhs, rhs, out)), mesh.shape)
-    (in_specs, (out_spec,)), summed = layout.specs(split), layout.summed(split, *layout.results)
+    rule = SplitRule.of_product(lhs.shape, rhs.shape, out.shape, dims)
+    split = rule.plan(map(axes_in_type, (lhs, rhs, out)), mesh.shape)
+    (in_specs, (out_spec,)), summed = rule.specs(split), rule.summed(split, *rule.results)
     local = jax.shard_map(
         lambda *shards: lax.pcast(product(*shards), summed, to="unreduced"),
         mesh=mesh,
@@ -163,7 +163,7 @@ def _by_propagation(work: Sharded, mesh: Mesh, ctx: mlir.LoweringRuleContext, *v
 
     def partition(_: Any, operands: Any, results: Any) -> Any:
         split = work.plan((_axes_in_sharding(x, mesh) for x in (*operands, *results)), mesh.shape)
-        ins, outs = jax.tree.map(lambda spec: NamedSharding(mesh, spec), work.layout.specs(split))
+        ins, outs = jax.tree.map(lambda spec: NamedSharding(mesh, spec), work.rule.specs(split))
 
         def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
             with no_mesh():
@@ -172,9 +172,7 @@ def _by_propagation(work: Sharded, mesh: Mesh, ctx: mlir.LoweringRuleContext, *v
         return mesh, local, outs, ins
 
     whole = custom_partitioning(unsplit)
-    whole.def_partition(
-        partition, decode_shardings=False, sharding_rule=work.layout.sharding_rule()
-    )
+    whole.def_partition(partition, decode_shardings=False, sharding_rule=work.rule.sharding_rule())
     context = dataclasses.replace(module.axis_context, device_assignment=tuple(mesh.devices.flat))
     ctx = ctx.replace(module_context=module.replace(axis_context=context))
     return lower_locally(lambda *operands: list(whole(*operands)), ctx, *values)
@@ -211,12 +209,12 @@ def lower_per_shard(
     whole = functools.partial(multiply, out.dtype)
     if not split_axes(ctx) or 0 in (lhs.size, rhs.size):
         return lower_locally(whole, ctx, *values)
-    layout = Layout.of_product(lhs.shape, rhs.shape, out.shape, dims)
+    rule = SplitRule.of_product(lhs.shape, rhs.shape, out.shape, dims)
 
     def compute(split: Split, lower: Lower, *shards: jax.Array) -> list[jax.Array]:
-        is_partial = layout.summed(split, *layout.results)
+        is_partial = rule.summed(split, *rule.results)
         dtype = jnp.promote_types(out.dtype, jnp.float32) if is_partial else out.dtype
         return call_locally(functools.partial(multiply, dtype), *shards, lower=lower)
 
     calls_back = bool(callbacks_in(whole, (lhs, rhs)))
-    return lower_sharded(Sharded(layout, compute, calls_back=calls_back), ctx, *values)
+    return lower_sharded(Sharded(rule, compute, calls_back=calls_back), ctx, *values)

@@ -28,7 +28,7 @@ def axes_in_type(aval: ShapedArray) -> list[MeshAxes]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class SplitRule:
     """Axes with one label are split alike. A result that lacks a label is a sum over it.
 
     Attributes:
@@ -45,7 +45,7 @@ class Layout:
     first: str | None = None
 
     @classmethod
-    def of_product(cls, lhs: Shape, rhs: Shape, out: Shape, dims: DimensionNumbers) -> Layout:
+    def of_product(cls, lhs: Shape, rhs: Shape, out: Shape, dims: DimensionNumbers) -> SplitRule:
         (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dims
         shared = dict(zip(rhs_sum + rhs_batch, lhs_sum + lhs_batch, strict=True))
         left = tuple(f"l{axis}" for axis in range(len(lhs)))

@@ -10,9 +10,10 @@ from typing import Any, Self
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from ..core.fusion import Call, fused_p
-from ..core.lowering import Decision, decide
+from ..core.lowering import select_fused
 from ..core.unfused import unfused_p
-from ..dispatch.choice import route
+from ..dispatch.products import select_product
+from ..dispatch.select import Selection
 from ..numerics.shapes import Gemm
 from ..runtime.card import default_card
 from ..transform.rewrite import Site, sites
@@ -46,7 +47,7 @@ class Operation:
     name: str
     stage: str  # forward or backward. One that is not fused is listed for its forward pass only.
     count: int
-    backend: str | None  # The kernels' family. None if it runs as plain JAX.
+    backend: str | None  # Of its kernels. None if it runs as plain JAX.
     why: str  # What kept it from better kernels, or from any.
 
     @property
@@ -109,7 +110,7 @@ def forward_operations(explanation: Explanation) -> list[Operation]:
 
 
 def _arithmetic(
-    site: Site, gemm: Gemm | None, fused: Decision | None
+    site: Site, gemm: Gemm | None, fused: Selection | None
 ) -> tuple[str | None, str, str]:
     """The mode, the back end and the reason."""
     params = site.eqn.params
@@ -118,13 +119,10 @@ def _arithmetic(
     if site.is_ours:
         slot = params["slots"][0]
         if fused and fused.implementation.multiplies:
-            backend, mode, reason = (
-                fused.implementation.name,
-                slot.mode,
-                "part of a fused operation",
-            )
+            selection, mode = fused._replace(rule="part of a fused operation"), slot.mode
         else:
-            backend, mode, reason = route(slot.mode, params["request"], default_card(), gemm)
+            selection, mode = select_product(slot.mode, params["request"], default_card(), gemm)
+        backend, reason = selection.implementation.name, selection.reason
         return str(mode), backend, f"set by {params['source']}; {reason}"
     dtypes = " by ".join(str(v.aval.dtype) for v in site.eqn.invars)  # type: ignore[attr-defined]
     if source := site.place.auto_source:
@@ -134,7 +132,7 @@ def _arithmetic(
     return None, "xla", f"lax.dot_general of {dtypes}" + (f", precision {asked}" if asked else "")
 
 
-def _row(site: Site, fused: Decision | None) -> Matmul:
+def _row(site: Site, fused: Selection | None) -> Matmul:
     shape = gemm = None
     if not site.is_sealed:
         lhs, rhs = (v.aval.shape for v in site.eqn.invars)  # type: ignore[attr-defined]
@@ -157,20 +155,20 @@ def _operations_in(jaxpr: Any, outer: Location) -> Iterator[tuple[JaxprEqn, Loca
 def explain_jaxpr(jaxpr: Any) -> Explanation:
     """`explain` for a program that is already traced."""
     operations = []
-    decisions: dict[int, Decision] = {}
+    selections: dict[int, Selection] = {}
     for eqn, place in _operations_in(jaxpr, Location()):
         params, backend = eqn.params, None
         if eqn.primitive is unfused_p:
             name, stage, why = params["operation"], "forward", params["reason"]
         else:
-            decision = decide(Call.of(params, (v.aval for v in eqn.invars)), default_card())
-            decisions |= {id(site.eqn): decision for site in sites(params["reference"], place)}
-            name, why = params["op"].table.operation, decision.reason
+            selection = select_fused(Call.of(params, (v.aval for v in eqn.invars)), default_card())
+            selections |= {id(site.eqn): selection for site in sites(params["reference"], place)}
+            name, why = params["op"].table.operation, selection.reason
             stage = "backward" if place.backward else "forward"
-            backend = next(iter(decision.implementation.families), None)
+            backend = next(iter(selection.implementation.needs), None)
         operations.append(Operation(place.path, name, stage, place.repeats, backend, why))
     found = (site for site in sites(jaxpr) if not site.is_only_in_reference)
-    return Explanation((_row(site, decisions.get(id(site.eqn))) for site in found), operations)
+    return Explanation((_row(site, selections.get(id(site.eqn))) for site in found), operations)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

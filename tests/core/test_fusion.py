@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import sys
 import types
 
 import jax
@@ -15,8 +14,9 @@ import fp16gemm
 from fp16gemm import explain, with_precision
 from fp16gemm.core import fusion
 from fp16gemm.core.axes import Axes
-from fp16gemm.dispatch.choice import Request
-from fp16gemm.dispatch.table import REFERENCE, Implementation, Table
+from fp16gemm.dispatch.request import Request
+from fp16gemm.dispatch.select import KernelTable
+from fp16gemm.kernels.implementation import Implementation
 from fp16gemm.ops.mlp import mlp
 from tests.support.cards import RTX_4090
 from tests.support.fake_kernels import fake_kernels  # noqa: F401
@@ -33,11 +33,14 @@ def wave_grads(angle, y, cotangent):
     return wave.real * y * cotangent, wave.imag * cotangent
 
 
+WAVE_KERNELS = types.SimpleNamespace(sin=lambda x: jnp.tan(x) * jnp.cos(x), grads=wave_grads)
+
+
 @dataclasses.dataclass(frozen=True)
 class Wave(fusion.FusedOp):
     """Its kernels use operations that its reference does not, so that they can be seen."""
 
-    table = Table("wave", lambda call: None, (Implementation("test", "wave"), REFERENCE))
+    table = KernelTable("wave", [Implementation("test", lambda: WAVE_KERNELS, {})])
     request = Request()
 
     def axes(self, inputs):
@@ -59,12 +62,10 @@ class Wave(fusion.FusedOp):
 
 
 @pytest.fixture
-def wave_kernels(pretend, monkeypatch):
+def wave_kernels(pretend):
     """They are plain JAX, so they run on the CPU while it passes for a GPU."""
     pretend(RTX_4090)
-    module = types.SimpleNamespace(sin=lambda x: jnp.tan(x) * jnp.cos(x), grads=wave_grads)
-    monkeypatch.setitem(sys.modules, "fp16gemm.wave", module)
-    return module
+    return WAVE_KERNELS
 
 
 def fused(x, y):

@@ -62,8 +62,8 @@ def test_a_broken_family_falls_back_with_one_warning(untested_card, monkeypatch,
 
     (operation,) = explain(attend, *[QUERY] * 3).operations
     assert not operation.fused and cause in operation.why
-    monkeypatch.setattr(checks, "FAMILIES", {"mma": checks.FAMILIES["mma"]})
-    assert [row["status"] for row in kernels.check_families()] == ["failed"]
+    monkeypatch.setattr(checks, "SETS", {"mma": checks.SETS["mma"]})
+    assert [row["status"] for row in kernels.check_kernels()] == ["failed"]
 
 
 def test_a_pass_is_kept_for_the_next_process(untested_card, monkeypatch):
@@ -75,7 +75,7 @@ def test_a_pass_is_kept_for_the_next_process(untested_card, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in checks.FAMILIES]
+    "name", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in checks.SETS]
 )
 def test_each_family_gives_the_known_answers(name):
     assert checks.run_check(name, card_module.default_card()) is None

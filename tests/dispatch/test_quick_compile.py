@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from fp16gemm import Policy, dense, use_backend
+from fp16gemm import Policy, dense, explain, matmul, use_backend
 from fp16gemm.dispatch import quick_compile
 from fp16gemm.runtime import disk_cache, nvrtc
 from fp16gemm.runtime.card import H100, Card
-from tests.support.cards import T4, for_cuda, needs_nvrtc
+from tests.support.cards import T4, for_cuda, needs_hopper_jax, needs_nvrtc
 
 pytestmark = needs_nvrtc
 
@@ -49,3 +49,15 @@ def test_kernels_compiled_side_by_side_leave_no_gap(pretend, monkeypatch, tmp_pa
     (file,) = disk_cache.folder().iterdir()
     file.write_bytes(file.read_bytes()[:-9])
     assert quick_compile.lowered(lower) == cold
+
+
+@needs_hopper_jax
+@pytest.mark.parametrize("mode, backend", [("fp8", "hopper"), ("true_fp16", "mma")])
+def test_it_keeps_the_fast_kernel_if_that_compiles_quickly_too(pretend, mode, backend):
+    pretend(H100)
+    x = np.ones((128, 128), Policy(mode).forward.activation_dtype)
+    with quick_compile.tracing():
+        layer, product = (explain(f, x, x, precision=mode) for f in (dense, matmul))
+    assert layer.backend == product.backend == backend
+    assert layer.operations[0].why == "the quickest to compile"
+    assert "by name" not in product[0].why

@@ -6,11 +6,17 @@ import numpy as np
 import pytest
 
 from fp16gemm import Mode, explain, matmul, use_backend
-from fp16gemm.dispatch.choice import Request, route
+from fp16gemm.dispatch.products import select_product
+from fp16gemm.dispatch.request import Request
 from fp16gemm.kernels import mosaic
 from fp16gemm.runtime import card as card_module
 from fp16gemm.runtime.card import H100, Card
 from tests.support.cards import RTX_4090, T4, for_cuda, needs_hopper_jax, needs_nvrtc
+
+
+def route(mode, request, card):
+    selection, mode = select_product(mode, request, card)
+    return selection.implementation.name, mode
 
 
 @pytest.mark.parametrize(
@@ -31,12 +37,12 @@ from tests.support.cards import RTX_4090, T4, for_cuda, needs_hopper_jax, needs_
     ],
 )
 def test_default_backend(mode, card, backend):
-    assert route(mode, Request(), card)[:2] == (backend, mode)
+    assert route(mode, Request(), card) == (backend, mode)
 
 
 def test_a_jax_too_old_for_hopper_gets_cublas(monkeypatch):
     monkeypatch.setattr(mosaic, "OLDEST_JAX", (99,))
-    assert route(Mode.TRUE_FP16, Request(), H100).backend == "cublas"
+    assert route(Mode.TRUE_FP16, Request(), H100)[0] == "cublas"
 
 
 @pytest.mark.parametrize(("card", "mebibytes"), [(T4, 4), (H100, 32), (Card("cuda", (12, 0)), 32)])
@@ -102,7 +108,7 @@ def test_old_card_warns_once_or_raises(mode, capability, substitute):
     card = Card("cuda", capability)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [route(mode, Request(), card).mode for _ in range(2)] == [substitute] * 2
+        assert [route(mode, Request(), card)[1] for _ in range(2)] == [substitute] * 2
     assert len(caught) == 1
     assert f"running {substitute}" in str(caught[0].message)
     with pytest.raises(ValueError, match="FP16GEMM_STRICT"):

@@ -5,7 +5,8 @@ import pytest
 
 import fp16gemm
 from fp16gemm import LossScale, Mode
-from fp16gemm.dispatch.choice import BACKENDS
+from fp16gemm.dispatch.products import is_available
+from fp16gemm.dispatch.request import Request
 from fp16gemm.numerics import fp16x3
 from fp16gemm.runtime.card import default_card
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.optimized
 NAMES = [
     name
     for name in ("xla", "hopper", "emulate")
-    if not BACKENDS[name].refusal(Mode.FP16X3, default_card())
+    if is_available(Mode.FP16X3, Request(name), default_card())
 ]
 # fp32's own error at these lengths. Operands of 11 bits would give 3e-4.
 FP32_ERROR = 6e-7

@@ -11,11 +11,11 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from fp16gemm import Mode, einsum, linen, matmul, nnx, use_backend, with_precision
-from fp16gemm.dispatch import choice
+from fp16gemm import einsum, linen, matmul, nnx, use_backend, with_precision
 from fp16gemm.kernels import mosaic
 from fp16gemm.numerics.shapes import as_gemm
 from fp16gemm.runtime.card import H100
+from tests.support.fake_kernels import replace_products
 from tests.support.fixtures import on_cpu  # noqa: F401
 from tests.support.stock_models import filled
 from tests.support.swamping import ALONG_ROWS, EXACT, ONES, SWAMPED, N
@@ -89,8 +89,8 @@ def callback_backend(monkeypatch):
     def dot(lhs, rhs, dims, mode, dtype, out_sharding):
         return as_gemm(multiply, lhs, rhs, dims).astype(dtype)
 
-    monkeypatch.setitem(choice.BACKENDS, "callback", choice.Backend(lambda *_: None, dot))
-    with use_backend("callback"):
+    replace_products(monkeypatch, "cublas", dot)
+    with use_backend("cublas"):
         yield ran
 
 
@@ -263,7 +263,7 @@ def test_nnx_layers_take_out_sharding():
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 def test_gpu_back_ends_lower_under_a_mesh(pretend, backend, shape, kind):
     pretend(H100)
-    if backend == "hopper" and (refusal := mosaic.refusal(Mode.TRUE_FP16, H100)):
+    if backend == "hopper" and (refusal := mosaic.refusal(H100)):
         pytest.skip(refusal)
     mesh, rows = make_mesh("auto" if kind == "shard_map" else kind, shape), P("data")
     product = functools.partial(matmul, precision="true_fp16")

@@ -14,7 +14,7 @@ from tests.support import cuda_on_cpu
 
 T4, RTX_4090 = Card("cuda", (7, 5), 40), Card("cuda", (8, 9), 128)
 needs_hopper_jax = pytest.mark.skipif(
-    (_reason := checks.FAMILIES["hopper"].refusal(H100)) is not None, reason=f"hopper: {_reason}"
+    (_reason := checks.SETS["hopper"].refusal(H100)) is not None, reason=f"hopper: {_reason}"
 )
 needs_nvrtc = pytest.mark.skipif(cuda_libraries.load("nvrtc") is None, reason="needs NVRTC")
 

@@ -1,10 +1,14 @@
 """Kernels for every fused operation that run on a CPU, for tests of what surrounds a kernel."""
 
+import dataclasses
+
 import jax
 import pytest
 
 from fp16gemm.core import fusion, lowering
-from fp16gemm.dispatch.table import Implementation, Selection
+from fp16gemm.dispatch import products
+from fp16gemm.dispatch.select import Selection
+from fp16gemm.kernels.implementation import Implementation, any_value_of
 
 
 @pytest.fixture
@@ -13,7 +17,7 @@ def fake_kernels(monkeypatch):
 
     Yields the calls that were lowered, as (operation, stage, the first operand's shape).
     """
-    calls, entry = set(), Implementation("fake", "fake", multiplies=False)
+    calls, entry = set(), Implementation("fake", lambda: None, {}, multiplies=False)
 
     def run_stage(entry, op, stage, saves, *args):
         if stage == "backward":  # The reference has no use for what was saved, but a kernel has.
@@ -30,8 +34,14 @@ def fake_kernels(monkeypatch):
 
     monkeypatch.setattr(lowering, "_lower_alone", lower_alone)
     for module in fusion, lowering:
-        monkeypatch.setattr(module, "select", lambda *_: Selection((entry,), ""))
+        monkeypatch.setattr(module, "select", lambda *_: Selection(entry))
     monkeypatch.setattr(fusion, "_run_stage", run_stage)
     jax.clear_caches()
     yield calls
     jax.clear_caches()
+
+
+def replace_products(monkeypatch, backend, dot):
+    """Makes `dot` the only way to multiply, under that back end's name."""
+    entry = Implementation(backend, lambda: dot, any_value_of("mode", "gemm"), backends=(backend,))
+    monkeypatch.setattr(products, "PRODUCT", dataclasses.replace(products.PRODUCT, entries=[entry]))

@@ -19,7 +19,7 @@ from fp16gemm.models.training.settings import _CHOICES, ModelSettings, Settings
 
 import fp16gemm
 from fp16gemm import cli
-from fp16gemm.dispatch.choice import BACKENDS
+from fp16gemm.dispatch.request import BACKENDS
 from fp16gemm.precision import _NAMES
 
 MODULES = ("", ".linen", ".nnx", ".interleaved", ".models.pretrained")

@@ -6,12 +6,13 @@ import pytest
 
 import fp16gemm
 from fp16gemm import Mode
-from fp16gemm.dispatch import choice
-from fp16gemm.dispatch.checks import FAMILIES
+from fp16gemm.dispatch import products
+from fp16gemm.dispatch.checks import SETS
 from fp16gemm.numerics import emulate
 from fp16gemm.runtime.card import Card, default_card
 from fp16gemm.tools.doctor import checkup, probes
 from fp16gemm.tools.doctor import command as doctor
+from tests.support.fake_kernels import replace_products
 
 pytestmark = pytest.mark.optimized
 
@@ -24,7 +25,7 @@ def brief_timings(monkeypatch):
 @pytest.fixture
 def only_modes(monkeypatch):
     """Checking the kernels compiles all of them, which one test does."""
-    monkeypatch.setattr(doctor.kernels, "check_families", list)
+    monkeypatch.setattr(doctor.kernels, "check_kernels", list)
 
 
 def run(capsys, *argv):
@@ -54,7 +55,7 @@ def test_every_mode_passes_on_this_machine(capsys):
     assert "jaxlib" in report["versions"]
     assert {row["family"]: row["status"] for row in report["families"]} == {
         name: "unavailable" if family.refusal(default_card()) else "ok"
-        for name, family in FAMILIES.items()
+        for name, family in SETS.items()
     }
 
 
@@ -141,7 +142,7 @@ def test_a_back_end_that_lies_fails(claimed, lie, complaint, capsys, monkeypatch
     def dot(lhs, rhs, dims, mode, dtype, out_sharding=None):
         return lie(lhs, rhs, dims).astype(dtype)
 
-    monkeypatch.setitem(choice.BACKENDS, "emulate", choice.BACKENDS["emulate"]._replace(dot=dot))
+    replace_products(monkeypatch, "emulate", dot)
     assert doctor.main(["--backend", "emulate", "--modes", claimed]) == 1
     text = capsys.readouterr().out
     assert complaint in text
@@ -150,10 +151,10 @@ def test_a_back_end_that_lies_fails(claimed, lie, complaint, capsys, monkeypatch
 
 def test_a_fallback_is_shown_and_fails_only_when_strict(capsys, monkeypatch, only_modes):
     def on_a_turing(mode, request, card, gemm):
-        return choice.route(mode, request, Card("cuda", (7, 5)))
+        return products.select_product(mode, request, Card("cuda", (7, 5)))
 
-    monkeypatch.setattr(checkup, "route", on_a_turing)
-    monkeypatch.setattr(choice, "_warn_once", lambda message: None)
+    monkeypatch.setattr(checkup, "select_product", on_a_turing)
+    monkeypatch.setattr(products, "_warn_once", lambda message: None)
     monkeypatch.setattr(checkup, "dot_general", lambda a, b, *_: jnp.dot(a, b, precision="highest"))
     report, rows = run(capsys, "--modes", "tf32")
     assert report["ok"]

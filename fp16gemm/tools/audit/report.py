@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from ...dispatch.choice import is_available
+from ...dispatch.products import is_available
 from ...numerics.shapes import Gemm
 from ...precision import ROLES, Mode, Policy
 from ...runtime.card import default_card

@@ -17,7 +17,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxpr_as_
 
 from ...core.fusion import fused_p
 from ...core.primitive import Slot, dot_p
-from ...dispatch.choice import Request, route
+from ...dispatch.products import select_product
+from ...dispatch.request import Request
 from ...precision import Mode
 from ...runtime.card import default_card
 from ...transform.rewrite import Rewriter, Site
@@ -41,7 +42,7 @@ def request_of(site: Site) -> Request:
 def own_mode(site: Site) -> Mode:
     if not site.is_ours:
         return Mode.AUTO
-    return route(site.eqn.params["slots"][0].mode, request_of(site), default_card()).mode
+    return select_product(site.eqn.params["slots"][0].mode, request_of(site), default_card())[1]
 
 
 def _product(site: Site, mode: Mode, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -67,7 +68,7 @@ def _judge(site: Site, mode: Mode | None, *operands: jax.Array) -> tuple[jax.Arr
     found = _product(site, mode, *operands)
     # JAX's dot keeps the operands' range. What fp8 loses depends on its scales.
     operand_dtype = jnp.float64 if mode in (Mode.AUTO, Mode.FP8) else mode.dtype
-    accumulator = jnp.float16 if mode.info.accumulator == jnp.float16 else found.dtype
+    accumulator = jnp.float16 if mode.sums_in_fp16 else found.dtype
     best, state = health.judge_product(
         found,
         *operands,

@@ -16,7 +16,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ...core.dot import dot_general
-from ...dispatch.choice import BACKENDS, Request, route
+from ...dispatch.products import named_backends_refusal, select_product
+from ...dispatch.request import Request
 from ...numerics.shapes import Gemm
 from ...precision import Mode, ModeInfo
 from ...runtime.card import default_card
@@ -139,9 +140,9 @@ def _measure(result: Checkup, size: int) -> list[str]:
     swapped = probes.measure(lambda a, b: multiply(b.T, a.T))
     broken = _broken_claims(claim, result.findings, "left")
     broken += _broken_claims(claim, swapped, "right")
-    info = (result.fallback or mode).info
-    if info.accumulator == jnp.float16 and probes.is_staged(multiply) != bool(info.run):
-        broken.append(f"its sums {'never ' * bool(info.run)}move to fp32 along the way")
+    running = result.fallback or mode
+    if running.sums_in_fp16 and probes.is_staged(multiply) != bool(running.info.run):
+        broken.append(f"its sums {'never ' * bool(running.info.run)}move to fp32 along the way")
 
     a, b = (jnp.asarray(x).astype(wide) for x in _normal_operands(size))
     result.error, limit = _relative_error(dot, a, b), _error_limit(claim, size)
@@ -157,15 +158,16 @@ def _first_line(error: Exception) -> str:
 
 def check_mode(mode: Mode) -> Checkup:
     request, card = Request.current(), default_card()
-    if request.backend and (refusal := BACKENDS[request.backend].refusal(mode, card)):
+    if refusal := named_backends_refusal(mode, request, card):
         return Checkup(mode, "unavailable", request.backend, notes=[refusal])
     result = Checkup(mode)
     try:
         size = gemm_size()
-        result.backend, running, reason = route(mode, request, card, Gemm(1, size, size, size))
+        selection, running = select_product(mode, request, card, Gemm(1, size, size, size))
+        result.backend = selection.implementation.name
         if running != mode:
             result.fallback = running
-            result.notes.append(f"{reason}: it runs as {running}")
+            result.notes.append(f"{selection.reason}: it runs as {running}")
         with jax.enable_x64(mode == Mode.FP64):
             broken = _measure(result, gemm_size())
     except Exception as error:  # A broken install is a finding too.

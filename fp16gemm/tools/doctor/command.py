@@ -15,7 +15,8 @@ from typing import Any
 
 import jax
 
-from ...dispatch.choice import BACKENDS, Request, is_available, use_backend
+from ...dispatch.products import is_available
+from ...dispatch.request import BACKENDS, Request, use_backend
 from ...precision import Mode, parse_mode
 from ...runtime.card import default_card
 from ..columns import align
@@ -82,7 +83,7 @@ def _usual_modes() -> list[Mode]:
 def examine(modes: Sequence[Mode]) -> dict[str, Any]:
     checkups = {mode: check_mode(mode) for mode in modes}
     statuses = {checkup.status for checkup in checkups.values()}
-    families = kernels.check_families()
+    families = kernels.check_kernels()
     statuses |= {row["status"] for row in families if row["status"] == "failed"}
     return {
         "ok": "ok" in statuses and "failed" not in statuses,

@@ -1,4 +1,4 @@
-"""Whether each kernel family works on this card, and what a transformer's layer would run on."""
+"""Whether each set of kernels works on this card, and what a transformer's layer would run on."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from ...dispatch import checks
-from ...dispatch.choice import Request, is_available
-from ...kernels import cuda
+from ...dispatch.products import is_available
+from ...dispatch.request import Request
+from ...dispatch.table import FUSED_MODES
 from ...ops.attention import packed_attention
 from ...ops.dense import dense
 from ...ops.mlp import feed_forward
@@ -25,11 +26,11 @@ Row = dict[str, Any]
 _BATCH, _LENGTH, _WIDTH, _HEADS = 32, 512, 768, 12
 
 
-def check_families() -> list[Row]:
+def check_kernels() -> list[Row]:
     """Runs each known-answer check afresh, even where it is cached or would be skipped."""
     rows, card = [], default_card()
-    for name, family in checks.FAMILIES.items():
-        if note := family.refusal(card):
+    for name, kernels in checks.SETS.items():
+        if note := kernels.refusal(card):
             status = "unavailable"
         else:
             status = "failed" if (note := checks.run_check(name, card)) else "ok"
@@ -51,7 +52,7 @@ def choices(modes: Sequence[Mode]) -> list[Row]:
     """What runs each operation's forward pass, for the modes that have kernels."""
     rows, card = [], default_card()
     for mode in modes if card.is_nvidia else ():
-        if mode in cuda.MODES and is_available(mode, Request.current(), card):
+        if mode in FUSED_MODES and is_available(mode, Request.current(), card):
             x = jax.ShapeDtypeStruct((_BATCH, _LENGTH, _WIDTH), mode.activation_dtype)
             for op in explain(functools.partial(_layer, mode), x).operations:
                 rows.append(

@@ -70,7 +70,7 @@ def _arrays(
     ]
     arrays: dict[str, jax.Array | None] = dict.fromkeys(names)
     arrays |= {name: _merge_heads(x, spec) for name, x in zip(names, inputs, strict=False)}
-    arrays["mask"] = masks.allowed
+    arrays["mask"] = masks.mask
     arrays["bias"] = None if masks.bias is None else masks.bias.astype(jnp.float32)
     if masks.query_ids is not None and masks.key_ids is not None:
         arrays["query_ids"] = _whole_tiles(masks.query_ids[:, None], tile)

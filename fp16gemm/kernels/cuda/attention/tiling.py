@@ -107,7 +107,7 @@ def tilings(spec: AttentionSpec, shape: AttentionShape, masks: Masks, card: Card
         return _TURING_TILINGS[width]
     is_narrow = spec.forward == spec.backward == Mode.TRUE_FP16
     forward, backward = _TILINGS[width, is_narrow]
-    if masks.allowed is not None or masks.bias is not None:  # Their loads need the registers.
+    if masks.mask is not None or masks.bias is not None:  # Their loads need the registers.
         return Tilings(forward[1:], backward[1:])
     if masks.dropout is not None and not is_narrow:  # And so do the seeds, beside fp32 gradients.
         backward = backward[1:]

@@ -1,1 +1,13 @@
-"""The cross entropy kernels."""
+"""The softmax cross-entropy."""
+
+from __future__ import annotations
+
+from ...implementation import Implementation
+from ...protocols import LossKernels
+from ...specs import LossCall
+from .. import EVERY_CARD, FLOATS
+from . import cross_entropy
+
+CROSS_ENTROPY = Implementation[LossCall, LossKernels](
+    "mma", lambda: cross_entropy, {"dtype": FLOATS}, **EVERY_CARD
+)

@@ -1,4 +1,4 @@
-"""A dense layer's products in fp8, with the functions of `dense.py`.
+"""A dense layer's products in fp8, as `RoundingKernels`.
 
 Arrays are bf16 matrices whose widths are multiples of 128. Each is rounded by rows and by columns
 in one pass, which the forward and the backward pass both ask for. XLA runs like calls once, so a
@@ -20,7 +20,7 @@ from ....precision import Mode
 from ...specs import Activation
 from ..activation import pointwise
 from ..activation.epilogue import Epilogue
-from .fp8_matmul import Launch, multiply, on_mma_sync
+from .fp8_matmul import Launch, multiply
 from .fp8_tiles import Operand, Results, Side, Wanted, cast
 
 _BF16 = Wanted(jnp.bfloat16)
@@ -57,15 +57,16 @@ def _rounded(x: Matrix, wanted: Wanted) -> Rounded:
 
 @dataclasses.dataclass(frozen=True)
 class Layers:
-    """The functions of `dense.py` on one GEMM kernel. Their `mode` is always fp8."""
+    """On one GEMM kernel. `mode` is always fp8."""
 
     launch: Launch
+    saves: bool = True  # Whether a backward pass follows.
 
     def _forward(
-        self, x: Matrix, kernel: jax.Array, wanted: Wanted, epilogue: Epilogue, saves: bool
+        self, x: Matrix, kernel: jax.Array, wanted: Wanted, epilogue: Epilogue
     ) -> tuple[int, Results]:
-        x = _rounded(x, _INPUT if saves else _FORWARD_INPUT)
-        right = _rounded(kernel, _KERNEL if saves else _FORWARD_KERNEL).by_columns
+        x = _rounded(x, _INPUT if self.saves else _FORWARD_INPUT)
+        right = _rounded(kernel, _KERNEL if self.saves else _FORWARD_KERNEL).by_columns
         return x.rows, multiply(self.launch, x.by_rows, right, wanted, epilogue)
 
     def _backward(
@@ -74,10 +75,8 @@ class Layers:
         left, right = _rounded(cotangent, _COTANGENT), _rounded(kernel, _KERNEL).by_rows
         return left.rows, multiply(self.launch, left.by_rows, right, wanted, epilogue)
 
-    def linear(
-        self, x: Matrix, kernel: jax.Array, bias: jax.Array | None, mode: Mode, saves: bool
-    ) -> jax.Array:
-        rows, results = self._forward(x, kernel, _BF16, Epilogue(bias), saves)
+    def linear(self, x: Matrix, kernel: jax.Array, bias: jax.Array | None, mode: Mode) -> jax.Array:
+        rows, results = self._forward(x, kernel, _BF16, Epilogue(bias))
         return results.out[0, :rows]
 
     def linear_activation(
@@ -90,20 +89,14 @@ class Layers:
         with_slope: bool,
     ) -> tuple[jax.Array, jax.Array | None]:
         epilogue = Epilogue(bias, activation, with_slope)
-        rows, results = self._forward(x, kernel, _BF16, epilogue, with_slope)
+        rows, results = self._forward(x, kernel, _BF16, epilogue)
         return results.out[0, :rows], results.slope[:rows] if with_slope else None
 
     def rounded_activation(
-        self,
-        x: jax.Array,
-        kernel: jax.Array,
-        bias: jax.Array | None,
-        activation: Activation,
-        saves: bool,
+        self, x: jax.Array, kernel: jax.Array, bias: jax.Array | None, activation: Activation
     ) -> tuple[Rounded, jax.Array]:
-        """`linear_activation` for rows that fill whole tiles, with its result only in fp8."""
-        wanted, epilogue = _INPUT if saves else _FORWARD_INPUT, Epilogue(bias, activation, saves)
-        rows, results = self._forward(x, kernel, wanted, epilogue, saves)
+        wanted = _INPUT if self.saves else _FORWARD_INPUT
+        rows, results = self._forward(x, kernel, wanted, Epilogue(bias, activation, self.saves))
         return Rounded.of(rows, results), results.slope
 
     def input_grad(self, cotangent: Matrix, kernel: jax.Array, mode: Mode) -> jax.Array:
@@ -126,7 +119,7 @@ class Layers:
         mode: Mode,
         saves: bool,
     ) -> tuple[jax.Array, jax.Array]:
-        both = self.linear(x, kernel, None, mode, saves)
+        both = self.linear(x, kernel, None, mode)
         return pointwise.gate(both, bias, activation), both
 
     def gate_input_grad(
@@ -156,6 +149,3 @@ class Layers:
     ) -> tuple[jax.Array, jax.Array]:
         sums = cast(_in_whole_tiles(cotangent), _COTANGENT).column_sums
         return self.weight_grads([(x, cotangent)], mode)[0], sums
-
-
-layers = Layers(on_mma_sync)

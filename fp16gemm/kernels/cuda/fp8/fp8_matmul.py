@@ -1,4 +1,4 @@
-"""Products of fp8 tiles. A family gives the launch of its GEMM kernel, and all else is shared."""
+"""Products of fp8 tiles. A back end gives the launch of its GEMM kernel, and all else is shared."""
 
 from __future__ import annotations
 
@@ -63,10 +63,16 @@ def multiply(
 
 
 def dot(
-    launch: Launch, lhs: jax.Array, rhs: jax.Array, dims: DimensionNumbers, dtype: DTypeLike
+    launch: Launch,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dims: DimensionNumbers,
+    mode: Mode,
+    dtype: DTypeLike,
+    out_sharding: None = None,
 ) -> jax.Array:
     if jnp.float8_e5m2 in (lhs.dtype, rhs.dtype):  # The kernels multiply only E4M3.
-        return xla.dot(lhs, rhs, dims, Mode.FP8, dtype)
+        return xla.dot(lhs, rhs, dims, mode, dtype)
     wanted = Wanted(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32)
 
     def product(a: jax.Array, b: jax.Array, gemm: Gemm) -> jax.Array:

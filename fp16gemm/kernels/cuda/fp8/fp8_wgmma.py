@@ -1,4 +1,4 @@
-"""The launch of the fp8 GEMM on wgmma, `mma/cuda/fp8_wgmma.cu`.
+"""The launch of the fp8 GEMM on wgmma, `fp8_wgmma.cu`.
 
 It is CUDA C++ because each run must start its sums anew, and Mosaic's wgmma can only add to them.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from ....runtime.card import HOPPER, target_card
 from ....runtime.launch import Constant, Kernel, shared_bytes_limit
-from .fp8_dense import Layers
 from .fp8_matmul import Product
 from .fp8_tiles import STAGED_BYTES, TILE_BYTES
 
@@ -32,6 +31,3 @@ def on_wgmma(product: Product, constants: dict[str, Constant], label: str) -> Ke
     return Kernel(
         "fp8_wgmma", constants, blocks, _THREADS, shared_bytes, label=label, capability=HOPPER
     )
-
-
-layers = Layers(on_wgmma)

@@ -28,9 +28,7 @@ def _product(
     return result._replace(out=result.out[0])
 
 
-def linear(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array | None, mode: Mode, saves: bool = False
-) -> jax.Array:
+def linear(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, mode: Mode) -> jax.Array:
     return _product(x, kernel, (1, 0), mode, Epilogue(bias)).out
 
 
@@ -42,7 +40,6 @@ def linear_activation(
     mode: Mode,
     with_slope: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """`activation(x @ kernel + bias)`, and the slope there if it is wanted."""
     return _product(x, kernel, (1, 0), mode, Epilogue(bias, activation, with_slope))[:2]
 
 
@@ -53,7 +50,6 @@ def input_grad(cotangent: jax.Array, kernel: jax.Array, mode: Mode) -> jax.Array
 def activation_input_grad(
     cotangent: jax.Array, kernel: jax.Array, slope: jax.Array, mode: Mode
 ) -> tuple[jax.Array, Any]:
-    """`(cotangent @ kernel.T) * slope`, and the fp32 sum of its rows."""
     out, _, sums = _product(cotangent, kernel, (1, 1), mode, Epilogue(slope=slope))
     return out, sums
 
@@ -66,7 +62,6 @@ def linear_gate(
     mode: Mode,
     saves: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """The gated activation of `x @ kernel + bias`, and `x @ kernel`."""
     both = linear(x, kernel, None, mode)
     return pointwise.gate(both, bias, activation), both
 
@@ -79,12 +74,10 @@ def gate_input_grad(
     activation: Activation,
     mode: Mode,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """The hidden layer again, and the gradients of `both` and of `bias`."""
     return pointwise.gate_grad(both, bias, activation, input_grad(cotangent, kernel, mode))
 
 
 def weight_grads(pairs: Sequence[tuple[jax.Array, jax.Array]], mode: Mode) -> list[jax.Array]:
-    """`x.T @ cotangent` for each pair."""
     return [_product(x, cotangent, (0, 0), mode).out for x, cotangent in pairs]
 
 

@@ -62,7 +62,12 @@ def multiply(
 
 
 def dot(
-    lhs: jax.Array, rhs: jax.Array, dims: DimensionNumbers, mode: Mode, dtype: DTypeLike
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dims: DimensionNumbers,
+    mode: Mode,
+    dtype: DTypeLike,
+    out_sharding: None = None,
 ) -> jax.Array:
     stored = mode.dtype if dtype == mode.dtype else mode.sum_dtype
 

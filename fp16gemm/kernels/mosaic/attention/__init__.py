@@ -1,1 +1,33 @@
-"""The attention kernels."""
+"""Attention on `wgmma`."""
+
+from __future__ import annotations
+
+from ....precision import Mode
+from ....runtime.card import Card
+from ...implementation import Implementation, any_value_of
+from ...protocols import AttentionKernels
+from ...specs import ATTENTION_SIZES, AttentionCall
+from .. import HOPPER
+
+
+def _load() -> AttentionKernels:
+    from . import attention
+
+    return attention
+
+
+def _refusal(call: AttentionCall, card: Card) -> str | None:
+    shape = call.shape
+    if shape.dtype != call.spec.forward.dtype:
+        return f"it takes only {call.spec.forward.dtype} arrays"
+    if shape.dim != shape.value_dim or shape.dim not in (32, 64, 128):
+        return "it needs a head size of 32, 64 or 128"
+    return None
+
+
+_SUPPORTS = {
+    **dict.fromkeys(("forward", "backward"), (Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16)),
+    **any_value_of(*ATTENTION_SIZES, "window", "rows_may_be_empty", "dropout_rate", "dropout"),
+    **any_value_of("dtype", "mask", "query_ids", "key_ids"),
+}
+ATTENTION = Implementation("hopper", _load, _SUPPORTS, _refusal, **HOPPER)

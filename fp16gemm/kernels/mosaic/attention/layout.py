@@ -118,7 +118,7 @@ class Problem:
         return [self.flatten(x, length) for x, length in zip(inputs, lengths, strict=False)]
 
     def score_inputs(self, masks: Masks) -> ScoreInputs:
-        per_query, per_key, allowed = {}, {}, masks.allowed
+        per_query, per_key, allowed = {}, {}, masks.mask
         if masks.query_ids is not None and masks.key_ids is not None:
             per_query["ids"], per_key["ids"] = masks.query_ids[:, None], masks.key_ids[:, None]
         if masks.dropout is not None:

@@ -1,1 +1,46 @@
-"""The gemm kernels."""
+"""The 16-bit GEMM on `wgmma`, alone and with a layer's bias and activation."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ....precision import ROLES, SIXTEEN_BIT_MODES, Mode
+from ....runtime.card import Card
+from ...implementation import Implementation, any_value_of
+from ...protocols import LinearKernels, ProductKernel
+from ...specs import LinearCall, ProductCall
+from .. import HOPPER
+
+
+def _load_product() -> ProductKernel:
+    from . import matmul
+
+    return matmul.dot
+
+
+def _load_linear() -> LinearKernels:
+    from . import dense
+
+    return dense
+
+
+def _refusal(call: LinearCall, card: Card) -> str | None:
+    if any(side % 64 for kernel in call.kernels for side in kernel):
+        return "it needs widths that are multiples of 64"
+    return None
+
+
+PRODUCT = Implementation[ProductCall, ProductKernel](
+    "hopper",
+    _load_product,
+    {"mode": (*SIXTEEN_BIT_MODES, Mode.FP16X3), **any_value_of("gemm")},
+    **HOPPER,
+)
+_SUPPORTS = {
+    **dict.fromkeys(ROLES, SIXTEEN_BIT_MODES),
+    **any_value_of("dtype", "rows", "kernels", "gated"),
+    "activation": (None, "gelu", "gelu_tanh", "relu", "silu"),
+}
+LINEAR = Implementation("hopper", _load_linear, _SUPPORTS, _refusal, **HOPPER)
+# A gate that this GEMM does not fuse is `mma`'s kernel.
+GATED_LINEAR = dataclasses.replace(LINEAR, needs=("hopper", "mma"))

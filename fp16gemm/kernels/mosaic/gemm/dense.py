@@ -38,10 +38,7 @@ def _times_kernel(
     return multiply([job], tiling)[0]
 
 
-def linear(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array | None, mode: Mode, saves: bool = False
-) -> jax.Array:
-    """`x @ kernel + bias`. Whether a backward pass follows, `saves`, matters only in fp8."""
+def linear(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, mode: Mode) -> jax.Array:
     epilogue = Epilogue(x.dtype) if bias is None else BiasActivation(x.dtype, bias)
     (y,) = _times_kernel(x, kernel, mode, epilogue)
     return y[0, : len(x)]
@@ -55,14 +52,12 @@ def linear_activation(
     mode: Mode,
     with_slope: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """`activation(x @ kernel + bias)`, and if asked, the activation's slope there."""
     epilogue = BiasActivation(x.dtype, bias, activation, with_slope)
     results = [result[0, : len(x)] for result in _times_kernel(x, kernel, mode, epilogue)]
     return results[0], results[1] if with_slope else None
 
 
 def input_grad(cotangent: jax.Array, kernel: jax.Array, mode: Mode) -> jax.Array:
-    """`cotangent @ kernel.T`."""
     (x_grad,) = _times_kernel(cotangent, kernel, mode, Epilogue(cotangent.dtype), transposed=True)
     return x_grad[0, : len(cotangent)]
 
@@ -70,7 +65,6 @@ def input_grad(cotangent: jax.Array, kernel: jax.Array, mode: Mode) -> jax.Array
 def activation_input_grad(
     cotangent: jax.Array, kernel: jax.Array, slope: jax.Array, mode: Mode
 ) -> tuple[jax.Array, jax.Array]:
-    """`(cotangent @ kernel.T) * slope`, and its column sums in fp32."""
     rows, columns = slope.shape
     epilogue = TimesSlope(pad_to(slope[None], (1, round_up(rows, CHUNK), columns)))
     gradient, partial_sums = _times_kernel(cotangent, kernel, mode, epilogue, transposed=True)
@@ -90,7 +84,6 @@ def linear_gate(
     mode: Mode,
     saves: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The gated activation of `x @ kernel + bias`, and if it `saves`, `x @ kernel`."""
     if not _fuses_gate(kernel.shape[1] // 2, bias):
         both = linear(x, kernel, None, mode)
         return pointwise.gate(both, bias, activation), both
@@ -107,7 +100,6 @@ def gate_input_grad(
     activation: Activation,
     mode: Mode,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """The hidden layer again, and the gradients of `both` and of `bias`."""
     if not _fuses_gate(len(kernel), bias):
         return pointwise.gate_grad(both, bias, activation, input_grad(cotangent, kernel, mode))
     (rows, columns), (_, tiling) = both.shape, gate_tilings(mode)

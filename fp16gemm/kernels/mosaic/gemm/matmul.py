@@ -28,7 +28,12 @@ def _three_products(
 
 
 def dot(
-    lhs: jax.Array, rhs: jax.Array, dims: DimensionNumbers, mode: Mode, dtype: DTypeLike
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dims: DimensionNumbers,
+    mode: Mode,
+    dtype: DTypeLike,
+    out_sharding: None = None,
 ) -> jax.Array:
     if mode == Mode.FP16X3:
         run = functools.partial(fp16x3.multiply, _three_products)
