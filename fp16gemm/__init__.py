@@ -1,6 +1,6 @@
 """JAX transformer layers whose matmul precision is a setting, true fp16 included."""
 
-from . import interleaved, linen, nnx
+from . import functional, interleaved, linen, nnx, toolkit
 from .core.dot import dot_general
 from .core.einsum import einsum, matmul
 from .core.remat import dots_saveable
@@ -29,6 +29,7 @@ __all__ = [
     "einsum",
     "explain",
     "feed_forward",
+    "functional",
     "interleaved",
     "linear_cross_entropy",
     "linen",
@@ -36,6 +37,7 @@ __all__ = [
     "nnx",
     "packed_attention",
     "scale_loss",
+    "toolkit",
     "use_backend",
     "use_precision",
     "with_loss_scale",

@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from .names import unknown_name
+from .messages import unknown_name
 
 # A command's module, which has a `main(argv)`, and its line of help.
 _COMMANDS = {

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from .names import normalize_name, unknown_name
+from .messages import normalize_name, unknown_name
 
 
 class Mode(enum.StrEnum):
@@ -254,6 +254,10 @@ class Policy:
     def modes(self) -> tuple[Mode, Mode, Mode]:
         return self.forward, self.input_grad, self.weight_grad
 
+    def without(self, mode: Mode) -> Policy:
+        """This policy with that mode's nearest more accurate one in its place."""
+        return Policy(*(mode.info.substitute if own == mode else own for own in self.modes))
+
     def __str__(self) -> str:
         by_role = zip(ROLES, self.modes, strict=True)
         return ",".join([self.forward, *(f"{r}={m}" for r, m in by_role if m != self.forward)])
@@ -264,11 +268,6 @@ class Policy:
 
 PrecisionLike: TypeAlias = Policy | ModeLike | tuple[ModeLike, ModeLike] | None
 AUTO = Policy(Mode.AUTO)
-
-
-def without(mode: Mode, policy: Policy) -> Policy:
-    """The policy with that mode's substitute in its place."""
-    return Policy(*(mode.info.substitute if own == mode else own for own in policy.modes))
 
 
 def _mode_for_both(left: ModeLike, right: ModeLike) -> Mode:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fp16gemm.names import nearest_name
+from fp16gemm.toolkit import nearest_name
 
 
 class InputError(ValueError):

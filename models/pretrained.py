@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import safetensors.numpy
 
-from fp16gemm.precision import Policy, PrecisionLike, resolve
+from fp16gemm import Policy
+from fp16gemm.toolkit import PrecisionLike, resolve
 
 from .data.table import ReadOptions
 from .data.tokenizer import Tokenizer

@@ -54,7 +54,9 @@ def test_links_resolve():
             assert not anchor or anchor in anchors(target), f"{page.name} links to {path}#{anchor}"
 
 
-@pytest.mark.parametrize("module", [fp16gemm, fp16gemm.linen, fp16gemm.nnx])
+@pytest.mark.parametrize(
+    "module", [fp16gemm, fp16gemm.linen, fp16gemm.nnx, fp16gemm.functional, fp16gemm.toolkit]
+)
 def test_the_reference_lists_every_export(module):
     listed = set(re.findall(r"`(\w+)[`(]", read(ROOT / "docs/api.md")))
     assert set(module.__all__) <= listed

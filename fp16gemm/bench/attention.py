@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from ..ops.attention import dot_product_attention
 from ..runtime.card import default_card
 from . import pytorch
-from .timing import Options, Program, Row, add_speedup, compile_all, lower, progress, race
+from .timing import Options, Program, Result, add_speedup, compile_all, lower, progress, race
 from .variants import label, variant
 
 WIDTH = 768  # Of all heads together.
@@ -22,7 +22,7 @@ PEER = "stock Flax bf16"
 
 
 def _program(
-    facts: Row, shape: tuple[int, ...], attend: Callable[..., jax.Array], dtype: DTypeLike
+    facts: Result, shape: tuple[int, ...], attend: Callable[..., jax.Array], dtype: DTypeLike
 ) -> Program:
     def both_passes(query: Any, key: Any, value: Any, cotangent: Any, rng: Any) -> Any:
         out, pullback = jax.vjp(functools.partial(attend, dropout_rng=rng), query, key, value)
@@ -37,7 +37,7 @@ def _cudnn(query: Any, key: Any, value: Any, dropout_rng: Any) -> jax.Array:
     return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
 
 
-def _race(options: Options, shape: tuple[int, ...], dropout: float) -> list[Row]:
+def _race(options: Options, shape: tuple[int, ...], dropout: float) -> list[Result]:
     programs = []
     for name in options.variants:
         with variant(name):
@@ -62,7 +62,7 @@ def _race(options: Options, shape: tuple[int, ...], dropout: float) -> list[Row]
 
 def run(
     options: Options, shapes: Sequence[tuple[int, int]], head_sizes: Sequence[int], dropout: float
-) -> list[Row]:
+) -> list[Result]:
     rows = []
     for batch, length in shapes:
         for dim in head_sizes:

@@ -15,11 +15,12 @@ from jax.typing import DTypeLike
 
 import fp16gemm
 from fp16gemm.models.encoders.bert import BertConfig, BertForMaskedLM
+from fp16gemm.models.encoders.inputs import Batch
 from fp16gemm.models.training import step
 
 from ..precision import Mode, Policy
-from .loops import Batch, random_weights, stepping, users_loop
-from .timing import Program, Row
+from .loops import random_weights, stepping, users_loop
+from .timing import Program, Result
 
 
 def model_config(small: bool) -> BertConfig:
@@ -103,11 +104,11 @@ class BlockBert(StockBert):
         return fp16gemm.linear_cross_entropy(x, words.embedding.T, labels, bias).mean()
 
 
-def peer(facts: Row, config: BertConfig, batch: Batch, dtype: DTypeLike) -> Program:
+def peer(facts: Result, config: BertConfig, batch: Batch, dtype: DTypeLike) -> Program:
     return users_loop(facts, StockBert(config, dtype, flax.linen), batch, None)
 
 
-def ours(facts: Row, config: BertConfig, batch: Batch, mode: Mode, way: str) -> Program:
+def ours(facts: Result, config: BertConfig, batch: Batch, mode: Mode, way: str) -> Program:
     if way != "trainer":
         model_class = BlockBert if way == "blocks" else StockBert
         model = model_class(config, mode.activation_dtype, fp16gemm.linen)

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp16gemm.models.encoders.bert import BertConfig
+from fp16gemm.models.encoders.inputs import Batch
 
 from . import bert
-from .loops import Batch
 
 ours = bert.ours
 

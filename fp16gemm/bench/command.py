@@ -12,13 +12,12 @@ from typing import Any
 
 import jax
 
-from ..names import unknown_name
+from ..messages import align, unknown_name
 from ..precision import Mode, parse_mode
 from ..runtime.card import default_card
-from ..tools.columns import align
 from . import attention, gemm, train
 from .loops import WAYS
-from .timing import Options, Row
+from .timing import Options, Result
 from .variants import DEFAULT, check_variant
 
 _FORMATS = {
@@ -87,7 +86,7 @@ def _gemms(wanted: list[str] | None, small: bool) -> dict[str, gemm.Gemm]:
     return chosen or known
 
 
-def _measure(args: argparse.Namespace, small: bool) -> list[Row]:
+def _measure(args: argparse.Namespace, small: bool) -> list[Result]:
     if args.repeats < 1:
         raise ValueError(f"--repeats must be at least 1; got {args.repeats}")
     if min(args.head_size) < 1:
@@ -108,7 +107,7 @@ def _measure(args: argparse.Namespace, small: bool) -> list[Row]:
     return train.run(options, args.model, args.way, shapes, small)
 
 
-def _table(rows: list[Row]) -> str:
+def _table(rows: list[Result]) -> str:
     names = [name for name in _FORMATS if any(row.get(name) is not None for row in rows)]
     cells = [
         ["" if row.get(name) is None else format(row[name], _FORMATS[name]) for name in names]

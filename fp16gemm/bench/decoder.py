@@ -14,11 +14,12 @@ import optax
 from jax.typing import DTypeLike
 
 import fp16gemm
+from fp16gemm.models.encoders.inputs import Batch
 
 from ..precision import Mode
 from ..runtime.card import default_card
-from .loops import Batch, users_loop
-from .timing import Program, Row
+from .loops import users_loop
+from .timing import Program, Result
 
 _ROPE_THETA = 10000.0
 
@@ -116,11 +117,11 @@ class BlockDecoder(flax.linen.Module):
         return fp16gemm.linear_cross_entropy(x, words.embedding.T, batch["labels"]).mean()
 
 
-def peer(facts: Row, config: DecoderConfig, batch: Batch, dtype: DTypeLike) -> Program:
+def peer(facts: Result, config: DecoderConfig, batch: Batch, dtype: DTypeLike) -> Program:
     return users_loop(facts, StockDecoder(config, dtype, flax.linen), batch, None)
 
 
-def ours(facts: Row, config: DecoderConfig, batch: Batch, mode: Mode, way: str) -> Program:
+def ours(facts: Result, config: DecoderConfig, batch: Batch, mode: Mode, way: str) -> Program:
     dtype = mode.activation_dtype
     if way == "blocks":
         return users_loop(facts, BlockDecoder(config, dtype), batch, mode)

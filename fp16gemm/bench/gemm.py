@@ -22,7 +22,7 @@ from ..precision import Mode
 from ..runtime.card import default_card
 from ..tools.explain import explain_jaxpr
 from . import pytorch
-from .timing import Contender, Options, Row, progress, race
+from .timing import Contender, Options, Result, progress, race
 from .variants import DEFAULT, label, variant
 
 # What a JAX user would write for each mode.
@@ -85,7 +85,7 @@ def _copies(gemm: Gemm) -> int:
     return 8 if gemm.flops < 1e12 else 2
 
 
-def _lower(gemm: Gemm, entry: _Entry) -> tuple[Row, Mode, jax.stages.Lowered]:
+def _lower(gemm: Gemm, entry: _Entry) -> tuple[Result, Mode, jax.stages.Lowered]:
     dims = (((0 if gemm.a_transposed else 1,), (1 if gemm.b_transposed else 0,)), ((), ()))
     shapes = gemm.a_shape[1:], gemm.b_shape[1:]
     pair = [jax.ShapeDtypeStruct(shape, entry.mode.activation_dtype) for shape in shapes]
@@ -97,7 +97,9 @@ def _lower(gemm: Gemm, entry: _Entry) -> tuple[Row, Mode, jax.stages.Lowered]:
         return facts, entry.mode, traced.lower()
 
 
-def _contenders(gemm: Gemm, programs: list[tuple[Row, Mode, Any]], torch: bool) -> list[Contender]:
+def _contenders(
+    gemm: Gemm, programs: list[tuple[Result, Mode, Any]], torch: bool
+) -> list[Contender]:
     keys = jax.random.split(jax.random.key(0), (_copies(gemm), 2))
     pairs = [
         [jax.random.normal(a, gemm.a_shape[1:]), jax.random.normal(b, gemm.b_shape[1:])]
@@ -119,7 +121,7 @@ def _contenders(gemm: Gemm, programs: list[tuple[Row, Mode, Any]], torch: bool) 
     return contenders
 
 
-def run(options: Options, gemms: dict[str, Gemm]) -> list[Row]:
+def run(options: Options, gemms: dict[str, Gemm]) -> list[Result]:
     entries = list(_entries(options))
     has_torch_peer = options.peers and options.pytorch and Mode.TRUE_FP16 in options.modes
     torch = has_torch_peer and pytorch.available()

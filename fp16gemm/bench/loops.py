@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,11 @@ import optax
 from flax import linen as nn
 
 import fp16gemm
+from fp16gemm.models.encoders.inputs import Batch
 
 from ..precision import Mode
-from .timing import Program, Row, lower
+from .timing import Program, Result, lower
 
-Batch: TypeAlias = Mapping[str, jax.Array]
 WAYS = {
     "trainer": "the step of `fp16gemm train`",
     "import": "stock Flax code with its import changed",
@@ -34,7 +34,7 @@ def random_weights(shapes: Any) -> Any:
     return jax.tree.map_with_path(weight, shapes)
 
 
-def stepping(facts: Row, step: Any, state: Any, batch: Batch) -> Program:
+def stepping(facts: Result, step: Any, state: Any, batch: Batch) -> Program:
     """A program that trains with a jitted `(state, batch) -> (state, metrics)`."""
 
     def start(compiled: jax.stages.Compiled) -> Callable[[], Any]:
@@ -48,7 +48,7 @@ def stepping(facts: Row, step: Any, state: Any, batch: Batch) -> Program:
     return lower(facts, step, (state, batch), start)
 
 
-def users_loop(facts: Row, model: nn.Module, batch: Batch, mode: Mode | None) -> Program:
+def users_loop(facts: Result, model: nn.Module, batch: Batch, mode: Mode | None) -> Program:
     """Trains a model that returns its loss, in a mode or, with None, as stock Flax runs it."""
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4, weight_decay=0.01))
     is_scaled = mode is not None and mode.dtype == jnp.float16

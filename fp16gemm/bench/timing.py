@@ -15,9 +15,9 @@ import jax
 
 from ..precision import Mode
 from ..tools.explain import explain_jaxpr
-from ..tools.memory import planned_bytes
+from ..tools.profile import planned_bytes
 
-Row = dict[str, Any]
+Result = dict[str, Any]
 # One stream for all races: were they to share their orders, a bias would add up over shapes.
 _ORDER = random.Random(0)
 
@@ -36,7 +36,7 @@ class Options(NamedTuple):
 class Contender:
     """`run` enqueues `work` repeats of the job, and `wait` waits for what it returned."""
 
-    facts: Row
+    facts: Result
     run: Callable[[], Any]
     wait: Callable[[Any], Any] = jax.block_until_ready
     work: int = 1
@@ -54,7 +54,7 @@ def progress(text: str) -> None:
     print(f"{text} ...", file=sys.stderr, flush=True)
 
 
-def race(contenders: Sequence[Contender], repeats: int, seconds: float) -> list[Row]:
+def race(contenders: Sequence[Contender], repeats: int, seconds: float) -> list[Result]:
     """Each contender's facts, with the median time of a job and the spread (max - min) / median.
 
     A repeat enqueues jobs for about `seconds` and then waits once.
@@ -81,13 +81,13 @@ def race(contenders: Sequence[Contender], repeats: int, seconds: float) -> list[
 class Program(NamedTuple):
     """A contender before it is compiled. `start(executable)` gives its `run`."""
 
-    facts: Row
+    facts: Result
     lowered: jax.stages.Lowered
     start: Callable[[jax.stages.Compiled], Callable[[], Any]]
 
 
 def lower(
-    facts: Row, jitted: Any, args: Sequence[Any], start: Callable[..., Callable[[], Any]]
+    facts: Result, jitted: Any, args: Sequence[Any], start: Callable[..., Callable[[], Any]]
 ) -> Program:
     """Traces a call, and adds to its facts the back ends that it really runs on."""
     began = time.perf_counter()
@@ -113,7 +113,7 @@ def compile_all(programs: Sequence[Program]) -> list[Contender]:
         return list(pool.map(build, programs))
 
 
-def add_speedup(rows: list[Row], peer: str) -> list[Row]:
+def add_speedup(rows: list[Result], peer: str) -> list[Result]:
     """Adds how many times faster than `peer` each row is."""
     baseline = next((row["ms"] for row in rows if row["name"] == peer), None)
     return [{**row, "speedup": baseline and baseline / row["ms"]} for row in rows]

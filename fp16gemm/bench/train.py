@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from . import bert, bert_large, decoder, pytorch
-from .timing import Options, Row, add_speedup, compile_all, progress, race
+from .timing import Options, Result, add_speedup, compile_all, progress, race
 from .variants import label, variant
 
 
@@ -34,7 +34,7 @@ MODELS = {
 
 def _race(
     options: Options, model: Model, ways: Sequence[str], shape: tuple[int, int], small: bool
-) -> list[Row]:
+) -> list[Result]:
     config = model.module.model_config(small)
     batch, programs = model.module.random_batch(config, *shape), []
     for name in options.variants:
@@ -62,7 +62,7 @@ def run(
     ways: Sequence[str] | None,
     shapes: Sequence[tuple[int, int]],
     small: bool,
-) -> list[Row]:
+) -> list[Result]:
     model, rows = MODELS[name], []
     for way in set(ways or ()).difference(model.ways):
         raise ValueError(f"the {name} has no --way {way}; choose from {', '.join(model.ways)}")

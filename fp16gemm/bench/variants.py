@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import jax
 
 from ..dispatch.request import BACKENDS
-from ..names import unknown_name
+from ..messages import unknown_name
 
 DEFAULT = "default"
 

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..dispatch.request import Request
 from ..numerics.shapes import DimensionNumbers
-from ..precision import AUTO, ROLES, Mode, Policy, PrecisionLike, resolve, without
+from ..precision import AUTO, ROLES, Mode, Policy, PrecisionLike, resolve
 from .primitive import Slot, bind_dot, vary_alike
 
 ShardingLike: TypeAlias = NamedSharding | PartitionSpec | None
@@ -62,7 +62,7 @@ class Arithmetic:
         if mode not in self.policy.modes:
             return self
         source = f"{self.source}, with {mode.info.substitute} for {mode} in {place}"
-        return dataclasses.replace(self, policy=without(mode, self.policy), source=source)
+        return dataclasses.replace(self, policy=self.policy.without(mode), source=source)
 
 
 AUTO_SCOPE = "fp16gemm.auto:"

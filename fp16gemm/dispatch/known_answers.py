@@ -56,6 +56,7 @@ def check_linear(kernels: LinearKernels) -> None:
 
     def products(x: Any, cotangent: Any, kernel: Any, bias: Any, swamping: Any, ones: Any) -> Any:
         hidden, slope = kernels.linear_activation(x, kernel, bias, "relu", mode, True)
+        assert slope is not None
         grads = kernels.activation_input_grad(cotangent, kernel, slope, mode)
         sums = [kernels.linear(swamping, ones, None, m) for m in (mode, Mode.FP16_ACC32)]
         return (hidden, grads, kernels.weight_grads([(x, cotangent)], mode)), sums

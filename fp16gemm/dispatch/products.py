@@ -7,8 +7,8 @@ import warnings
 
 from ..kernels.specs import ProductCall
 from ..numerics.shapes import Gemm
-from ..precision import Mode
-from ..runtime.card import Card
+from ..precision import Mode, Policy
+from ..runtime.card import Card, default_card
 from .request import Request
 from .select import Selection, select
 from .table import PRODUCT
@@ -57,6 +57,12 @@ def select_product(
     # Every product has a row in `explain`, so XLA's reason stands for all.
     xla = "asked for by name" if request.backend else selection.refusals.get("xla")
     return selection._replace(rule=selection.rule or xla or "XLA has this mode"), mode
+
+
+def backends_of(policy: Policy) -> str:
+    """Those of a policy's plain products, such as ``"cublas+xla"``. It raises if one cannot run."""
+    found = (select_product(mode, Request.current(), default_card())[0] for mode in policy.modes)
+    return "+".join(dict.fromkeys(selection.implementation.name for selection in found))
 
 
 def is_partitioned_by_xla(backend: str, mode: Mode) -> bool:

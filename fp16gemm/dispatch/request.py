@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 
 import jax
 
-from ..names import normalize_name, unknown_name
+from ..messages import normalize_name, unknown_name
 from ..numerics.tensor_core import CORES
 from ..precision import env_flag
 from ..runtime.card import Capability, capability_limit

@@ -88,3 +88,8 @@ def apply(x: jax.Array, seeds: DropoutSeeds | None, rate: float) -> jax.Array:
     rows = seeds.rows[..., None]
     keep = rows * seeds.columns.reshape(*[1] * seeds.rows.ndim, -1) > threshold(rate)
     return jnp.where(keep, x * gain(float(rate)), 0)
+
+
+def dropout(x: jax.Array, rate: float, key: KeyOrWords | None) -> jax.Array:
+    """Zeroes that share of `x`, as the fused kernels would, and scales up the rest."""
+    return apply(x, draw(key, rate, x.shape), rate)

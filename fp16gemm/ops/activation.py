@@ -17,7 +17,7 @@ from ..dispatch.request import Request
 from ..dispatch.table import ACTIVATION
 from ..kernels.protocols import ActivationKernels
 from ..kernels.specs import Activation, ActivationCall
-from ..names import unknown_name
+from ..messages import unknown_name
 from ..precision import AUTO, widen
 from .rows import as_rows, can_merge
 

@@ -144,7 +144,8 @@ class Attention(FusedOp[AttentionKernels]):
         cotangent: jax.Array,
     ) -> Inputs:
         operands, bias = inputs
-        grads = kernels.backward(self.spec, *self._for_kernels(inputs, masks), *saved, cotangent)
+        arrays, (out, log_total) = self._for_kernels(inputs, masks), saved
+        grads = kernels.backward(self.spec, *arrays, out, log_total, cotangent)
         grads = tuple(grad.astype(x.dtype) for grad, x in zip(grads, operands, strict=True))
         if bias is None:
             return grads, None

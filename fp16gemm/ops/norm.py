@@ -15,7 +15,7 @@ from ..dispatch.request import Request
 from ..dispatch.table import NORM
 from ..kernels.protocols import NormKernels
 from ..kernels.specs import NormCall, NormInputs, NormKind, NormSpec
-from ..names import unknown_name
+from ..messages import unknown_name
 from ..numerics import dropout
 from ..numerics.dropout import DropoutSeeds
 from ..precision import widen

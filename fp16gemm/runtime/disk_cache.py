@@ -10,9 +10,13 @@ import tempfile
 from pathlib import Path
 
 
+def cache_folder() -> Path:
+    """`fp16gemm` in the user's cache."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fp16gemm").expanduser()
+
+
 def folder() -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(root), "fp16gemm", "kernels")
+    return cache_folder() / "kernels"
 
 
 @functools.cache

@@ -14,12 +14,12 @@ from ..core.lowering import select_fused
 from ..core.unfused import unfused_p
 from ..dispatch.products import select_product
 from ..dispatch.select import Selection
+from ..messages import align
 from ..numerics.shapes import Gemm
 from ..runtime.card import default_card
 from ..transform.rewrite import Site, sites
 from ..transform.scopes import Location
 from ..transform.tracing import jaxpr_of
-from .columns import align
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +71,11 @@ class Explanation(tuple[Matmul, ...]):
         names = [row.backend for row in (*self, *self.operations) if row.backend]
         return "+".join(sorted(set(names)))
 
+    @property
+    def forward_operations(self) -> list[Operation]:
+        """Those to count: an operation that is not fused has no row for its backward pass."""
+        return [op for op in self.operations if op.stage != "backward"]
+
     def __repr__(self) -> str:
         return "\n\n".join(filter(None, [self._gemm_table(), self._operation_table()]))
 
@@ -82,7 +87,7 @@ class Explanation(tuple[Matmul, ...]):
             for op in self.operations
         ]
         table = align([("path", "operation", "pass", "times", "fused", "why"), *rows], numeric=[3])
-        forward = forward_operations(self)
+        forward = self.forward_operations
         fused, total = sum(op.count for op in forward if op.fused), sum(op.count for op in forward)
         return f"{table}\nOperations: {fused} of {total} fused"
 
@@ -102,11 +107,6 @@ class Explanation(tuple[Matmul, ...]):
             totals[f"in {row.mode}" if row.mode else "outside fp16gemm"] += row.count
         summary = ", ".join(f"{count} {kind}" for kind, count in totals.items())
         return f"{align([header, *rows], numeric=range(2, 7))}\nGEMMs: {summary}"
-
-
-def forward_operations(explanation: Explanation) -> list[Operation]:
-    """Those to count: an operation that is not fused has no row for its backward pass."""
-    return [op for op in explanation.operations if op.stage != "backward"]
 
 
 def _arithmetic(

@@ -1,4 +1,4 @@
-"""Where a step's time goes, by kind of kernel."""
+"""Where a step's time goes, by kind of kernel, and how much memory it takes."""
 
 from __future__ import annotations
 
@@ -64,3 +64,10 @@ def profile(run_step: Callable[[], Any], directory: str | os.PathLike[str], step
         f"Open perfetto_trace.json.gz under {directory} in Perfetto, or that folder in TensorBoard."
     )
     return "\n".join(lines)
+
+
+def planned_bytes(usage: Any) -> int:
+    """The peak on one device, from `Compiled.memory_analysis()`. A donated argument counts once."""
+    needed: int = usage.argument_size_in_bytes + usage.temp_size_in_bytes
+    needed += usage.output_size_in_bytes - usage.alias_size_in_bytes
+    return needed

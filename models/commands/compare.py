@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fp16gemm.tools.columns import align
+from fp16gemm.toolkit import align
 
 from ..errors import InputError
 from ..storage import write_json

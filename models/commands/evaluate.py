@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from fp16gemm.tools.columns import align
+from fp16gemm.toolkit import align
 
 from .console import Parser, run_command
 from .model_flags import add_model_flags, data_options, loaded_predictor

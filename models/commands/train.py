@@ -14,8 +14,7 @@ from typing import Any
 
 import jax
 
-from fp16gemm.precision import Source
-from fp16gemm.tools.explain import Explanation, forward_operations
+from fp16gemm.toolkit import Explanation, Source
 
 from ..data.token_cache import cache_root
 from ..errors import InputError
@@ -218,7 +217,7 @@ def _introduce(experiment: Experiment, programs: Programs, source: str) -> None:
 
 def _unfused_lines(explanation: Explanation) -> list[str]:
     """With counts, since it may be only a head's few rows that get no kernel."""
-    forward, lines = forward_operations(explanation), []
+    forward, lines = explanation.forward_operations, []
     for name in sorted({op.name for op in forward if not op.fused}):
         total = sum(op.count for op in forward if op.name == name)
         unfused = [op for op in forward if op.name == name and not op.fused]

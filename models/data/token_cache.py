@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 import logging
-import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,6 +13,8 @@ from typing import Protocol
 
 import filelock
 import numpy as np
+
+from fp16gemm.toolkit import cache_folder
 
 from ..errors import InputError
 from ..progress import progress_bar
@@ -45,8 +46,7 @@ class TokenStream:
 
 
 def cache_root(chosen: str | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fp16gemm"
-    return Path(chosen) if chosen else default
+    return Path(chosen) if chosen else cache_folder()
 
 
 def learn_tokenizer(documents: Documents, size: int, root: Path) -> Tokenizer:

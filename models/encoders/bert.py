@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from fp16gemm.layers.block import BlockSpec, BlockWeights, Tokens
-from fp16gemm.layers.stack import run_stack
+from fp16gemm.functional import BlockSpec, BlockWeights, Tokens, run_stack
 
 from . import inputs
 from .config import EncoderConfig, activation_name

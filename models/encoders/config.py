@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from fp16gemm.kernels.specs import Activation
+from fp16gemm.functional import Activation
 
 from ..errors import InputError
 

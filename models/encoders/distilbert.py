@@ -7,7 +7,7 @@ from typing import ClassVar
 import jax
 from flax import linen as nn
 
-from fp16gemm.layers.block import BlockSpec
+from fp16gemm.functional import BlockSpec
 
 from . import bert
 from .config import EncoderConfig

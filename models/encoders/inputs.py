@@ -16,8 +16,8 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from fp16gemm.names import unknown_name
-from fp16gemm.precision import widen
+from fp16gemm.functional import widen
+from fp16gemm.toolkit import unknown_name
 
 Batch: TypeAlias = dict[str, Any]
 

@@ -10,8 +10,7 @@ from typing import Any, ClassVar, Self
 import jax
 from flax import linen as nn
 
-from fp16gemm.layers.block import BlockSpec, BlockWeights, Tokens
-from fp16gemm.layers.stack import run_stack
+from fp16gemm.functional import BlockSpec, BlockWeights, Tokens, run_stack
 
 from ..errors import InputError
 from . import inputs

@@ -14,11 +14,9 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 import fp16gemm
-from fp16gemm import Policy
-from fp16gemm.layers.block import Linear, Norm
-from fp16gemm.numerics import dropout
-from fp16gemm.numerics.shapes import pad_to, round_up
-from fp16gemm.precision import Mode, widen, without
+from fp16gemm import Mode, Policy
+from fp16gemm.functional import Linear, Norm, dropout, widen
+from fp16gemm.toolkit import pad_to, round_up
 
 from .config import EncoderConfig, activation_name
 from .inputs import Batch, example_starts
@@ -73,7 +71,7 @@ class Part(nn.Module):
     def dense(
         self, name: str, features: int, use_bias: bool = True, is_output: bool = False
     ) -> nn.Module:
-        policy = without(Mode.FP8, self.policy) if is_output else self.policy
+        policy = self.policy.without(Mode.FP8) if is_output else self.policy
         options: dict[str, Any] = {"dtype": self.dtype, "precision": policy, "name": name}
         return fp16gemm.linen.Dense(features, use_bias, kernel_init=self.normal(), **options)
 
@@ -82,7 +80,7 @@ class Part(nn.Module):
 
     def drop(self, x: jax.Array, key: jax.Array | None, rate: float) -> jax.Array:
         rate = 0.0 if key is None else rate
-        return dropout.apply(x, dropout.draw(key, rate, x.shape), rate)
+        return dropout(x, rate, key)
 
     def embedded(self, x: jax.Array, key: jax.Array | None, rate: float, bias: bool) -> jax.Array:
         """The norm and dropout that follow the embedding tables."""
@@ -166,7 +164,7 @@ class MaskedLM(Head):
             bias = self.param("decoder_bias", nn.initializers.zeros, bias.shape, jnp.float32)
         bias = pad_to(bias, (size,), -1e30)
         with jax.named_scope("decoder"):
-            precision = without(Mode.FP8, self.policy)
+            precision = self.policy.without(Mode.FP8)
             logits = widen(fp16gemm.einsum("bph,vh->bpv", x, words, precision=precision))
         logits += bias[None, None].astype(logits.dtype)
         return logits if padded else logits[..., : config.vocab_size]

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from fp16gemm.precision import widen
+from fp16gemm.functional import widen
 
 from ..encoders import inputs
 from ..errors import InputError

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fp16gemm.numerics.shapes import round_up
+from fp16gemm.toolkit import round_up
 
 from ..encoders.inputs import Batch
 from ..tasks.labelled import LabelledDataset

@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
-from fp16gemm.tools.memory import planned_bytes
+from fp16gemm.toolkit import planned_bytes
 
 from ..errors import InputError
 from ..progress import package_log

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import fp16gemm
+from fp16gemm.toolkit import profile
 
 from ..encoders.inputs import Batch
 from ..encoders.tensor_names import Params
@@ -15,8 +16,6 @@ from .loop import Loop
 
 def profile_step(loop: Loop, step: int, directory: Path) -> str:
     """Profile the program that runs after `step` steps, on a copy of the state."""
-    from fp16gemm.tools.profile import profile
-
     state, batch = jax.tree.map(jnp.copy, loop.state), loop.batch(step)  # a step consumes its state
 
     def run_step() -> jax.Array:

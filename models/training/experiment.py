@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from fp16gemm import LossScale, Mode, Policy, dispatch
-from fp16gemm.precision import Choice, Source, parse_policy, resolve
+from fp16gemm import LossScale, Mode, Policy
+from fp16gemm.toolkit import Setting, Source, backends_of, resolve
 
 from ..data.token_cache import cache_root, learn_tokenizer, tokenize
 from ..data.tokenizer import Tokenizer
@@ -33,21 +33,21 @@ _CONFIG_KEY = "bert"  # where a checkpoint of format 1 holds the config, of whic
 _MAX_STEPS = 2**31 - 1  # the step is an int32
 
 
-def choose_precision(precision: str | None, resumed: str | None = None) -> Choice:
+def choose_precision(precision: str | None, resumed: str | None = None) -> Setting:
     """The flag or config, else the environment, else a resumed run's, else `fp16_acc32`."""
     try:
         choice = resolve(precision, default=Mode.FP16_ACC32)
     except ValueError as error:
         raise InputError(str(error)) from None
     if resumed and choice.source == Source.DEFAULT:
-        return Choice(parse_policy(resumed), "the checkpoint")
+        return Setting(resolve(resumed).policy, "the checkpoint")
     return choice
 
 
 def describe_backend(policy: Policy) -> str:
     """The back ends of the policy's plain products. One that cannot run here is refused."""
     try:
-        return dispatch.describe(policy)
+        return backends_of(policy)
     except (ValueError, RuntimeError) as error:
         raise InputError(str(error)) from None
 

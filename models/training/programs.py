@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fp16gemm.dispatch import quick_compile
-from fp16gemm.tools.explain import Explanation, explain_jaxpr
+from fp16gemm.toolkit import Explanation, explain_jaxpr, quick_compile
 
 from ..encoders.inputs import Batch
 from ..encoders.tensor_names import Params

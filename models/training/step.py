@@ -15,7 +15,8 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
-from fp16gemm.loss_scale import LossScale, guarded_update
+from fp16gemm import LossScale
+from fp16gemm.toolkit import guarded_update
 
 from ..encoders.inputs import Batch
 from ..encoders.modules import Model

@@ -14,12 +14,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from ...dispatch.products import is_available
+from ...messages import align
 from ...numerics.shapes import Gemm
 from ...precision import ROLES, Mode, Policy
 from ...runtime.card import default_card
 from ...transform import tracing
 from ...transform.rewrite import Site, sites
-from ..columns import align
 from .watch import Reading, own_mode, request_of, watch
 
 _FP16_MAX = 65504.0

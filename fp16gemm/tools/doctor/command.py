@@ -17,9 +17,9 @@ import jax
 
 from ...dispatch.products import is_available
 from ...dispatch.request import BACKENDS, Request, use_backend
+from ...messages import align
 from ...precision import Mode, parse_mode
 from ...runtime.card import default_card
-from ..columns import align
 from . import kernels
 from .checkup import CLAIMS, Checkup, check_mode, check_stock_jax, gemm_size
 from .probes import Findings

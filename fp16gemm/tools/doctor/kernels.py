@@ -13,20 +13,20 @@ from ...dispatch import checks
 from ...dispatch.products import is_available
 from ...dispatch.request import Request
 from ...dispatch.table import FUSED_MODES
+from ...messages import align
 from ...ops.attention import packed_attention
 from ...ops.dense import dense
 from ...ops.mlp import feed_forward
 from ...ops.norm import add_layer_norm
 from ...precision import Mode
 from ...runtime.card import default_card
-from ..columns import align
 from ..explain import explain
 
-Row = dict[str, Any]
+Result = dict[str, Any]
 _BATCH, _LENGTH, _WIDTH, _HEADS = 32, 512, 768, 12
 
 
-def check_kernels() -> list[Row]:
+def check_kernels() -> list[Result]:
     """Runs each known-answer check afresh, even where it is cached or would be skipped."""
     rows, card = [], default_card()
     for name, kernels in checks.SETS.items():
@@ -48,7 +48,7 @@ def _layer(mode: Mode, x: jax.Array) -> jax.Array:
     return feed_forward(x, wide, bias, wide.T, precision=mode)
 
 
-def choices(modes: Sequence[Mode]) -> list[Row]:
+def choices(modes: Sequence[Mode]) -> list[Result]:
     """What runs each operation's forward pass, for the modes that have kernels."""
     rows, card = [], default_card()
     for mode in modes if card.is_nvidia else ():

@@ -210,7 +210,7 @@ class _Block:
                 rows_are_queries=False,
                 per_row=per_key,
                 per_column={name: ref.at[slot] for name, ref in shared.per_query.items()},
-                dense_mask=None if masks.mask is None else keys.head.of(masks.mask),
+                dense_mask=None if masks.allowed is None else keys.head.of(masks.allowed),
             )
             score_grads, weights = tile.gradient_factors((key, value), (query, cotangent))
             plgpu.wgmma(key_grad, score_grads, query)

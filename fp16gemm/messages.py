@@ -1,7 +1,7 @@
-"""Names that users type: how they are spelled, and what to say of one that is unknown."""
+"""Text for users: what to say of a name that is unknown, and plain tables."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 
 
 def normalize_name(name: str) -> str:
@@ -23,3 +23,15 @@ def unknown_name(
     nearest = nearest_name(name, [*valid, *also])
     hint = f" (did you mean {nearest!r}?)" if nearest else ""
     return ValueError(f"unknown {kind} {name!r}{hint}; choose from {', '.join(valid)}")
+
+
+def align(rows: Sequence[Sequence[str]], numeric: Container[int] = ()) -> str:
+    """Lines up the cells: to the right in the `numeric` columns, and to the left elsewhere."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if i in numeric else cell.ljust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    )
