@@ -76,11 +76,11 @@ class ModeInfo(NamedTuple):
             0 for never.
     """
 
-    operands: DTypeLike
-    activations: DTypeLike
-    accumulator: DTypeLike
     operand_bits: tuple[int, ...]
-    exponent_bits: int
+    exponent_bits: int = 8
+    operands: DTypeLike = jnp.float32
+    activations: DTypeLike = jnp.float32
+    accumulator: DTypeLike = jnp.float32
     aliases: tuple[str, ...] = ()
     xla: lax.Precision | lax.DotAlgorithmPreset | None = None
     native_on: tuple[str, ...] = ()
@@ -98,9 +98,7 @@ _MODES = {
     Mode.FP8: ModeInfo(
         operands=jnp.float8_e4m3fn,
         activations=jnp.bfloat16,
-        accumulator=jnp.float32,
         operand_bits=(4,),
-        exponent_bits=8,
         aliases=("float8", "any_f8_any_f8_f32", "any_f8_any_f8_f32_fast_accum"),
         capability=(8, 9),
         substitute=Mode.BF16,
@@ -131,7 +129,6 @@ _MODES = {
     Mode.FP16_ACC32: ModeInfo(
         operands=jnp.float16,
         activations=jnp.float16,
-        accumulator=jnp.float32,
         operand_bits=(11,),
         exponent_bits=5,
         aliases=("fp16", "fp32_accumulate", "pseudo_fp16", "f16_f16_f32"),
@@ -141,20 +138,14 @@ _MODES = {
     Mode.BF16: ModeInfo(
         operands=jnp.bfloat16,
         activations=jnp.bfloat16,
-        accumulator=jnp.float32,
         operand_bits=(8,),
-        exponent_bits=8,
         aliases=("bfloat16", "bf16_bf16_f32"),
         xla=_XLA_16_BIT,
         native_on=("rocm", "tpu"),
         capability=(8, 0),
     ),
     Mode.TF32: ModeInfo(
-        operands=jnp.float32,
-        activations=jnp.float32,
-        accumulator=jnp.float32,
         operand_bits=(11,),
-        exponent_bits=8,
         aliases=("tensorfloat32", "high", "tf32_tf32_f32"),
         xla=lax.DotAlgorithmPreset.TF32_TF32_F32,
         capability=(8, 0),
@@ -162,28 +153,14 @@ _MODES = {
     # Two halves of 11 bits, and one more bit where the low half may be negative. JAX's presets
     # of several bf16 products promise an accuracy, and get the nearest mode that has it.
     Mode.TF32X3: ModeInfo(
-        operands=jnp.float32,
-        activations=jnp.float32,
-        accumulator=jnp.float32,
         operand_bits=(22, 23),
-        exponent_bits=8,
         aliases=("3xtf32", "tf32_tf32_f32_x3", "bf16_bf16_f32_x3"),
         xla=lax.DotAlgorithmPreset.TF32_TF32_F32_X3,
         capability=(8, 0),
     ),
-    Mode.FP16X3: ModeInfo(
-        operands=jnp.float32,
-        activations=jnp.float32,
-        accumulator=jnp.float32,
-        operand_bits=(22, 23),
-        exponent_bits=8,
-    ),
+    Mode.FP16X3: ModeInfo(operand_bits=(22, 23)),
     Mode.FP32: ModeInfo(
-        operands=jnp.float32,
-        activations=jnp.float32,
-        accumulator=jnp.float32,
         operand_bits=(24,),
-        exponent_bits=8,
         aliases=("float32", "highest", "f32_f32_f32", "bf16_bf16_f32_x6", "bf16_bf16_f32_x9"),
         xla=lax.Precision.HIGHEST,
         native_on=EVERY_PLATFORM,
@@ -198,14 +175,7 @@ _MODES = {
         xla=lax.Precision.HIGHEST,
         native_on=EVERY_PLATFORM,
     ),
-    Mode.AUTO: ModeInfo(
-        operands=jnp.float32,
-        activations=jnp.float32,
-        accumulator=jnp.float32,
-        operand_bits=(),
-        exponent_bits=0,
-        native_on=EVERY_PLATFORM,
-    ),
+    Mode.AUTO: ModeInfo(operand_bits=(), exponent_bits=0, native_on=EVERY_PLATFORM),
 }
 _NAMES = {name: mode for mode in Mode for name in (mode.value, *mode.info.aliases)}
 # The modes in which a tensor core multiplies 16-bit operands as they are.

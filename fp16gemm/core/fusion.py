@@ -45,7 +45,7 @@ class FusedOp(Generic[KernelsT]):
 
     @property
     def request(self) -> Request:
-        raise NotImplementedError
+        return self.arithmetic.request  # type: ignore[attr-defined]
 
     def axes(self, inputs: Any) -> Axes:
         """How it can be cut into like operations, for a mesh or `vmap`."""
@@ -75,6 +75,13 @@ class FusedOp(Generic[KernelsT]):
     ) -> Any:
         """The gradients of `inputs`, in their structure and dtypes."""
         raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelessOp(FusedOp[KernelsT]):
+    """One that has no product, and so no mode."""
+
+    request: Request = dataclasses.field(default_factory=Request.current, kw_only=True)
 
 
 class Stage(enum.StrEnum):

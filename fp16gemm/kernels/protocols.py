@@ -69,7 +69,7 @@ class LinearKernels(Protocol):
         x: Array,
         kernel: Array,
         bias: Array | None,
-        activation: Activation,
+        kind: Activation,
         mode: Mode,
         saves: bool,
         /,
@@ -86,9 +86,10 @@ class LinearKernels(Protocol):
         x: Array,
         kernel: Array,
         bias: Array | None,
-        activation: Activation,
+        kind: Activation,
         mode: Mode,
         saves: bool,
+        /,
     ) -> tuple[Array, Array | None]:
         """The gated activation of `x @ kernel + bias` and, if it `saves`, `x @ kernel`."""
 
@@ -98,8 +99,9 @@ class LinearKernels(Protocol):
         kernel: Array,
         both: Array,
         bias: Array | None,
-        activation: Activation,
+        kind: Activation,
         mode: Mode,
+        /,
     ) -> tuple[Array, Array, Array | None]:
         """The hidden layer again, and the gradients of `both` and of `bias`."""
 

@@ -100,10 +100,6 @@ class AttentionSpec:
         parts = jnp.split(inputs[0], [counts[0] * dim, (counts[0] + counts[1]) * dim], axis=-1)
         return tuple(x.reshape(batch, length, n, dim) for x, n in zip(parts, counts, strict=True))
 
-    def per_query_head(self, x: jax.Array) -> jax.Array:
-        """Keys or values, with each head repeated for its group of query heads."""
-        return x if x.shape[2] == self.heads else jnp.repeat(x, self.heads // x.shape[2], axis=2)
-
     def allowed(self, masks: Masks, queries: int, keys: int) -> jax.Array | None:
         """Where a query may see a key, broadcasting to (batch, heads, T, S). None is everywhere."""
         conditions = [] if masks.mask is None else [masks.mask]

@@ -13,7 +13,6 @@ from jax.typing import ArrayLike
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic
-from ..dispatch.request import Request
 from ..dispatch.table import ACTIVATION
 from ..kernels.protocols import ActivationKernels
 from ..kernels.specs import Activation, ActivationCall
@@ -36,17 +35,12 @@ def check_activation(name: str) -> Activation:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Activate(fusion.FusedOp[ActivationKernels]):
+class _Activate(fusion.ModelessOp[ActivationKernels]):
     """Of a matrix. It saves nothing: finding the slope again costs less than storing it."""
 
     activation: Activation
-    backend_request: Request
 
     table = ACTIVATION
-
-    @property
-    def request(self) -> Request:
-        return self.backend_request
 
     def axes(self, x: jax.Array) -> Axes:
         return Axes(inputs="bn", context="", output="bn", saved="")
@@ -88,5 +82,5 @@ def gelu(x: ArrayLike, approximate: bool = True) -> jax.Array:
     x = jnp.asarray(x)
     if Arithmetic.of(None, x).policy == AUTO or not can_merge(x, x.ndim - 1):
         return jax.nn.gelu(x, approximate)
-    op = _Activate("gelu_tanh" if approximate else "gelu", Request.current())
+    op = _Activate("gelu_tanh" if approximate else "gelu")
     return fusion.run(op, as_rows(x)).reshape(x.shape)

@@ -14,7 +14,6 @@ from ..core.axes import Axes, Labels
 from ..core.dot import Arithmetic
 from ..core.einsum import einsum
 from ..core.fusion import FusedOp
-from ..dispatch.request import Request
 from ..dispatch.table import ATTENTION
 from ..kernels.protocols import AttentionKernels
 from ..kernels.specs import AttentionCall, AttentionInputs, AttentionSpec, Masks
@@ -48,10 +47,6 @@ class Attention(FusedOp[AttentionKernels]):
     spec: AttentionSpec
 
     table = ATTENTION
-
-    @property
-    def request(self) -> Request:
-        return self.arithmetic.request
 
     def axes(self, inputs: Inputs) -> Axes:
         operands: Labels

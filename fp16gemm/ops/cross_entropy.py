@@ -17,7 +17,6 @@ from jax.typing import ArrayLike
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
-from ..dispatch.request import Request
 from ..dispatch.table import CROSS_ENTROPY
 from ..kernels.protocols import LossKernels
 from ..kernels.specs import LossCall
@@ -66,16 +65,10 @@ def _loss_terms_jvp(primals: Pair, tangents: Pair) -> tuple[Terms, Terms]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _LossTerms(fusion.FusedOp[LossKernels]):
+class _LossTerms(fusion.ModelessOp[LossKernels]):
     """Of (rows, classes) logits. It saves the log-sum-exp, from which the softmax follows."""
 
-    backend_request: Request
-
     table = CROSS_ENTROPY
-
-    @property
-    def request(self) -> Request:
-        return self.backend_request
 
     def axes(self, logits: jax.Array) -> Axes:
         return Axes(inputs="b", context="b", output="b", saved="b")
@@ -213,7 +206,9 @@ def linear_cross_entropy(
             x, table = _with_joint_gradients(x, table)
         logits = dot_general(x, table, _BY_FEATURES, arithmetic)
         logits = logits if bias is None else add_bias(logits, bias)
-        return fusion.run(_LossTerms(arithmetic.request), logits, labels.ravel() - first_class)
+        return fusion.run(
+            _LossTerms(request=arithmetic.request), logits, labels.ravel() - first_class
+        )
 
     if pieces == 1:
         log_total, picked = terms(x, table, bias, 0)

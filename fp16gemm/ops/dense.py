@@ -12,7 +12,6 @@ from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
 from ..core.primitive import vary_alike
-from ..dispatch.request import Request
 from ..dispatch.select import KernelTable
 from ..dispatch.table import DENSE, FP8_DENSE
 from ..kernels.protocols import LinearKernels
@@ -47,10 +46,6 @@ class _Dense(fusion.FusedOp[LinearKernels]):
     @property
     def table(self) -> KernelTable[LinearCall, Any]:
         return FP8_DENSE if Mode.FP8 in self.arithmetic.policy.modes else DENSE
-
-    @property
-    def request(self) -> Request:
-        return self.arithmetic.request
 
     def axes(self, inputs: _Inputs) -> Axes:
         return Axes(

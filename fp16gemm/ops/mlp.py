@@ -13,7 +13,6 @@ from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic, dot_general
 from ..dispatch import table as tables
-from ..dispatch.request import Request
 from ..dispatch.select import KernelTable
 from ..kernels.cuda.fp8.fp8_tiles import Operand, Side, reference_tiles
 from ..kernels.protocols import LinearKernels
@@ -50,10 +49,6 @@ class _Mlp(fusion.FusedOp[LinearKernels]):
     @property
     def table(self) -> KernelTable[LinearCall, Any]:
         return tables.FP8_MLP if self.has_fp8 else tables.MLP
-
-    @property
-    def request(self) -> Request:
-        return self.arithmetic.request
 
     def axes(self, inputs: _Inputs) -> Axes:
         labels = {"x": "b", "up_kernel": "_i", "up_bias": "i", "down_kernel": "i"}

@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 
 from ..core import fusion
 from ..core.axes import Axes
-from ..dispatch.request import Request
 from ..dispatch.table import NORM
 from ..kernels.protocols import NormKernels
 from ..kernels.specs import NormCall, NormInputs, NormKind, NormSpec
@@ -28,18 +27,13 @@ class _Saved(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Norm(fusion.FusedOp[NormKernels]):
+class _Norm(fusion.ModelessOp[NormKernels]):
     """Its output is the normalised rows `copies` times, and then their argument if it is wanted."""
 
     spec: NormSpec
     copies: int
-    backend_request: Request
 
     table = NORM
-
-    @property
-    def request(self) -> Request:
-        return self.backend_request
 
     def axes(self, inputs: NormInputs) -> Axes:
         labels = {"x": "b", "residual": "b", "input_bias": "", "scale": "", "bias": ""}
@@ -131,7 +125,7 @@ def _run(
     rate, dtype = dropout.check_rate(dropout_rate), jnp.dtype(x.dtype if dtype is None else dtype)
     spec = NormSpec(check_kind(kind), float(epsilon), rate, dtype, returns_sum)
     seeds = dropout.draw(dropout_rng, rate, rows.x.shape)
-    outputs = fusion.run(_Norm(spec, copies, Request.current()), rows, seeds)
+    outputs = fusion.run(_Norm(spec, copies), rows, seeds)
     return tuple(out.reshape(x.shape) for out in outputs)
 
 

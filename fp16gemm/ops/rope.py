@@ -11,7 +11,6 @@ import numpy as np
 
 from ..core import fusion
 from ..core.axes import Axes
-from ..dispatch.request import Request
 from ..dispatch.table import ROPE
 from ..kernels.protocols import RopeKernels
 from ..kernels.specs import RopeCall
@@ -24,17 +23,12 @@ class _Angles(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rope(fusion.FusedOp[RopeKernels]):
+class _Rope(fusion.ModelessOp[RopeKernels]):
     """A rotation's gradient is the opposite rotation, so it saves nothing."""
 
     turned_heads: int  # The queries' and the keys'.
-    backend_request: Request
 
     table = ROPE
-
-    @property
-    def request(self) -> Request:
-        return self.backend_request
 
     def axes(self, qkv: jax.Array) -> Axes:
         return Axes(inputs="b", context="B", output="b", saved="")
@@ -93,4 +87,4 @@ def rotate_packed(
     frequencies = (theta ** (-np.arange(half) / half)).astype(dtype)
     radians = positions.astype(dtype)[..., None] * frequencies[None, None]
     angles = _Angles(jnp.cos(radians), jnp.sin(radians))
-    return fusion.run(_Rope(heads + key_heads, Request.current()), qkv, angles)
+    return fusion.run(_Rope(heads + key_heads), qkv, angles)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from fp16gemm.models.encoders import bert
 from fp16gemm.models.training import step
 from jax import lax
 
@@ -14,7 +15,6 @@ import fp16gemm
 from fp16gemm import Mode, Policy, dot_product_attention, matmul, use_backend
 from fp16gemm.bench import decoder
 from fp16gemm.bench.bert import random_batch
-from fp16gemm.models import bert
 from fp16gemm.runtime.card import H100
 from tests.support import oracle
 from tests.support.cards import RTX_4090, T4, absent_gpus, for_cuda, needs_hopper_jax, needs_nvrtc

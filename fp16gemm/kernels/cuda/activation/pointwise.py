@@ -28,7 +28,8 @@ def _kernel(
     )
 
 
-def _finish(product: jax.Array, epilogue: Epilogue) -> Finished:
+def finish(product: jax.Array, epilogue: Epilogue) -> Finished:
+    """An epilogue on a (rows, width) product that a library made."""
     kernel = _kernel(
         "activate", epilogue.label, product.shape, epilogue, epilogue.slope is not None
     )
@@ -40,14 +41,8 @@ def activate(
     product: jax.Array, bias: jax.Array | None, activation: Activation, with_slope: bool
 ) -> tuple[jax.Array, jax.Array | None]:
     """`activation(product + bias)` for a (rows, width) product, and the slope there."""
-    out, slope, _ = _finish(product, Epilogue(bias, activation, with_slope))
+    out, slope, _ = finish(product, Epilogue(bias, activation, with_slope))
     return out[0], slope
-
-
-def activate_grad(cotangent: jax.Array, slope: jax.Array) -> tuple[jax.Array, Any]:
-    """`cotangent * slope`, and the fp32 sum of its rows."""
-    out, _, sums = _finish(cotangent, Epilogue(slope=slope))
-    return out[0], sums
 
 
 def times_slope_at(x: jax.Array, activation: Activation, cotangent: jax.Array) -> jax.Array:

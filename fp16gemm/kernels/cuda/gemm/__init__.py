@@ -31,5 +31,5 @@ _SUPPORTS = {
     "activation": (None, *ACTIVATIONS),
 }
 LINEAR = Implementation[LinearCall, LinearKernels](
-    "mma", lambda: dense, _SUPPORTS, _refusal, is_timed=True, **MMA
+    "mma", dense.Layers, _SUPPORTS, _refusal, is_timed=True, **MMA
 )

@@ -1,16 +1,11 @@
-"""A dense layer's products on the GEMM kernel, with the bias and the activation fused in.
+"""A dense layer's products, as `LinearKernels`. Both widths are multiples of 8."""
 
-Arrays are matrices in the mode's dtype: `x` is (rows, inputs), `kernel` (inputs, outputs) and
-`cotangent` (rows, outputs). Both widths are multiples of 8.
-"""
-
-from __future__ import annotations
-
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax import Array
 
 from ....numerics.shapes import Gemm
 from ....precision import Mode
@@ -20,68 +15,60 @@ from ..activation.epilogue import Epilogue, Finished
 from .matmul import PLAIN, multiply
 
 
-def _product(
-    a: jax.Array, b: jax.Array, summed: tuple[int, int], mode: Mode, epilogue: Epilogue = PLAIN
-) -> Finished:
-    gemm = Gemm.of(a.shape, b.shape, (((summed[0],), (summed[1],)), ((), ())))
-    result = multiply(a[None], b[None], gemm, mode, a.dtype, epilogue)
-    return result._replace(out=result.out[0])
+def _on_our_gemm(a: Array, b: Array, gemm: Gemm, mode: Mode, epilogue: Epilogue) -> Finished:
+    return multiply(a, b, gemm, mode, a.dtype, epilogue)
 
 
-def linear(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, mode: Mode) -> jax.Array:
-    return _product(x, kernel, (1, 0), mode, Epilogue(bias)).out
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """`multiply` gives the finished product of two batches of one matrix."""
 
+    multiply: Callable[[Array, Array, Gemm, Mode, Epilogue], Finished] = _on_our_gemm
 
-def linear_activation(
-    x: jax.Array,
-    kernel: jax.Array,
-    bias: jax.Array | None,
-    activation: Activation,
-    mode: Mode,
-    with_slope: bool,
-) -> tuple[jax.Array, jax.Array | None]:
-    return _product(x, kernel, (1, 0), mode, Epilogue(bias, activation, with_slope))[:2]
+    def _product(
+        self, a: Array, b: Array, summed: tuple[int, int], mode: Mode, epilogue: Epilogue = PLAIN
+    ) -> Finished:
+        gemm = Gemm.of(a.shape, b.shape, (((summed[0],), (summed[1],)), ((), ())))
+        result = self.multiply(a[None], b[None], gemm, mode, epilogue)
+        return result._replace(out=result.out[0])
 
+    def linear(self, x: Array, kernel: Array, bias: Array | None, mode: Mode) -> Array:
+        return self._product(x, kernel, (1, 0), mode, Epilogue(bias)).out
 
-def input_grad(cotangent: jax.Array, kernel: jax.Array, mode: Mode) -> jax.Array:
-    return _product(cotangent, kernel, (1, 1), mode).out
+    def input_grad(self, cotangent: Array, kernel: Array, mode: Mode) -> Array:
+        return self._product(cotangent, kernel, (1, 1), mode).out
 
+    def weight_grads(self, pairs: Sequence[tuple[Array, Array]], mode: Mode) -> list[Array]:
+        return [self._product(x, cotangent, (0, 0), mode).out for x, cotangent in pairs]
 
-def activation_input_grad(
-    cotangent: jax.Array, kernel: jax.Array, slope: jax.Array, mode: Mode
-) -> tuple[jax.Array, Any]:
-    out, _, sums = _product(cotangent, kernel, (1, 1), mode, Epilogue(slope=slope))
-    return out, sums
+    def weight_and_bias_grads(self, x: Array, cotangent: Array, mode: Mode) -> tuple[Array, Array]:
+        (kernel_grad,) = self.weight_grads([(x, cotangent)], mode)
+        return kernel_grad, cotangent.sum(axis=0, dtype=jnp.float32)
 
+    def linear_activation(
+        self, x: Array, kernel: Array, bias: Array | None, kind: Activation, mode: Mode, saves: bool
+    ) -> tuple[Array, Array | None]:
+        return self._product(x, kernel, (1, 0), mode, Epilogue(bias, kind, saves))[:2]
 
-def linear_gate(
-    x: jax.Array,
-    kernel: jax.Array,
-    bias: jax.Array | None,
-    activation: Activation,
-    mode: Mode,
-    saves: bool,
-) -> tuple[jax.Array, jax.Array]:
-    both = linear(x, kernel, None, mode)
-    return pointwise.gate(both, bias, activation), both
+    def activation_input_grad(
+        self, cotangent: Array, kernel: Array, slope: Array, mode: Mode
+    ) -> tuple[Array, Any]:
+        out, _, sums = self._product(cotangent, kernel, (1, 1), mode, Epilogue(slope=slope))
+        return out, sums
 
+    def linear_gate(
+        self, x: Array, kernel: Array, bias: Array | None, kind: Activation, mode: Mode, saves: bool
+    ) -> tuple[Array, Array]:
+        both = self.linear(x, kernel, None, mode)
+        return pointwise.gate(both, bias, kind), both
 
-def gate_input_grad(
-    cotangent: jax.Array,
-    kernel: jax.Array,
-    both: jax.Array,
-    bias: jax.Array | None,
-    activation: Activation,
-    mode: Mode,
-) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    return pointwise.gate_grad(both, bias, activation, input_grad(cotangent, kernel, mode))
-
-
-def weight_grads(pairs: Sequence[tuple[jax.Array, jax.Array]], mode: Mode) -> list[jax.Array]:
-    return [_product(x, cotangent, (0, 0), mode).out for x, cotangent in pairs]
-
-
-def weight_and_bias_grads(
-    x: jax.Array, cotangent: jax.Array, mode: Mode
-) -> tuple[jax.Array, jax.Array]:
-    return weight_grads([(x, cotangent)], mode)[0], cotangent.sum(axis=0, dtype=jnp.float32)
+    def gate_input_grad(
+        self,
+        grad: Array,
+        kernel: Array,
+        both: Array,
+        bias: Array | None,
+        kind: Activation,
+        mode: Mode,
+    ) -> tuple[Array, Array, Array | None]:
+        return pointwise.gate_grad(both, bias, kind, self.input_grad(grad, kernel, mode))
