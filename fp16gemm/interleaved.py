@@ -5,8 +5,6 @@ of H·3·D holds q, k and v for each head in turn, and one of H·2·D holds k an
 axis for batch and heads, indexed ``b·H + h``. There is no mask, softmax or dropout here.
 """
 
-from __future__ import annotations
-
 import math
 
 import jax

@@ -4,8 +4,6 @@ The layers are Flax's own with our hooks, so arguments, parameters and checkpoin
 Every other name is forwarded, so that ``from fp16gemm import linen as nn`` is the whole change.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

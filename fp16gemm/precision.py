@@ -60,11 +60,11 @@ class ModeInfo(NamedTuple):
     """All that is known of a mode.
 
     Attributes:
+        operand_bits: how many significant bits of an operand count. `doctor` checks this.
+        exponent_bits: the operands' range, likewise.
         operands: the dtype to which operands are rounded, or that they are cut into parts from.
         activations: the dtype of the arrays between products.
         accumulator: the dtype of the running sum.
-        operand_bits: how many significant bits of an operand count. `doctor` checks this.
-        exponent_bits: the operands' range, likewise.
         aliases: its other names, JAX's among them.
         xla: the `precision` with which XLA's dot carries it out on NVIDIA, if there is one.
         native_on: the other platforms on which that dot is this arithmetic too.

@@ -1,7 +1,5 @@
 """Attention, forward and backward, beside Flax's, cuDNN's and FlashAttention-2."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """BERT-base as a masked language model: in stock Flax, on our blocks, and in our trainer."""
 
-from __future__ import annotations
-
 import functools
 from types import ModuleType
 from typing import Any

@@ -1,7 +1,5 @@
 """Our trainer's step on BERT-large with two documents in each row, as in MLPerf Training."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 import numpy as np
 

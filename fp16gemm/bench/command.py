@@ -1,7 +1,5 @@
 """`fp16gemm bench`: speed, error and memory, each beside its peers in one run."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -1,7 +1,5 @@
 """A Llama-style decoder: in tuned Flax, with that import changed, and on our blocks."""
 
-from __future__ import annotations
-
 import functools
 from types import ModuleType
 from typing import NamedTuple

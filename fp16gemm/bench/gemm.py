@@ -1,7 +1,5 @@
 """Each mode's GEMM beside XLA's bare dots and PyTorch's cuBLAS."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import statistics

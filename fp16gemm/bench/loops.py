@@ -1,7 +1,5 @@
 """The training loop that a user would write: one jitted step, with plain optax."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

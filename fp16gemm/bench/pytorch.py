@@ -1,7 +1,5 @@
 """Peers in PyTorch, where it is installed and sees a GPU."""
 
-from __future__ import annotations
-
 import importlib.util
 import time
 from typing import Any

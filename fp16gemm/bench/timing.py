@@ -1,7 +1,5 @@
 """Fair timing: contenders take turns, so that heat and clocks affect all alike."""
 
-from __future__ import annotations
-
 import dataclasses
 import random
 import statistics

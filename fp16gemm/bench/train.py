@@ -1,7 +1,5 @@
 """A whole training step, in each way of adopting fp16gemm, beside Flax and PyTorch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Variants: the same code as it runs by default, on one back end, or as on an older card."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """The axes along which a fused operation can be cut, for a mesh, or extended, for `vmap`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 

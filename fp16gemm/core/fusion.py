@@ -5,8 +5,6 @@ reference as a jaxpr. The kernels serve the value and the first reverse derivati
 reference serves all else. `lowering` settles which kernels, when the card is known.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools
@@ -43,7 +41,7 @@ class FusedOp(Generic[KernelsT]):
     def table(self) -> KernelTable[Any, KernelsT]:
         raise NotImplementedError
 
-    @property
+    @functools.cached_property
     def request(self) -> Request:
         return self.arithmetic.request  # type: ignore[attr-defined]
 
@@ -184,7 +182,7 @@ class Call:
     types: tuple[ShapedArray, ...]
 
     @classmethod
-    def of(cls, params: Mapping[str, Any], types: Iterable[Any]) -> Call:
+    def of(cls, params: Mapping[str, Any], types: Iterable[Any]) -> Self:
         return cls(params["op"], params["stage"], params["saves"], params["tree"], tuple(types))
 
     def trace(self) -> tuple[ClosedJaxpr, PyTreeDef]:

@@ -1,7 +1,5 @@
 """Chooses the kernels of a fused operation when it is lowered, and runs them on each shard."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Mapping

@@ -6,8 +6,6 @@ derivatives of any order keep their modes. The back end is chosen at lowering, w
 is known.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any, NamedTuple

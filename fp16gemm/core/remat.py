@@ -1,7 +1,5 @@
 """Checkpoint policies that know our dots, which JAX's own policies do not."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any

@@ -3,8 +3,6 @@
 It is the identity, and lowers to nothing.
 """
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 import jax

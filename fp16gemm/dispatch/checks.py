@@ -4,8 +4,6 @@ Kernels rest on parts of JAX and XLA that change between releases. So where we h
 set, it must first reproduce some known answers. One that fails is turned off, with a warning.
 """
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Small problems for a set of kernels, with answers worked out in NumPy. A wrong result raises."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -3,8 +3,6 @@
 It wins where a library's GEMM is enough faster than ours to pay for one more pass over memory.
 """
 
-from __future__ import annotations
-
 from jax import Array
 
 from ..kernels.cuda import ACTIVATIONS

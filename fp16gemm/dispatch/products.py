@@ -1,7 +1,5 @@
 """A plain product's way through `select`: a card may lack its mode, and it has no reference."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 

@@ -4,8 +4,6 @@ A Mosaic kernel takes a second to compile, one after another, and XLA times doze
 each of its own GEMMs. One in CUDA C++ takes a fifth of that, on any core, and is kept on disk.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """The one choice of kernels. Lowering, `explain`, `doctor` and the trainer all end up here."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias

@@ -1,7 +1,5 @@
 """Every operation's implementations, fastest first. Each says in its own folder what it takes."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What a kernel says of itself, so that `dispatch` can tell whether it may run a call."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, Generic, TypeVar

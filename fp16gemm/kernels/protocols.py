@@ -1,7 +1,5 @@
 """The functions that each operation calls. The type checker holds every kernel to them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Protocol
 

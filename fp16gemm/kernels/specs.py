@@ -5,8 +5,6 @@ it that is not at its default, so a new option is safe to add: give it the defau
 nothing.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -1,7 +1,5 @@
 """Which tiles of attention's scores a kernel must visit, so that it can skip the rest."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax

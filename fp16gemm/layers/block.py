@@ -16,8 +16,6 @@ Two arrays pass from half to half: `x`, the normalised input, and `residual`. In
 they are one value under two names, so that the backward kernel adds their gradients itself.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple, TypeAlias
 
 import jax

@@ -1,7 +1,5 @@
 """Decoding: attention to the keys and values of earlier calls."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax

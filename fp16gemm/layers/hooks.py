@@ -1,7 +1,5 @@
 """The hooks that turn Flax's own layers, in linen and in NNX, into ours."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

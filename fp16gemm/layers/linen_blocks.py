@@ -1,7 +1,5 @@
 """`MLP`, `TransformerBlock` and `Transformer` for linen, around the shared forward pass."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 from flax import linen as nn

@@ -3,8 +3,6 @@
 The options, the parameters' names and their shapes are those of the linen layers.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What Flax's LayerNorm and RMSNorm compute in a mode, in linen and in NNX."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,7 +1,5 @@
 """What Flax's Dense, DenseGeneral, Linear and LinearGeneral compute, given their parameters."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The options and the weights of a transformer block, apart from any Flax API."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import numbers

@@ -1,7 +1,5 @@
 """A stack of transformer blocks, which traces its block once."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -6,8 +6,6 @@ the odd words, so the elements of any row, and of any column, are independent an
 is never stored, and is the same on every back end.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias

@@ -1,7 +1,5 @@
 """Each mode's rounding from fp32 arithmetic, on any device."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias

@@ -5,8 +5,6 @@ product of the two low halves is below fp32's precision, and is left out. A back
 other three.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

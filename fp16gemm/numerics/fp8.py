@@ -5,8 +5,6 @@ each 128 columns of the right one share one. A back end multiplies one run, and 
 scaled back and added in fp32, because an fp8 tensor core's own sum may keep as few as 14 bits.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias

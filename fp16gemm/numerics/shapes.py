@@ -1,11 +1,9 @@
 """Any `dot_general` as one batched matrix product, the form that libraries and kernels take."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +28,7 @@ class Gemm:
     b_transposed: bool = False
 
     @classmethod
-    def of(cls, lhs: Sequence[int], rhs: Sequence[int], dims: DimensionNumbers) -> Gemm:
+    def of(cls, lhs: Sequence[int], rhs: Sequence[int], dims: DimensionNumbers) -> Self:
         """The GEMM of two shapes, transposed wherever that saves a copy."""
         (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dims
         lhs_free = free_axes(len(lhs), lhs_sum, lhs_batch)

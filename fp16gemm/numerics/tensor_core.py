@@ -6,8 +6,6 @@ even for an fp16 accumulator, and truncates for an fp32 one. The model is that o
 (PeerJ Computer Science 7:e330) and Khattak and Mikaitis (arXiv 2512.07004).
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any, NamedTuple

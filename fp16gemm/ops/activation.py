@@ -1,7 +1,5 @@
 """The activations, and GELU as an operation of its own for models that call it between layers."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Scaled dot-product attention whose products, forward and backward, obey the mode."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """A model's output projection and its softmax cross-entropy, without fp32 logits."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -1,7 +1,5 @@
 """A dense layer, with the bias fused into its product."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """A transformer's feed-forward part: two products, with an activation fused between them."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from typing import Any, ClassVar, NamedTuple, TypeAlias

@@ -1,7 +1,5 @@
 """LayerNorm and RMSNorm, fused with the bias, dropout and residual that come before them."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any, Literal, NamedTuple, get_args, overload
 

@@ -1,7 +1,5 @@
 """Rotary position embeddings (RoPE), applied to the output of a fused QKV projection."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import NamedTuple
 

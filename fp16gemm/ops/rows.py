@@ -1,7 +1,5 @@
 """What the operations on rows share: each takes (..., features), and kernels take a matrix."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 

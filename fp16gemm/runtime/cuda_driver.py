@@ -1,7 +1,5 @@
 """The few calls that go to NVIDIA's driver directly, and not through XLA."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """Finds NVIDIA's shared libraries, which JAX's CUDA extras install as wheels."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """What is kept between processes: checks, timings and compiled kernels. It only saves time."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -10,8 +10,6 @@ can count on these, besides its own constants:
 - for each buffer `name`, `HAS_NAME`, and its element type `name_t` (`float` if it is absent).
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Runs code on the user's card while a program is being traced, and remembers what came of it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """Compiles CUDA C++ to PTX with NVRTC, which comes with JAX's CUDA extras."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """Chooses among ways to compute one thing by timing them on the user's card, once."""
 
-from __future__ import annotations
-
 import contextvars
 import functools
 import math

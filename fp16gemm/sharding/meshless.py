@@ -1,7 +1,5 @@
 """Calls a function on one shard as if there were no mesh, which is all that a kernel can take."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

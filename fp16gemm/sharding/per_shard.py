@@ -4,8 +4,6 @@ Each device works on its own blocks. Where a summed axis is split, the devices' 
 in fp32.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -1,11 +1,9 @@
 """How the arrays of one computation may be split among devices, told by naming their axes."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule
@@ -45,7 +43,7 @@ class SplitRule:
     first: str | None = None
 
     @classmethod
-    def of_product(cls, lhs: Shape, rhs: Shape, out: Shape, dims: DimensionNumbers) -> SplitRule:
+    def of_product(cls, lhs: Shape, rhs: Shape, out: Shape, dims: DimensionNumbers) -> Self:
         (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dims
         shared = dict(zip(rhs_sum + rhs_batch, lhs_sum + lhs_batch, strict=True))
         left = tuple(f"l{axis}" for axis in range(len(lhs)))

@@ -1,7 +1,5 @@
 """`explain`: which arithmetic each GEMM of a function gets, what is fused, and why."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator

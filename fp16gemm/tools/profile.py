@@ -1,7 +1,5 @@
 """Where a step's time goes, by kind of kernel, and how much memory it takes."""
 
-from __future__ import annotations
-
 import collections
 import os
 import re

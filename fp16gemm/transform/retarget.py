@@ -1,7 +1,5 @@
 """`with_precision`: a mode for every matmul of a function that knows nothing of fp16gemm."""
 
-from __future__ import annotations
-
 import dataclasses
 import fnmatch
 import functools

@@ -3,8 +3,6 @@
 This is the one place that knows the names of JAX's higher-order primitives and their parameters.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import re

@@ -4,8 +4,6 @@
 record no module paths for them.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

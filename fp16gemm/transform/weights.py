@@ -5,8 +5,6 @@ A policy gives the weight's gradient, which sums over the batch, a mode of its o
 and takes for the weight the operand that is nearer to being a parameter.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import re

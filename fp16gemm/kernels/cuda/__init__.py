@@ -5,8 +5,6 @@ what they support. Users know them as the back end `mma`, after the instruction 
 attention run on. Those that need no tensor core serve the back end `hopper` too.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax.numpy as jnp

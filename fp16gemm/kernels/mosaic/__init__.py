@@ -3,8 +3,6 @@
 Each operation's folder says in `__init__.py` what it supports, and imports the rest on first use.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -1,7 +1,5 @@
 """What the kernels share: layouts, shared-memory tiles and the launch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeAlias
 

@@ -1,7 +1,5 @@
 """How one GEMM or cast fares on real values, against the same operation in float64."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """`audit`: what each GEMM of a function loses on a real batch, and which mode it can afford."""
 
-from __future__ import annotations
-
 import dataclasses
 import glob
 import math

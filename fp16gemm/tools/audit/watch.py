@@ -4,8 +4,6 @@ Each passes on the best result that its dtype can hold, not its own, so that one
 turn all that follows into NaN.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

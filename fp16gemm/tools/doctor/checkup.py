@@ -1,13 +1,11 @@
 """Measures one mode, or stock JAX, on the default device, and holds it to its claim."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +34,7 @@ class Claim(NamedTuple):
     accumulator_bits: Sequence[int]
 
     @classmethod
-    def of(cls, info: ModeInfo) -> Claim:
+    def of(cls, info: ModeInfo) -> Self:
         most = jnp.finfo(info.accumulator).nmant + 1
         sums = range(info.adder_bits or most, most + 1)
         return cls(info.operand_bits, (info.exponent_bits,), sums)

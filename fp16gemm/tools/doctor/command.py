@@ -1,7 +1,5 @@
 """`fp16gemm doctor`: which arithmetic each mode runs on this machine, found by measuring it."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import importlib.metadata

@@ -1,7 +1,5 @@
 """Whether each set of kernels works on this card, and what a transformer's layer would run on."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any

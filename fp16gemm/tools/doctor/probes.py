@@ -4,8 +4,6 @@ A probe knows nothing of modes or cards: it sees only a `Multiply`. Those that l
 look at the left one.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence

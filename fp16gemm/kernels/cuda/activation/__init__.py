@@ -1,7 +1,5 @@
 """Activations, gates and their gradients, alone and as a GEMM's epilogue."""
 
-from __future__ import annotations
-
 from ...implementation import Implementation, any_value_of
 from ...protocols import ActivationKernels
 from ...specs import ActivationCall

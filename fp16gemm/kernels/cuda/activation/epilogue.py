@@ -1,7 +1,5 @@
 """What follows a layer's product, as the kernels in `cuda/epilogue.cuh` are told it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

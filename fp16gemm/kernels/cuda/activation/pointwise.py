@@ -1,7 +1,5 @@
 """Activations and their gradients as kernels of their own. Widths are multiples of 8."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -1,7 +1,5 @@
 """Attention on `mma.sync`."""
 
-from __future__ import annotations
-
 from ....precision import Mode
 from ....runtime.card import AMPERE, Card
 from ...implementation import Implementation, any_value_of

@@ -1,7 +1,5 @@
 """How attention is cut into tiles. The fields are those of `TileLoop` in `cuda/attention.cuh`."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from ....numerics.shapes import round_up

@@ -1,7 +1,5 @@
 """The softmax cross-entropy."""
 
-from __future__ import annotations
-
 from ...implementation import Implementation
 from ...protocols import LossKernels
 from ...specs import LossCall

@@ -1,7 +1,5 @@
 """The kernel for a softmax cross-entropy, which reads (rows, classes) logits once."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -1,7 +1,5 @@
 """fp8's casts and its GEMM: on `wgmma` for the back end `hopper`, and else on `mma.sync`."""
 
-from __future__ import annotations
-
 import functools
 
 from ....numerics.fp8 import RUN

@@ -5,11 +5,9 @@ in one pass, which the forward and the backward pass both ask for. XLA runs like
 weight is cast once a step, and an input is kept in fp8 alone.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +38,7 @@ class Rounded(NamedTuple):
     by_columns: Operand
 
     @classmethod
-    def of(cls, rows: int, results: Results) -> Rounded:
+    def of(cls, rows: int, results: Results) -> Self:
         return cls(rows, results.by_rows, results.by_columns)
 
 

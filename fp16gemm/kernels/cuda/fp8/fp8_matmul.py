@@ -1,7 +1,5 @@
 """Products of fp8 tiles. A back end gives the launch of its GEMM kernel, and all else is shared."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 

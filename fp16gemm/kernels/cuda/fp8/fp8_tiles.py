@@ -9,11 +9,9 @@ values). Then come its runs' scales, in fp32. A right operand's scales are all a
 are in the order that `right_order` in `cuda/fp8.cuh` gives.
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +95,7 @@ class Results(NamedTuple):
     column_sums: jax.Array  # (columns,), in fp32.
 
     @classmethod
-    def of(cls, outputs: Sequence[Any]) -> Results:
+    def of(cls, outputs: Sequence[Any]) -> Self:
         out, slope, by_rows, by_columns, sums = outputs
         if sums is not None:
             sums = sums.sum(axis=0)

@@ -3,8 +3,6 @@
 It is CUDA C++ because each run must start its sums anew, and Mosaic's wgmma can only add to them.
 """
 
-from __future__ import annotations
-
 from ....runtime.card import HOPPER, target_card
 from ....runtime.launch import Constant, Kernel, shared_bytes_limit
 from .fp8_matmul import Product

@@ -1,7 +1,5 @@
 """The 16-bit GEMM on `mma.sync`, alone and with a layer's bias and activation."""
 
-from __future__ import annotations
-
 from ....precision import ROLES, SIXTEEN_BIT_MODES
 from ....runtime.card import AMPERE, Card
 from ...implementation import Implementation, any_value_of

@@ -1,7 +1,5 @@
 """Products on the GEMM kernel, each with the tiling that is fastest on this card."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """How a GEMM is cut into tiles. A rough model of the card makes a short list, to be timed."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

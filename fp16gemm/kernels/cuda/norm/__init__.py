@@ -1,7 +1,5 @@
 """LayerNorm and RMSNorm."""
 
-from __future__ import annotations
-
 from ....runtime.card import Card
 from ...implementation import Implementation, any_value_of
 from ...protocols import NormKernels

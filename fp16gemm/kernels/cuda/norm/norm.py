@@ -1,7 +1,5 @@
 """LayerNorm and RMSNorm with what comes before them, in one pass over memory each way."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -1,7 +1,5 @@
 """Rotary position embeddings."""
 
-from __future__ import annotations
-
 from ...implementation import Implementation, any_value_of
 from ...protocols import RopeKernels
 from ...specs import RopeCall

@@ -1,7 +1,5 @@
 """The kernel for rotary position embeddings."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -1,7 +1,5 @@
 """Attention on `wgmma`."""
 
-from __future__ import annotations
-
 from ....precision import Mode
 from ....runtime.card import Card
 from ...implementation import Implementation, any_value_of

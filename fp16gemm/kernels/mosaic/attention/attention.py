@@ -1,7 +1,5 @@
 """Fused attention, forward and backward, with the accumulator that the mode names."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

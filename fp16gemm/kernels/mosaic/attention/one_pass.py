@@ -9,12 +9,10 @@ a tile of 64 queries. The block's four warpgroups have three jobs:
 - One loads.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +50,7 @@ class _Ring(NamedTuple):
     free: Ref
 
     @classmethod
-    def allocate(cls, size: int, writes: int, readers: int) -> _Ring:
+    def allocate(cls, size: int, writes: int, readers: int) -> Self:
         return cls(*(plgpu.Barrier(num_arrivals=n, num_barriers=size) for n in (writes, readers)))
 
     def slot(self, count: Index) -> jax.Array:

@@ -1,7 +1,5 @@
 """The masks of one tile of attention's scores, computed in the registers that hold it."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence

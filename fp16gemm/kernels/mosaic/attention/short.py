@@ -5,8 +5,6 @@ takes one head after another, and loads the next while it works. Each warpgroup 
 finds their rows of the scores' gradient, and then takes their columns from shared memory.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

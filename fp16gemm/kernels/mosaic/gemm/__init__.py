@@ -1,7 +1,5 @@
 """The 16-bit GEMM on `wgmma`, alone and with a layer's bias and activation."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from ....precision import ROLES, SIXTEEN_BIT_MODES, Mode

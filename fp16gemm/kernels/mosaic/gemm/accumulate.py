@@ -1,7 +1,5 @@
 """The GEMM's inner loop: one warpgroup's pass along K."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import NamedTuple

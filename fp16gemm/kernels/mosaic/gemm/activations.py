@@ -1,7 +1,5 @@
 """Activations and their slopes, in few instructions, for a GEMM's epilogue. All take fp32."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -4,8 +4,6 @@ Activations are (rows, features) and kernels are (inputs, outputs), all in the m
 Widths are multiples of 64, and rows are padded to one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import jax

@@ -1,7 +1,5 @@
 """What the GEMM kernel does with a finished tile, before it leaves the registers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 

@@ -3,8 +3,6 @@
 `both` is the product that feeds it, (1, rows, 2 · inner): all gates, and then all values.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import jax

@@ -5,8 +5,6 @@ producer, streams operands into a ring of shared-memory stages, and the consumer
 never split: every element is one pass along it, which is what the exact emulator computes.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Any `dot_general` on the GEMM kernel."""
 
-from __future__ import annotations
-
 import functools
 
 import jax

@@ -1,7 +1,5 @@
 """How a GEMM is cut into tiles, chosen by its shape."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 
