@@ -2,9 +2,11 @@
 
 import ast
 import collections
+import contextlib
 import dataclasses
 import functools
 import logging
+import os
 import sys
 import sysconfig
 import warnings
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
+from ..storage import read_json
 from .table import TABLE_TYPES, NoSuchColumn, ReadOptions, Table
 from .textfile import NotText, TextFile, file_identity, file_type
 
@@ -20,6 +23,16 @@ log = logging.getLogger(__name__)
 
 _FOLDER_TYPES = ("", ".txt", ".text", ".md", ".rst", *TABLE_TYPES)
 _PIECE_CHARACTERS = 2**14
+
+CACHE_TAG = "CACHEDIR.TAG"  # marks a folder as a cache, for backup programs too
+_RUN_FILES = (
+    "settings.json",
+    "metrics.jsonl",
+    "summary.json",
+    "model",
+    "checkpoints",
+    "tensorboard",
+)
 
 
 class Piece(NamedTuple):
@@ -145,7 +158,7 @@ def _expand(path: Path) -> list[Path]:
 
 
 def _walk(root: Path) -> list[Path]:
-    """What lies under `root` and is not hidden. Links are followed, but to each folder once."""
+    """The user's files under `root`, but for hidden ones. Links lead to each folder once."""
     found: list[Path] = []
     # A link to a folder above would bring in all that lies beside the corpus.
     seen = set(root.resolve().parents)
@@ -155,8 +168,9 @@ def _walk(root: Path) -> list[Path]:
         if (real := folder.resolve()) in seen:
             continue
         seen.add(real)
+        own = _own_files(folder)
         for entry in sorted(folder.iterdir()):
-            if entry.name.startswith("."):
+            if entry.name.startswith(".") or entry.name in own or os.path.exists(entry / CACHE_TAG):
                 continue
             if not entry.is_dir():
                 found.append(entry)
@@ -165,6 +179,14 @@ def _walk(root: Path) -> list[Path]:
             else:
                 waiting.appendleft(entry)
     return found
+
+
+def _own_files(folder: Path) -> Container[str]:
+    """The names of what a run has written in `folder`, which `--text .` must not train on."""
+    with contextlib.suppress(OSError, InputError):
+        if "run_settings" in read_json(folder / "settings.json"):
+            return _RUN_FILES
+    return ("compiled",) if os.path.exists(folder / "tokens" / CACHE_TAG) else ()
 
 
 def _each_once(paths: Sequence[Path], named: Container[Path]) -> list[Path]:

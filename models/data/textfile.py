@@ -13,6 +13,7 @@ from typing import IO, cast
 import chardet
 
 from ..errors import InputError
+from ..storage import checksum
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +38,8 @@ def file_type(path: Path) -> str:
 
 
 def file_identity(path: Path) -> tuple[str, int, int]:
-    """A value that changes when the file's content may have."""
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns
+    """A value that changes with the file's content. Its date need not, as after `cp -p`."""
+    return str(path.resolve()), path.stat().st_size, checksum(path)
 
 
 class TextFile:

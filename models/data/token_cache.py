@@ -18,16 +18,17 @@ from fp16gemm.toolkit import cache_folder
 
 from ..errors import InputError
 from ..progress import progress_bar
-from ..storage import new_folder, read_json, remove_leftovers, write_json
-from .corpus import Piece
+from ..storage import checksums, new_folder, read_json, remove_leftovers, write_json
+from .corpus import CACHE_TAG, Piece
 from .tokenizer import Tokenizer
 from .vocabulary import learn_vocabulary
 
 log = logging.getLogger(__name__)
 
 # Part of every entry's key: raise it when the files, the readers or the vocabulary change.
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _BATCH_CHARACTERS = 2**19
+_CHECKSUMS = "checksums.json"
 
 
 class Documents(Protocol):
@@ -60,7 +61,7 @@ def learn_tokenizer(documents: Documents, size: int, root: Path) -> Tokenizer:
 
 def tokenize(documents: Documents, tokenizer: Tokenizer, root: Path) -> TokenStream:
     dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
-    key = [documents.identity(), tokenizer.definition]
+    key = [documents.identity(), tokenizer.definition, tokenizer.options]
     folder = _entry(root / "tokens", key, lambda new: _write(new, documents, tokenizer, dtype))
     entry = read_json(folder / "entry.json")
     counts = np.array(entry["counts"])
@@ -129,6 +130,7 @@ def _entry(root: Path, key: object, build: Callable[[Path], dict[str, object]]) 
     try:
         if not _is_whole(folder):  # a whole one never changes, so a read-only cache will do
             home.mkdir(parents=True, exist_ok=True)
+            (root / CACHE_TAG).write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
             with filelock.FileLock(home / "lock"):
                 if not _is_whole(folder):
                     _build_entry(folder, build)
@@ -147,15 +149,15 @@ def _build_entry(folder: Path, build: Callable[[Path], dict[str, object]]) -> No
     remove_leftovers(folder.parent)
     shutil.rmtree(folder, ignore_errors=True)
     with new_folder(folder) as partial, _recorded_warnings() as warnings:
-        entry = build(partial)
-        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-        write_json(partial / "entry.json", entry | {"sizes": sizes, "warnings": warnings})
+        write_json(partial / "entry.json", build(partial) | {"warnings": warnings})
+        write_json(partial / _CHECKSUMS, checksums(partial))
 
 
 def _is_whole(folder: Path) -> bool:
+    """Whether the files hold what was written. A crash can leave zeros of the right size."""
     try:
-        sizes = read_json(folder / "entry.json")["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+        written = read_json(folder / _CHECKSUMS)
+        return "entry.json" in written and written.items() <= checksums(folder).items()
     except (OSError, InputError):
         return False
 

@@ -2,6 +2,7 @@ import errno
 import gzip
 import os
 import random
+import shutil
 
 import pytest
 from fp16gemm.models.data.corpus import Corpus
@@ -120,3 +121,15 @@ def test_a_read_only_cache_serves_what_it_has_and_names_the_flag_for_the_rest(
     assert learn_tokenizer(cached, 32, tmp_path / "cache").tokens == tokens
     with pytest.raises(InputError, match=r"Read-only file system\); set --cache-dir"):
         learn_tokenizer(new, 32, tmp_path / "cache")
+
+
+@pytest.mark.parametrize("out", ["runs/first", "."])
+def test_what_a_run_writes_beside_the_text_is_not_text(tmp_path, workshop, caplog, out):
+    shutil.copy(workshop.folder / "text.txt", tmp_path)
+    before = Corpus([str(tmp_path)], "text").identity()
+    workshop.train(tmp_path / out, "--text", tmp_path, "--cache-dir", tmp_path / "cache")
+    (tmp_path / "cache" / "compiled").mkdir()
+    (tmp_path / "cache" / "compiled" / "jit_step-atime").write_text("12345678")
+    caplog.clear()
+    assert Corpus([str(tmp_path)], "text").identity() == before
+    assert not caplog.text

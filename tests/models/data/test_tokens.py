@@ -92,3 +92,18 @@ class TestCache:
         assert self.stream(path).tokens.tolist() == [5, 5, 3, 2]
         path.write_text("b b b")
         assert self.stream(path).tokens.tolist() == [6, 6, 6, 3, 2]
+
+    @pytest.mark.parametrize("name", ["tokens.bin", "ends.bin", "entry.json", "checksums.json"])
+    def test_a_file_that_is_zeroed_at_its_size_is_built_again(self, tmp_path, name):
+        (tmp_path / "a.txt").write_text("a b")
+        self.stream(tmp_path / "a.txt")
+        (file,) = tmp_path.rglob(name)
+        file.write_bytes(bytes(file.stat().st_size))
+        stream = self.stream(tmp_path / "a.txt")
+        assert (stream.tokens.tolist(), stream.ends.tolist()) == ([5, 6, 3, 2], [2])
+
+    def test_an_edit_that_keeps_the_size_and_the_date_is_seen(self, tmp_path):
+        for text, ids in ("a b", [5, 6]), ("b a", [6, 5]):
+            (tmp_path / "a.txt").write_text(text)
+            os.utime(tmp_path / "a.txt", (0, 0))
+            assert self.stream(tmp_path / "a.txt").tokens.tolist()[:2] == ids
