@@ -18,9 +18,10 @@ _NUMBER = re.compile(r"[+-]?(\d{1,18}(\.\d{0,18})?|\.\d{1,18})([eE][+-]\d\d)?", 
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(?:\.0+|,0{1,2})?")  # 1,000 may be a thousand
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d+")
 # How spreadsheets, R, pandas and databases write a missing value. "None" is often a real class.
-_NO_VALUE = {"n/a", "#n/a", "na", "nan", "null", "?"}
-_MAYBE_NO_VALUE = {*_NO_VALUE, "-", "--", "–", "—", ".", "<na>", "\\n", "(null)", "n.a."}
-_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
+_NO_VALUE = {"n/a", "na", "nan", "null", "?"}
+_MAYBE_NO_VALUE = {*_NO_VALUE, "-", "--", "–", "—", ".", "n.a."}
+# No person names a class so. "NA" may be North America, and "nan" the language Min Nan.
+_SURELY_NO_VALUE = re.compile(r"NaT|NaN|<NA>|#N/A|\\N|\(null\)|#[A-Z/0]+[!?]")
 
 
 def label_key(label: str) -> str:
@@ -135,11 +136,13 @@ def _check_spelling(places: Mapping[str, str]) -> None:
                 "spell them alike, or clearly apart"
             )
     words = [label for label in places if not _NUMBER.fullmatch(label)]
-    if words and len(words) < len(places) and {word.casefold() for word in words} <= _NO_VALUE:
-        raise InputError(
-            f"{places[words[0]]}: the label {words[0]!r} among numbers looks like a missing "
-            f"value; label the row, or leave such rows out with --ignore-label {words[0]!r}"
-        )
+    among_numbers = len(words) < len(places) and {word.casefold() for word in words} <= _NO_VALUE
+    for word in words:
+        if among_numbers or _SURELY_NO_VALUE.fullmatch(word):
+            raise InputError(
+                f"{places[word]}: the label {word!r} looks like a missing value; "
+                f"label the row, or leave such rows out with --ignore-label '{word}'"
+            )
 
 
 def _warn_of_missing_values(counts: Mapping[str, int], source: object) -> None:
@@ -153,9 +156,7 @@ def _warn_of_missing_values(counts: Mapping[str, int], source: object) -> None:
         elif label in ("-", "--") and "+" in counts:
             doubtful = False
         else:
-            doubtful = label.casefold() in _MAYBE_NO_VALUE or bool(
-                _SPREADSHEET_ERROR.fullmatch(label)
-            )
+            doubtful = label.casefold() in _MAYBE_NO_VALUE
         if doubtful:
             log.warning(
                 "%s: the label %r of %d row(s) is read as a class; if it means that they have no "

@@ -2,7 +2,7 @@
 
 from .quoting import QUOTINGS
 from .reader import TABLE_TYPES, ReadOptions, Table
-from .row import NoSuchColumn, Row, Value, plain_name
+from .row import NoSuchColumn, Row, Value, locate, plain_name
 
 __all__ = [
     "QUOTINGS",
@@ -12,5 +12,6 @@ __all__ = [
     "Row",
     "Table",
     "Value",
+    "locate",
     "plain_name",
 ]

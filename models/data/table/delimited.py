@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...errors import InputError
 from ..textfile import MAX_LINE_CHARACTERS, TextFile, file_type
+from .dialects import R_HEADER, Dialect, find_dialect, markdown_cells, with_doubled_quotes
 from .quoting import Shape, choose_quoting, is_doubtful, quoted_rows
 from .row import CODE_FENCE, Row, locate, plain_name, raw_row
 
@@ -49,7 +50,11 @@ class DelimitedFile:
     ) -> None:
         csv.field_size_limit(MAX_LINE_CHARACTERS)
         self._file = file
-        self._header = found = _find_header(file, columns, header)
+        found = _find_header(file, columns, header)
+        self._dialect = _dialect_of(file, found) if found.line else Dialect()
+        if self._dialect.has_row_names:
+            found = found._replace(names=["", *found.names])
+        self._header = found
         if found.line:
             where = f"{file.path}, line {found.line}"
             self._indices = locate(found.names, columns, where, _NO_HEADER_HINT)
@@ -115,10 +120,15 @@ class DelimitedFile:
         spilled.warn(self._file, "%d text(s) run on into unnamed columns, and were joined up")
 
     def _body(self) -> Iterator[str]:
-        return itertools.islice(self._file.lines(verbatim=True), self._header.last_line, None)
+        lines = itertools.islice(self._file.lines(verbatim=True), self._header.last_line, None)
+        return map(with_doubled_quotes, lines) if self._dialect.escapes_quotes else lines
 
     def _split_body(self, verbatim: bool) -> Iterator[tuple[int, list[str]]]:
         first, path = self._header.last_line + 1, self._file.path
+        if self._dialect.is_markdown:
+            below_rule = itertools.islice(self._body(), 1, None)
+            yield from enumerate(map(markdown_cells, below_rule), first + 1)
+            return
         if self._quoting == "none":
             yield from enumerate(map(self._shape.split, self._body()), first)
             return
@@ -146,6 +156,8 @@ class DelimitedFile:
         fix = f"a text that holds {shape.separator!r} or a line break needs double quotes around it"
         if self._quoting == "none":
             fix = "mend that row, or add --quoting csv if quotes enclose this file's fields"
+        if len(fields) == shape.width + 1 and fields[0].isdecimal():
+            fix += "; if the rows start with their numbers, the header needs a name for those too"
         return InputError(
             f"{self._file.path}, line {number}: {len(fields)} field(s) where {source} "
             f"{shape.named}; {fix}"
@@ -167,6 +179,14 @@ class _Tally:
             log.warning(f"%s: {message} (the first: line %d)", file.path, self._count, self._first)
 
 
+def _dialect_of(file: TextFile, header: _Header) -> Dialect:
+    below = itertools.islice(file.lines(verbatim=True), header.last_line, None)
+    lines = [
+        line[:_MAX_HEADER_CHARACTERS] for line in itertools.islice(below, _HEADER_SEARCH_LINES)
+    ]
+    return find_dialect(lines, header.separator, len(header.names), header.quoted)
+
+
 def _find_header(file: TextFile, columns: Sequence[str], given: Sequence[str]) -> _Header:
     """The line that best fits the wanted columns, or the `given` names if it lacks some."""
     separators = "\t,;|" if file_type(file.path) == ".tsv" else _SEPARATORS
@@ -176,7 +196,7 @@ def _find_header(file: TextFile, columns: Sequence[str], given: Sequence[str]) -
         for line in itertools.islice(file.lines(verbatim=True), _HEADER_SEARCH_LINES)
     ]
     for number, start in enumerate(starts, 1):
-        for separator in separators:
+        for separator in " " if R_HEADER.fullmatch(start) else separators:
             fields, more_lines = _first_row(starts[number - 1 :], separator)
             if any(names := [field.strip() for field in fields]):
                 quoted = more_lines > 0 or start.rstrip().endswith('"')

@@ -13,7 +13,7 @@ def read(tmp_path, labels, ignore=()):
 @pytest.mark.parametrize(
     ("classes", "slip"),
     [
-        *((["ham", "spam"], slip) for slip in ["-", "NA", "#N/A", "null", "#REF!", "<NA>"]),
+        *((["ham", "spam"], slip) for slip in ["-", "NA", "null"]),
         *((["0", "1"], slip) for slip in ["-1", "-100", "None", "-"]),
     ],
 )
@@ -58,3 +58,11 @@ def test_scores_get_a_pointer_to_regression(tmp_path, caplog, scores):
 def test_ignoring_every_row_is_refused(tmp_path):
     with pytest.raises(InputError, match="--ignore-label leaves no rows"):
         read(tmp_path, ["a", "b"], ignore=["a", "b"])
+
+
+@pytest.mark.parametrize("classes", [["ham", "spam"], ["0", "1"], ["2024-01-01", "2024-02-01"]])
+@pytest.mark.parametrize("slip", ["NaT", "NaN", "<NA>", "#N/A", "#DIV/0!", "\\N"])
+def test_a_programs_word_for_a_missing_value_is_no_class(tmp_path, classes, slip):
+    with pytest.raises(InputError, match=r"line 4: .* looks like a missing value.*--ignore-label"):
+        read(tmp_path, [*classes, slip])
+    assert read(tmp_path, [*classes, slip], ignore=[slip]).labels == tuple(classes)

@@ -36,6 +36,13 @@ def read(tmp_path, name, content, columns=("text", "label"), **options):
         ("wrapped.csv", 'text,label,"a\nnote"\na cat,animal,\n"red, sweet",plant,x\n'),
         ("wrapped.tsv", 'text\t"a\nnote"\tlabel\na cat\t\tanimal\n"red, sweet"\tx\tplant\n'),
         ("fenced.csv", f"```csv\n{CSV}```\n"),
+        ("a.md", "| text | label |\n|:--|--:|\n| a cat | animal |\n| red, sweet | plant |\n"),
+        ("bare.md", "# Title\n\ntext | label\n--- | ---\na cat | animal\nred, sweet | plant"),
+        ("r.txt", '"text" "label"\n"1" "a cat" "animal"\n"2" "red, sweet" "plant"\n'),
+        ("r_no_row_names.txt", '"text" "label"\n"a cat" "animal"\n"red, sweet" "plant"\n'),
+        ("r.csv", '"text","label"\n"x","a cat","animal"\n"y","red, sweet","plant"\n'),
+        ("r.tsv", '"text"\t"label"\n"1"\t"a cat"\t"animal"\n"2"\t"red, sweet"\t"plant"\n'),
+        ("r_bare.tsv", "text\tlabel\n7\ta cat\tanimal\n3\tred, sweet\tplant\n"),
         ("clean.jsonl", JSONL),
         ("keys.jsonl", JSONL.replace('"text"', '"id": 1, "Text"').replace("\n", "\n\n")),
         ("array.json", "[\n" + JSONL.replace("\n", ",\n", 1) + "]"),
@@ -189,6 +196,7 @@ def test_rows_with_an_empty_value_are_counted(tmp_path, caplog):
         ("a.jsonl", '{"text": "a", "label": ' + "1" * 5000 + "}", "a number is too long"),
         ("a.csv", "text,label,,\nred, sweet,plant,\n", r"line 2: 4 field\(s\)"),
         ("a.tsv", "a cat\t0\na dog\t1\n", "no column 'text'.*--columns"),
+        ("a.csv", "text,label\n1,a cat,0\n2,a dog,1\n", "line 2: .* the header needs a name"),
         ("a.jsonl", '{"text": "\\ud83d", "label": 1}\n', "surrogate"),
     ],
     ids=lambda value: value[:30],
@@ -235,3 +243,16 @@ def test_a_tsv_without_a_header_may_have_a_comma_in_each_text(tmp_path):
 def test_a_header_that_columns_makes_a_row_gets_a_warning(tmp_path, caplog):
     read(tmp_path, "t.csv", "review,label\ngood,pos\n", header=("text", "label"))
     assert "line 1 looks like a header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.md", '|text|label|\n|-|-|\n|"a" \\| b|0|\n'),
+        ("a.txt", '"text" "label"\n"1" "\\"a\\" | b" 0\n'),
+        ("a.tsv", '"text"\t"label"\n"1"\t"\\"a\\" | b"\t0\n'),
+    ],
+)
+def test_the_escapes_of_markdown_and_of_r(tmp_path, caplog, name, content):
+    assert read(tmp_path, name, content) == [('"a" | b', "0")]
+    assert not caplog.text
