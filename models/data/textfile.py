@@ -24,7 +24,10 @@ _SAMPLE_BYTES = 2**20
 _WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _UNICODE = ("ascii", "utf-8", *_WITH_MARK, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 # One for each script. A few accents cannot tell the code pages of the Latin script apart.
-_CODE_PAGES = ("cp1252", "cp1251", "gb18030", "big5hkscs", "cp932", "cp949")
+_CODE_PAGES = (
+    *("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp874"),
+    *("gb18030", "big5hkscs", "cp932", "cp949"),
+)
 _ENCODING_HINT = "save it as UTF-8, or name its encoding, as in --encoding cp1252, cp1251 or gbk"
 
 

@@ -56,6 +56,7 @@ def test_a_word_list_in_utf_16_without_a_mark(tmp_path, words, encoding):
     ("text", "encoding"),
     [
         ("Привет, мир. Сегодня хорошая погода.\n", "cp1251"),
+        ("Σήμερα ο καιρός είναι καλός.\n", "cp1253"),
         ("你好，世界。今天天气很好。\n", "gbk"),
         ("こんにちは、今日はいい天気ですね。\n", "shift_jis"),
     ],
