@@ -14,8 +14,8 @@ import numpy as np
 import safetensors.numpy
 from flax import traverse_util
 
-from .data import tokenizer_files
 from .data.head_labels import HeadLabels
+from .data.tokenizer import FILES as TOKENIZER_FILES
 from .data.tokenizer import Tokenizer
 from .encoders import FAMILIES, Family
 from .encoders.modules import Classifier, Head, MaskedLM, Model, SequenceClassifier
@@ -37,7 +37,7 @@ _DOWNLOADS = (
     "model*.safetensors",
     "model.safetensors.index.json",
     "adapter_config.json",
-    *tokenizer_files.FILES,
+    *TOKENIZER_FILES,
     *_SENTENCE_FILES,
 )
 _WEIGHT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
