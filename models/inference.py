@@ -60,7 +60,7 @@ class Predictor:
         labels: Sequence[str],
         max_length: int | None = None,
     ) -> None:
-        self.task, self._labels = task_of(model), labels
+        self.task, self.labels = task_of(model), labels
         positions = model.config.max_positions
         limit, embedding = tokenizer.max_length(positions), None
         if self.task is None:
@@ -93,7 +93,7 @@ class Predictor:
             usable = [row for row, has_text in zip(texts, present, strict=True) if has_text]
             if not verbatim:
                 usable = [[unicodedata.normalize("NFC", x).strip() for x in row] for row in usable]
-            pending = self._predict(self._runner, usable, self._labels) if usable else list
+            pending = self._predict(self._runner, usable, self.labels) if usable else list
 
             def finish() -> list[tuple[T, Prediction]]:
                 predictions = iter(pending())
@@ -116,16 +116,16 @@ class Predictor:
             raise InputError(
                 "the model has no classifier to evaluate; fine-tune one with `fp16gemm train`"
             )
-        if task.problem_type == "regression" and len(self._labels) > 1:
-            raise InputError(f"the model predicts {len(self._labels)} numbers, and a label is one")
+        if task.problem_type == "regression" and len(self.labels) > 1:
+            raise InputError(f"the model predicts {len(self.labels)} numbers, and a label is one")
         file = task.open(path, options)
-        classes = HeadLabels(self._labels, file.stored_names())
+        classes = HeadLabels(self.labels, file.stored_names())
         count = 0
         for row in file.rows():  # a bad last row must not wait for all the others
             at_row(file, row, task.target, classes)
             count += 1
         if classes.by_number:
-            pairs = [f"{n} as {self._labels[n]}" for n in sorted(classes.by_number)]
+            pairs = [f"{n} as {self.labels[n]}" for n in sorted(classes.by_number)]
             log.info("reading %s%s", ", ".join(pairs[:6]), ", ..." if len(pairs) > 6 else "")
         tally = jax.jit(task.tally)
 
@@ -137,7 +137,7 @@ class Predictor:
         def size(row: Row) -> int:
             return sum(len(v) if isinstance(v, str) else 5 * len(v) for v in row.values[:-1])
 
-        scores = task.scores(list(self._in_chunks(file.rows(), size, start, count)), self._labels)
+        scores = task.scores(list(self._in_chunks(file.rows(), size, start, count)), self.labels)
         return {"rows": count, "loss": scores.pop("eval_loss"), **scores}
 
     def _in_chunks(

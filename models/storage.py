@@ -1,17 +1,20 @@
 """Writes that either complete or leave what was there before."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
 import re
 import shutil
+import signal
+import threading
 import uuid
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
 from .errors import InputError
 
@@ -36,21 +39,63 @@ def write_json(path: Path, value: object) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with new_text_file(path) as file:
-        file.write(text)
+    with new_file(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
 
 
 @contextlib.contextmanager
-def new_text_file(path: Path) -> Iterator[TextIO]:
-    """Yield a UTF-8 file to fill, which replaces `path` once all of it is on the disk."""
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file to fill, which replaces `path` once all of it is on the disk.
+
+    It takes the owner and the permissions of the file that it replaces, before it is filled.
+    """
     partial = partial_name(path)
+    with _cleanup_before_dying():
+        try:
+            mode = path.stat().st_mode & 0o700 if path.exists() else 0o666
+            with open(partial, "xb", opener=functools.partial(os.open, mode=mode)) as file:
+                if path.exists():
+                    _copy_permissions(path, partial)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    status = source.stat()
+    for owner in (-1, status.st_uid) if os.name == "posix" else ():
+        with contextlib.suppress(OSError):  # only root may give a file away
+            os.chown(target, owner, status.st_gid)
+    with contextlib.suppress(OSError):  # some file systems have no permissions
+        shutil.copystat(source, target)  # with any access control list
+        os.utime(target)
+
+
+@contextlib.contextmanager
+def _cleanup_before_dying() -> Iterator[None]:
+    """Let `finally` blocks run on a signal that would end the process at once, and then end it."""
+    caught: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        caught.append(number)
+        if len(caught) == 1:
+            raise SystemExit(128 + number)
+
+    may_catch = os.name == "posix" and threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGHUP) if may_catch else ()
+    fatal = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
     try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            yield file
-        sync(partial)
-        partial.replace(path)
+        for number in fatal:
+            signal.signal(number, unwind)
+        yield
     finally:
-        partial.unlink(missing_ok=True)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        if caught:
+            signal.raise_signal(caught[0])
 
 
 @contextlib.contextmanager
@@ -62,21 +107,24 @@ def new_folder(path: Path) -> Iterator[Path]:
     """
     path = path.resolve()
     partial = partial_name(path)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        sync(*partial.rglob("*"), partial)
-        if path.exists():
-            path.rmdir()  # which fails if something has been put there meanwhile
-        partial.rename(path)
-        sync(path.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with _cleanup_before_dying():
+        try:
+            partial.mkdir(parents=True)
+            if path.exists():
+                _copy_permissions(path, partial)
+            yield partial
+            sync(*partial.rglob("*"), partial)
+            if path.exists():
+                path.rmdir()  # which fails if something has been put there meanwhile
+            partial.rename(path)
+            sync(path.parent)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def partial_name(path: Path) -> Path:
     """A hidden name beside `path`, to write under until the content is whole."""
-    return path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    return path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name[:50]}")  # of 255 bytes
 
 
 def remove_leftovers(folder: Path) -> None:

@@ -1,99 +1,115 @@
 """CoNLL files: a word a line with its tag in a later column, and a blank line after a sentence."""
 
 import itertools
-import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import InputError
-from .table import TABLE_TYPES, ReadOptions, Row
+from .table import ReadOptions, Row, locate, plain_name
 from .textfile import TextFile, file_identity, file_type
 
 _CONLLU_COLUMNS = tuple("id text lemma label xpos feats head deprel deps misc".split())  # noqa: SIM905
-_SAMPLE_LINES = 50
+WORD_NAMES = ("text", "word", "words", "token", "tokens", "form")
+_TAG_NAMES = ("label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags", "pos")
+_DOCUMENT_START = "-DOCSTART-"
+_SAMPLE_LINES = 200
 
 
-def is_conll(path: Path, options: ReadOptions) -> bool:
-    """Whether `path` is no table, or a `.tsv` file with one word a line."""
-    if path.is_dir() or file_type(path) != ".tsv":
-        return not path.is_dir() and file_type(path) not in TABLE_TYPES
-    lines = itertools.islice(TextFile(path, options.encoding).lines(), _SAMPLE_LINES)
-    return not any(" " in line.strip() for line in lines if not line.startswith("# "))
+def first_lines(file: TextFile) -> list[str]:
+    """The first lines that are surely words, and the blank lines between them as ""."""
+    lines = (line for line in file.lines() if not line.startswith(("#", _DOCUMENT_START)))
+    return [line.strip() for line in itertools.islice(lines, _SAMPLE_LINES)]
+
+
+def split_line(line: str) -> list[str]:
+    """A line's columns: between its tabs if it has any, and else between its spaces."""
+    line = line.strip(" \t\r\n")
+    if not line.strip():
+        return []
+    return [field.strip(" ") for field in line.split("\t" if "\t" in line else " ") if field]
 
 
 class ConllFile:
-    """The word is the first column and the tag the last, unless the options name the columns.
+    """The word is the first column and the tag the last, unless a header or the options say.
 
     In a `.conllu` file they are the word's form and its universal part of speech.
+
+    Args:
+        path: The file.
+        options: How to read it.
+        columns: The names of the words' column and of the tags'.
+        with_tags: Whether the tags are wanted. If not, the file may have none.
     """
 
-    def __init__(self, path: str, options: ReadOptions, word_column: str, tag_column: str) -> None:
-        self._file = TextFile(Path(path), options.encoding)
-        self._is_conllu = file_type(self._file.path) == ".conllu"
-        self._names = options.header or (_CONLLU_COLUMNS if self._is_conllu else ())
-        self._wanted = [word_column, tag_column]
-        self._indices = (
-            [self._index(word_column), self._index(tag_column)] if self._names else [0, -1]
-        )
+    def __init__(
+        self, path: Path, options: ReadOptions, columns: Sequence[str], with_tags: bool = True
+    ) -> None:
+        self._file = TextFile(path, options.encoding)
+        self._is_conllu = file_type(path) == ".conllu"
+        sample = list(filter(None, first_lines(self._file)))
+        self._has_tabs = any("\t" in line for line in sample)
+        first = split_line(sample[0]) if sample else []
+        in_header = _indices_in_header(first, columns)
+        self._header = first if in_header else None
+
+        wanted = columns if with_tags else columns[:1]
+        names = options.header or (_CONLLU_COLUMNS if self._is_conllu else ())
+        if names and not (in_header and set(columns) <= set(first)):
+            self._indices, self._width = locate(names, wanted, str(path)), len(names)
+        else:
+            self._indices = (in_header or [0, -1])[: len(wanted)]
+            self._width = max(len(first), len(wanted))
 
     def __str__(self) -> str:
         return str(self._file.path)
 
     def identity(self) -> object:
-        return [
-            "conll",
-            file_identity(self._file.path),
-            self._file.encoding,
-            self._names,
-            self._wanted,
-        ]
+        file = self._file
+        return ["conll", file_identity(file.path), file.encoding, self._indices, self._width]
 
     def stored_names(self) -> Sequence[str]:
         return ()
 
     def rows(self) -> Iterator[Row]:
-        """Each sentence, with its words and its tags as the two values."""
-        width = len(self._names)
-        sentence: list[tuple[int, str, str]] = []
-        found = False
+        """Each sentence. Its values are its words and, if they are wanted, its tags."""
+        words: list[list[str]] = []
+        start, header = 0, self._header
         for number, line in enumerate(itertools.chain(self._file.lines(), [""]), 1):
-            fields = _fields(line)
-            if not fields or fields[0] == "-DOCSTART-":
-                if sentence:
-                    numbers, words, tags = zip(*sentence, strict=True)
-                    yield Row(f"line {numbers[0]}", (words, tags), (), ())
-                    sentence, found = [], True
-                continue
-            if number == 1 and set(self._wanted) <= set(fields):  # a header
-                self._indices, width = [fields.index(name) for name in self._wanted], len(fields)
-                continue
-            if self._is_no_word(line, fields, width, starts_sentence=not sentence):
-                continue
-            width = width or len(fields)
-            if len(fields) != width or width < 2:
-                raise InputError(
-                    f"{self}, line {number}: {len(fields)} column(s) where {max(width, 2)} are "
-                    "expected; each line needs a word and its tag, with tabs if words hold spaces"
-                )
-            sentence.append((number, fields[self._indices[0]], fields[self._indices[1]]))
-        if not found:
+            fields = split_line(line)
+            if not fields or fields[0] == _DOCUMENT_START:
+                if words:
+                    yield Row(f"line {start}", tuple(zip(*words, strict=True)), (), ())
+                    words = []
+            elif fields == header:
+                header = None
+            elif not self._is_no_word(line, fields):
+                if len(fields) != self._width:
+                    raise InputError(
+                        f"{self}, line {number}: {len(fields)} column(s) where {self._width} are "
+                        "expected; each line needs a word and its tag, with tabs if words hold "
+                        "spaces"
+                    )
+                start = start if words else number
+                words.append([fields[index] for index in self._indices])
+        if not start:
             raise InputError(f"{self} holds no sentences")
 
-    def _is_no_word(self, line: str, fields: list[str], width: int, starts_sentence: bool) -> bool:
+    def _is_no_word(self, line: str, fields: list[str]) -> bool:
         if self._is_conllu:  # comments, and lines for contractions (1-2) and empty nodes (1.1)
-            return line.startswith("#") or not fields[0].isdecimal()
-        # "# id = 7" is a comment, but "# O" is the word "#".
-        is_comment = line.startswith("# ") and ("=" in line or len(fields) != (width or 2))
-        return starts_sentence and is_comment
-
-    def _index(self, column: str) -> int:
-        if column not in self._names:
-            raise InputError(f"{self}: no column {column!r} among {', '.join(self._names)}")
-        return self._names.index(column)
+            return not fields[0].isdecimal()
+        if not line.startswith("#"):
+            return False
+        # "# id = 7" is a comment, but "# O" and "#tbt O" are words with their tags.
+        has_other_shape = len(fields) != self._width or ("\t" in line.strip()) != self._has_tabs
+        return has_other_shape or " " in fields[0] or (fields[0] == "#" and "=" in line)
 
 
-def _fields(line: str) -> list[str]:
-    line = unicodedata.normalize("NFC", line).strip(" \t\r\n")
-    if not line.strip():
-        return []
-    return [field.strip(" ") for field in line.split("\t" if "\t" in line else " ") if field]
+def _indices_in_header(fields: Sequence[str], columns: Sequence[str]) -> list[int]:
+    """Where a header such as `Word POS Tag` has the words and the tags. Empty for `text O`."""
+    names = list(map(plain_name, fields))
+    found = [
+        next((names.index(name) for name in (plain_name(column), *usual) if name in names), -1)
+        for column, usual in zip(columns, (WORD_NAMES, _TAG_NAMES), strict=True)
+    ]
+    is_header = -1 not in found or list(fields) == [columns[0]]
+    return found if is_header else []

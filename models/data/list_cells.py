@@ -11,8 +11,11 @@ from .table import Value
 _NUMPY_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\S+""")
 
 
-def list_in_cell(cell: Value, where: str) -> tuple[str, ...] | None:
-    """The items of a list, also as JSON, Python or NumPy writes one. None for other text."""
+def list_in_cell(cell: Value, where: str, verbatim: bool = False) -> tuple[str, ...] | None:
+    """The items of a list, also as JSON, Python or NumPy writes one. None for other text.
+
+    With `verbatim`, an item keeps its spaces and its separate accents.
+    """
     if isinstance(cell, tuple):
         return cell
     if not (cell.startswith("[") and cell.endswith("]")):
@@ -23,6 +26,8 @@ def list_in_cell(cell: Value, where: str) -> tuple[str, ...] | None:
         items = _python_list(cell) or _numpy_list(cell)
     if items is None or not all(isinstance(item, str | int | float) for item in items):
         raise InputError(f'{where}: {cell[:60]!r} is not a list like ["a", "b"]')
+    if verbatim:
+        return tuple(map(str, items))
     return tuple(unicodedata.normalize("NFC", str(item)).strip() for item in items)
 
 

@@ -4,17 +4,35 @@ import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 from .vocabulary import CHINESE
+
+_ANYTHING = re.compile(".*", re.DOTALL)
 
 
 class JoinedWords(str):
     """A text made of a file's own words with spaces between, which are not to be split further."""
 
+    words: Sequence[str]
+
+    def __new__(cls, words: Sequence[str]) -> Self:
+        text = super().__new__(cls, " ".join(words))
+        text.words = words
+        return text
+
 
 def find_words(text: str) -> list[re.Match[str]]:
     """BERT's words: each punctuation mark and each Chinese character is one of its own."""
-    return list(re.finditer(r"\S+" if isinstance(text, JoinedWords) else _word_pattern(), text))
+    if not isinstance(text, JoinedWords):
+        return list(_word_pattern().finditer(text))
+    found, start = [], 0
+    for word in text.words:
+        first, end = start + len(word) - len(word.lstrip()), start + len(word.rstrip())
+        if first < end:
+            found.append(next(_ANYTHING.finditer(text, first, end)))
+        start += len(word) + 1
+    return found
 
 
 def spaced(words: Iterable[str]) -> list[str]:

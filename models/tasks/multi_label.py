@@ -1,7 +1,7 @@
 """Any number of classes for each text or pair, each with a sigmoid of its own."""
 
+import functools
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ..data.label_lists import classes_in_cell, flag_count
 from ..data.labels import label_key
-from ..data.list_cells import list_in_cell
 from ..data.table import Row, Value
 from ..errors import InputError
 from .labelled import ClassNumbers, LabelledFile, LabelledTable, LabelledTask
@@ -21,11 +21,18 @@ from .task import DataOptions, Prediction, Scores, shown
 
 log = logging.getLogger(__name__)
 
-_SEPARATORS = re.compile("[,;|]")
-
 
 class _LabelLists(LabelledTable):
     """A label is a list, or names between commas, semicolons or bars. It may name no class."""
+
+    @functools.cached_property
+    def _flag_count(self) -> int:
+        rows = self.table.rows(self.columns, lists=self.columns[-1:])
+        return flag_count(row.values[-1] for row in rows)
+
+    def stored_names(self) -> Sequence[str]:
+        names = [str(n) for n in range(self._flag_count) if str(n) not in self.options.ignore_label]
+        return names or super().stored_names()
 
     def rows(self) -> Iterator[Row]:
         ignored = set(map(label_key, self.options.ignore_label))
@@ -36,7 +43,7 @@ class _LabelLists(LabelledTable):
                 without_text += 1
                 continue
             kept, without_label = kept + 1, without_label + (cell == "")
-            names = _names_in(cell, f"{self}, {row.place}")
+            names = classes_in_cell(cell, f"{self}, {row.place}", self._flag_count > 0)
             names = tuple(name for name in names if not ignored or label_key(name) not in ignored)
             yield row._replace(values=(*texts, names))
         if not kept:
@@ -45,18 +52,6 @@ class _LabelLists(LabelledTable):
             log.warning("%s: left out %d row(s) with an empty text", self, without_text)
         if without_label:
             log.warning("%s: %d row(s) with an empty label are in no class", self, without_label)
-
-
-def _names_in(cell: Value, where: str) -> tuple[str, ...]:
-    listed = list_in_cell(cell, where)
-    parts = _SEPARATORS.split(str(cell)) if listed is None else listed
-    names = tuple(name.strip() for name in parts if name.strip())
-    if len(set(names)) < len(names) and set(map(label_key, names)) <= {"0", "1"}:
-        raise InputError(
-            f"{where}: the label looks like a 0 or 1 for each class; "
-            'list the classes that apply, as in ["sport", "news"] or [0, 3]'
-        )
-    return names
 
 
 class MultiLabel(LabelledTask):

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..data.conll import ConllFile, is_conll
 from ..data.corpus import Piece, split_document
 from ..data.labels import label_key
-from ..data.list_cells import list_in_cell
 from ..data.table import Row, Value
+from ..data.tagged import open_tagged
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
 from ..data.words import find_words, spaced, spaced_as_found
@@ -29,7 +28,6 @@ from .labelled import (
     LabelledDataset,
     LabelledFile,
     LabelledFiles,
-    LabelledTable,
     LabelledTask,
 )
 from .runner import Pending, Runner
@@ -41,25 +39,6 @@ log = logging.getLogger(__name__)
 OUTSIDE = "O"
 _ONE_TEXT = "a tagger reads one text, not a pair"
 _PREFIXED = re.compile(r"([BIESLU])-(.+)")  # IOB, IOBES and BILOU
-
-
-class _TaggedTable(LabelledTable):
-    """A row's words and tags are two lists, or two texts to split at their spaces."""
-
-    def rows(self) -> Iterator[Row]:
-        for row in self.table.complete_rows(self.columns, lists=self.columns):
-            where = f"{self}, {row.place}"
-            tags = list_in_cell(row.values[1], where)
-            # Beside tags that are no list, "[ a ]" is three words.
-            words = row.values[0] if tags is None else list_in_cell(row.values[0], where)
-            words = words if isinstance(words, tuple) else tuple(str(row.values[0]).split())
-            tags = tuple(str(row.values[1]).split()) if tags is None else tags
-            if len(words) != len(tags) or "" in tags:
-                raise InputError(
-                    f"{where}: {len(words)} word(s) but {sum(map(bool, tags))} tag(s); "
-                    "each word needs one"
-                )
-            yield row._replace(values=(words, tags))
 
 
 class _TaggedFiles(LabelledFiles):
@@ -77,7 +56,7 @@ class _TaggedFiles(LabelledFiles):
 
     def dataset(self, stream: TokenStream, tokenizer: Tokenizer) -> LabelledDataset:
         if max(map(len, self.row_labels)) == 1:
-            log.warning("%s: every example is one word; a row should hold a whole sentence", self)
+            log.warning("%s: every example is one word; a sentence should have several", self)
         tags = self.targets()
         word_lengths = np.diff(stream.ends, prepend=-2) - 2
         tokens = np.delete(stream.tokens, np.concatenate([stream.ends, stream.ends + 1]))
@@ -103,10 +82,13 @@ class _WithoutIgnoredTags:
 
     def __init__(self, file: LabelledFile, ignore: Iterable[str]) -> None:
         self._file, self._ignored = file, set(map(label_key, ignore))
-        self.identity, self.stored_names = file.identity, file.stored_names
+        self.identity = file.identity
 
     def __str__(self) -> str:
         return str(self._file)
+
+    def stored_names(self) -> Sequence[str]:
+        return [name for name in self._file.stored_names() if label_key(name) not in self._ignored]
 
     def rows(self) -> Iterator[Row]:
         for row in self._file.rows():
@@ -124,11 +106,8 @@ class Tagging(LabelledTask):
     def open(self, path: str, options: DataOptions) -> LabelledFile:
         if options.pair_column:
             raise InputError(_ONE_TEXT)
-        file: LabelledFile
-        if not is_conll(Path(path), options.read_options):
-            file = _TaggedTable(path, options)
-        else:
-            file = ConllFile(path, options.read_options, options.text_column, options.label_column)
+        columns = [options.text_column, options.label_column]
+        file = open_tagged(Path(path), options.read_options, columns)
         return _WithoutIgnoredTags(file, options.ignore_label) if options.ignore_label else file
 
     def read(self, options: DataOptions) -> LabelledFiles:

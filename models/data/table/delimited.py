@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _SEPARATORS = ",\t;|"
 _HEADER_SEARCH_LINES = 50
 _MAX_HEADER_CHARACTERS = 2**18
+_MAX_SAMPLE_CHARACTERS = 2**16  # of a line that is parsed to tell the dialect
 _DOUBTFUL_TEXT = (
     "%s: lines %d to %d are read as one quoted text; if each is a row, add --quoting none"
 )
@@ -181,9 +182,8 @@ class _Tally:
 
 def _dialect_of(file: TextFile, header: _Header) -> Dialect:
     below = itertools.islice(file.lines(verbatim=True), header.last_line, None)
-    lines = [
-        line[:_MAX_HEADER_CHARACTERS] for line in itertools.islice(below, _HEADER_SEARCH_LINES)
-    ]
+    short = itertools.takewhile(lambda line: len(line) < _MAX_SAMPLE_CHARACTERS, below)
+    lines = list(itertools.islice(short, _HEADER_SEARCH_LINES))
     return find_dialect(lines, header.separator, len(header.names), header.quoted)
 
 

@@ -25,8 +25,11 @@ def find_dialect(lines: Sequence[str], separator: str, width: int, quoted_header
     # a row with a name, so bare row names are believed only beside tabs.
     if not (quoted_header or separator == "\t"):
         return Dialect()
-    quoting = csv.QUOTE_MINIMAL if quoted_header else csv.QUOTE_NONE
-    reader = csv.reader(map(with_doubled_quotes, lines), delimiter=separator, quoting=quoting)
+    reader = csv.reader(
+        map(with_doubled_quotes, lines),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted_header else csv.QUOTE_NONE,
+    )
     rows = list(filter(None, reader))
     whole = rows[:-1] or rows  # the last may go on past these lines
     first_as_csv = next(filter(None, csv.reader(lines, delimiter=separator)), [])

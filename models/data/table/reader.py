@@ -103,7 +103,8 @@ class Table:
                     if isinstance(cell, list) and column in lists:
                         values.append(tuple(cell_text(item, verbatim) for item in cell))
                     else:
-                        values.append(cell_text(cell, verbatim))
+                        text = cell_text(cell, verbatim)
+                        values.append("" if text.isspace() else text)
                 except ValueError as error:
                     raise InputError(f"{self}, {row.place}: {column!r} {error}") from None
             empty = False

@@ -66,10 +66,19 @@ def cell_text(cell: object, verbatim: bool) -> str:
         if not cell.isascii() and _SURROGATE.search(cell):
             raise ValueError("holds half of a \\u surrogate pair")
         if verbatim:
-            return "" if cell.isspace() else cell
+            return cell
         return unicodedata.normalize("NFC", cell).strip()
     if cell is None or (isinstance(cell, float) and not math.isfinite(cell)):
         return ""
     if isinstance(cell, list | dict):
         raise ValueError(f"is a {type(cell).__name__}, not one text or number")
     return json.dumps(cell) if isinstance(cell, bool) else str(cell)
+
+
+def as_text(cell: object) -> str:
+    """A cell of any kind as text to write, with lists and objects as JSON."""
+    if isinstance(cell, list | dict | bool):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return "" if cell is None else str(cell)

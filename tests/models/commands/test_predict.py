@@ -92,8 +92,14 @@ def test_entities_are_those_of_transformers_pipeline():
         ("a.txt", "  e\u0301 " + "ab " * 100, "  e\u0301 " + "ab " * 100),
         ("a.jsonl", '{"text": ["U.N.", "a-b"]}', "U.N. a-b"),
         ("a.conll", "U.N. B-ORG\na-b O\n", "U.N. a-b"),
+        (
+            "a.jsonl",
+            json.dumps({"text": ["mira", "\n", " saw", "", "e\u0301"]}),
+            "mira \n  saw  e\u0301",
+        ),
+        ("a.txt", "U.N. B-ORG\na-b O\n", "U.N. a-b"),
     ],
-    ids=["long", "list", "conll"],
+    ids=["long", "list", "conll", "blank words", "conll as txt"],
 )
 def test_a_tagger_tags_every_word_as_the_file_has_it(tmp_path, capsys, name, content, text):
     def always_a_person(name, x):

@@ -4,10 +4,10 @@ from fp16gemm.models.tasks import TASKS
 from fp16gemm.models.tasks.task import DataOptions
 
 
-def read(tmp_path, labels, ignore=()):
+def read(tmp_path, labels, ignore=(), task="classify"):
     rows = "".join(f'text {i},"{label}"\n' for i, label in enumerate(labels))
     (tmp_path / "a.csv").write_text("text,label\n" + rows, "utf-8")
-    return TASKS["classify"].read(DataOptions(data=str(tmp_path / "a.csv"), ignore_label=ignore))
+    return TASKS[task].read(DataOptions(data=str(tmp_path / "a.csv"), ignore_label=ignore))
 
 
 @pytest.mark.parametrize(
@@ -66,3 +66,24 @@ def test_a_programs_word_for_a_missing_value_is_no_class(tmp_path, classes, slip
     with pytest.raises(InputError, match=r"line 4: .* looks like a missing value.*--ignore-label"):
         read(tmp_path, [*classes, slip])
     assert read(tmp_path, [*classes, slip], ignore=[slip]).labels == tuple(classes)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["[1, 0, 1, 0]", "[0, 1, 0, 0]", "[0, 0, 0, 0]"],
+        ["[1. 0. 1. 0.]", "[0. 1. 0. 0.]", "[]"],
+        ["[True, False, True, False]", "[False, True, False, False]", ""],
+        ["1,0,1,0", "0 1 0 0", "0|0|0|0"],
+    ],
+)
+def test_a_0_or_1_for_each_class(tmp_path, cells):
+    files = read(tmp_path, cells, task="multilabel")
+    assert files.labels == ("0", "1", "2", "3")
+    assert files.row_labels == [("0", "2"), ("1",), ()]
+
+
+def test_lists_of_the_classes_0_and_1_are_no_flags(tmp_path):
+    assert read(tmp_path, ["[0, 1]", "[1]"], task="multilabel").row_labels == [("0", "1"), ("1",)]
+    with pytest.raises(InputError, match=r"line 2: .* for each of 3 classes, and another row's"):
+        read(tmp_path, ["[1, 0, 1]", "[0, 1]"], task="multilabel")

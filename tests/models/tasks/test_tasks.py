@@ -150,7 +150,6 @@ def test_numbers_as_people_write_them(tmp_path):
         ("tag", "a.jsonl", '{"text": ["a", "b"], "label": ["O"]}', r"line 1: 2 word\(s\) but 1"),
         ("tag", "a.conll", "a O\nb\n", r"line 2: 1 column\(s\) where 2"),
         ("tag", "a.conll", "\n\n", "holds no sentences"),
-        ("multilabel", "a.jsonl", '{"text": "x", "label": [0, 1, 0]}', "a 0 or 1 for each class"),
         ("multilabel", "a.csv", "text,label\nx,[a b]\n", "is not a list like"),
     ],
 )

@@ -1,0 +1,72 @@
+"""The texts to predict for: a table's rows, a CoNLL file's sentences, or a text file's lines."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from .table import ReadOptions, Row, Table, plain_name
+from .tagged import has_a_word_a_line, open_tagged
+from .textfile import TextFile, file_type
+from .words import JoinedWords
+
+_PLAIN_TEXT = (".txt", ".text")
+_HEADER_SEARCH_LINES = 50
+
+
+def read_texts(
+    path: Path,
+    options: ReadOptions,
+    text_columns: Sequence[str],
+    label_column: str,
+    tags: Sequence[str] | None = None,
+    has_columns: bool = False,
+) -> Iterator[Row]:
+    """Every row, with its texts as the file has them. A list of words becomes `JoinedWords`.
+
+    Args:
+        path: The file, or the shards of a table.
+        options: How to read it.
+        text_columns: The names of the text's column, and of its pair's if it has one.
+        label_column: The name of a column that is not read, but shows that a line is a header.
+        tags: A tagger's tags, or None for another model.
+        has_columns: Whether the user has said that it has these columns, even as a `.txt` file.
+    """
+    kind, columns = file_type(path), [text_columns[0], label_column]
+    rows: Iterator[Row]
+    if len(text_columns) > 1:
+        rows = Table(path, options).rows(text_columns, lists=text_columns[:1], verbatim=True)
+    elif (
+        kind in _PLAIN_TEXT and not has_columns and _is_a_text_a_line(path, options, columns, tags)
+    ):
+        lines = enumerate(TextFile(path, options.encoding).lines(verbatim=True), 1)
+        rows = (Row(f"line {number}", (line.removesuffix("\n"),), (), ()) for number, line in lines)
+    elif tags is not None or kind.startswith(".conll"):
+        rows = open_tagged(path, options, columns, with_tags=False).rows()
+    else:
+        rows = Table(path, options).rows(text_columns, lists=text_columns[:1], verbatim=True)
+    for row in rows:
+        first = row.values[0] if isinstance(row.values[0], str) else JoinedWords(row.values[0])
+        names, cells = (row.names, row.cells) if row.names else (["text"], [str(first)])
+        yield Row(row.place, (first, *row.values[1:]), names, cells)
+
+
+def _is_a_text_a_line(
+    path: Path, options: ReadOptions, columns: Sequence[str], tags: Sequence[str] | None
+) -> bool:
+    file = TextFile(path, options.encoding)
+    if _has_header(file, *columns):
+        return False
+    return tags is None or not has_a_word_a_line(file, tags)
+
+
+def _has_header(file: TextFile, text_column: str, label_column: str) -> bool:
+    """Whether a `.txt` file is a table. `id,text` is a header, and `Call, text, or email` none."""
+    text, label = plain_name(text_column), plain_name(label_column)
+    lines = filter(str.strip, itertools.islice(file.lines(), _HEADER_SEARCH_LINES))
+    for index, line in enumerate(lines):
+        names = {plain_name(name) for name in re.split(r'[\t,;|"]', line)}
+        is_prose = '"' not in line[:2] and re.search("[,;] ", line)
+        if text in names and (names & {label, "id"} or (index == 0 and not is_prose)):
+            return True
+    return False
