@@ -26,13 +26,30 @@ Activation: TypeAlias = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
 
 class Masks(NamedTuple):
-    """What steers attention, and gets no gradient from a kernel. T counts queries, and S keys."""
+    """What steers attention. Only `bias` has a gradient. T counts queries, and S keys."""
 
     mask: jax.Array | None = None  # Bools that broadcast to (batch, heads, T, S).
     query_ids: jax.Array | None = None  # (batch, T). A query sees the keys that have its id.
     key_ids: jax.Array | None = None  # (batch, S)
     dropout: DropoutSeeds | None = None  # For weights of shape (batch or 1, heads or 1, T, S).
     bias: jax.Array | None = None  # Added to the scores. It broadcasts like `mask`.
+    # (batch or 1, heads or 1, T), in fp32. Added to a whole row, it only rounds the scores.
+    row_bias: jax.Array | None = None
+
+    @property
+    def has_bias(self) -> bool:
+        return self.bias is not None or self.row_bias is not None
+
+
+class Statistics(NamedTuple):
+    """What a backward pass needs of each softmax, as (batch, heads, T).
+
+    A weight is `exp(score - 2 · peak) / 2 ** log_total`. The peak is half the row's largest score,
+    and is kept apart only with a bias: beside -1e9, fp32 would keep nothing of `log_total`.
+    """
+
+    log_total: jax.Array
+    peak: jax.Array | None = None
 
 
 class AttentionShape(NamedTuple):
@@ -58,6 +75,7 @@ class AttentionSpec:
             `(None, 0)`.
         dropout_rate: the share of weights to drop.
         rows_may_be_empty: whether some query may see no key. It then gets the values' mean.
+        soft_cap: scaled scores become `soft_cap · tanh(score / soft_cap)`, before any bias.
     """
 
     forward: Mode
@@ -68,6 +86,7 @@ class AttentionSpec:
     window: tuple[int | None, int | None] = (None, None)
     dropout_rate: float = 0.0
     rows_may_be_empty: bool = False
+    soft_cap: float | None = None
 
     @property
     def early_scale(self) -> float:

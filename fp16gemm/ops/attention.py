@@ -1,9 +1,10 @@
 """Scaled dot-product attention whose products, forward and backward, obey the mode."""
 
+import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,32 @@ from ..core import fusion
 from ..core.dot import Arithmetic
 from ..core.unfused import mark_unfused
 from ..kernels.specs import AttentionSpec, Masks
+from ..messages import unknown_name
 from ..numerics import dropout
 from ..precision import PrecisionLike
-from .attention_op import Attention
+from .attention_op import EMPTY_RESIDUAL, Attention
 
 WindowSize: TypeAlias = int | tuple[int | None, int | None]
 SegmentIds: TypeAlias = ArrayLike | Sequence[ArrayLike]
+_IMPLEMENTATIONS = ("xla", "cudnn")
+# Beside this, fp32 keeps nothing of a score, just as beside any lower number.
+_LOWEST_ROW_BIAS = -(2.0**100)
+
+
+class AddedMask(NamedTuple):
+    """A mask that a model adds to its scores, to pass as `mask`. As a bias it would be slower.
+
+    A query sees the keys that have its row's largest value. That value is added to their scores,
+    so a row that is ruled out wholly comes out as it does in the model.
+
+    Attributes:
+        values: such as 0 and -1e9, or a sum of such masks. Distinct values must lie so far apart
+            that the lower gets no weight. They have no gradient.
+        allowed: a boolean mask that applies too.
+    """
+
+    values: ArrayLike
+    allowed: ArrayLike | None = None
 
 
 def _check_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
@@ -48,6 +69,11 @@ def _one_batch_axis(
     if math.prod(shape[: len(batch)]) == 1:
         return x.reshape(1, *own_tail)
     return jnp.broadcast_to(x.reshape(shape), batch + own_tail).reshape(math.prod(batch), *own_tail)
+
+
+def _bias(bias: ArrayLike, batch: tuple[int, ...], scores: tuple[int, ...]) -> jax.Array:
+    bias = _one_batch_axis("bias", bias, batch, scores)
+    return bias if jnp.issubdtype(bias.dtype, jnp.inexact) else bias.astype(jnp.float32)
 
 
 def _per_token(name: str, x: ArrayLike, batch: tuple[int, ...], *tail: int) -> jax.Array:
@@ -92,6 +118,41 @@ def _is_within(name: str, lengths: ArrayLike, batch: tuple[int, ...], tokens: in
     return jnp.arange(tokens, dtype=jnp.int32)[None] < _per_token(name, lengths, batch)[:, None]
 
 
+def _check_soft_cap(soft_cap: float | None) -> float | None:
+    if isinstance(soft_cap, jax.core.Tracer):
+        raise TypeError("soft_cap cannot be traced; make it a static argument of jit")
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise ValueError(f"soft_cap must be a positive number, or None for no cap; got {soft_cap}")
+    return None if soft_cap is None else float(soft_cap)
+
+
+def _with_mask(
+    masks: Masks,
+    mask: ArrayLike | AddedMask | None,
+    spec: AttentionSpec,
+    batch: tuple[int, ...],
+    scores: tuple[int, int, int],
+) -> Masks:
+    """Adds the caller's mask, for scores of shape batch + (heads, T, S)."""
+    allowed = mask.allowed if isinstance(mask, AddedMask) else mask
+    if allowed is not None:
+        masks = masks._replace(mask=_one_batch_axis("mask", allowed, batch, scores).astype(bool))
+    if not isinstance(mask, AddedMask):
+        return masks
+    values = _one_batch_axis("mask", mask.values, batch, scores)
+    values, seen = jax.lax.stop_gradient(values), spec.allowed(masks, *scores[1:])
+    largest = (values if seen is None else jnp.where(seen, values, -jnp.inf)).max(-1, keepdims=True)
+    row_bias = jnp.maximum(largest[..., 0].astype(jnp.float32), _LOWEST_ROW_BIAS)
+    return masks._replace(
+        mask=values == largest if seen is None else (values == largest) & seen,
+        row_bias=jnp.broadcast_to(row_bias, (*row_bias.shape[:2], scores[1])),
+    )
+
+
+def _can_hide_a_row(mask: ArrayLike | AddedMask | None) -> bool:
+    return (mask.allowed if isinstance(mask, AddedMask) else mask) is not None
+
+
 def _operation(
     precision: PrecisionLike | Arithmetic, operands: tuple[jax.Array, ...], **spec: Any
 ) -> Attention:
@@ -100,15 +161,24 @@ def _operation(
     return Attention(arithmetic, AttentionSpec(policy.forward, policy.input_grad, **spec))
 
 
+@overload
 def dot_product_attention(
+    *arrays: Any, return_residual: Literal[False] = False, **options: Any
+) -> jax.Array: ...
+@overload
+def dot_product_attention(
+    *arrays: Any, return_residual: Literal[True], **options: Any
+) -> tuple[jax.Array, jax.Array]: ...
+def dot_product_attention(  # type: ignore[misc]
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | AddedMask | None = None,
     *,
     precision: PrecisionLike | Arithmetic = None,
     scale: float | jax.Array | None = None,
+    soft_cap: float | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
@@ -118,10 +188,13 @@ def dot_product_attention(
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = False,
     on_weights: Callable[[jax.Array], object] | None = None,
-) -> jax.Array:
+    implementation: Literal["xla", "cudnn"] | None = None,
+    return_residual: bool = False,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """softmax(scale · query·keyᵀ + bias) · value, with the softmax in fp32.
 
-    A query that may attend to nothing gets the mean of the values, as in Flax.
+    A masked key gets no weight, whatever the bias. A query that may attend to nothing gets the mean
+    of the values, as in Flax.
 
     Args:
         query: (batch..., T, heads, dim).
@@ -131,6 +204,7 @@ def dot_product_attention(
         mask: true where a query may attend to a key. It broadcasts like `bias`.
         precision: a mode or a policy. All four gradient GEMMs are input gradients.
         scale: 1/√dim by default.
+        soft_cap: scaled scores become `soft_cap · tanh(score / soft_cap)`, before the bias.
         is_causal: whether query i attends only to keys 0 to i.
         query_seq_lengths: (batch...). Later queries are padding, and give zeros.
         key_value_seq_lengths: (batch...). Later keys are padding, and may hold anything.
@@ -142,10 +216,15 @@ def dot_product_attention(
         broadcast_dropout: whether all batches and heads share one dropout mask.
         on_weights: called with the weights before dropout, (batch..., heads, T, S). Asking for
             them turns the fused kernels off.
+        implementation: None for the fastest that gives the same bits on every run, "xla" for plain
+            JAX, or "cudnn" for cuDNN wherever it supports the call and the mode.
+        return_residual: whether to return each softmax's log-sum-exp too. It has no gradient.
 
     Returns:
-        (batch..., T, heads, value_dim).
+        (batch..., T, heads, value_dim), and the residual as (batch..., T, heads) if asked.
     """
+    if implementation is not None and implementation not in _IMPLEMENTATIONS:
+        raise unknown_name("implementation", str(implementation), _IMPLEMENTATIONS)
     query, key, value = jnp.asarray(query), jnp.asarray(key), jnp.asarray(value)
     _check_operands(query, key, value)
     batch, (queries, heads, dim), keys = query.shape[:-3], query.shape[-3:], key.shape[-3]
@@ -164,18 +243,17 @@ def dot_product_attention(
         # A weight of zero would not hide a NaN. Other values stay, for a row that takes their mean.
         key = jnp.where(is_real[..., None, None], key, 0)
         value = jnp.where(is_real[..., None, None] | jnp.isfinite(value), value, 0)
-    if mask is not None:
-        mask = _one_batch_axis("mask", mask, batch, scores).astype(bool)
     if bias is not None:
-        bias = _one_batch_axis("bias", bias, batch, scores)
+        bias = _bias(bias, batch, scores)
     dropped = (1, 1, queries, keys) if broadcast_dropout else (size, *scores)
-    masks = Masks(mask, query_ids, key_ids, dropout.draw(dropout_rng, dropout_rate, dropped))
+    masks = Masks(None, query_ids, key_ids, dropout.draw(dropout_rng, dropout_rate, dropped))
 
     if isinstance(scale, jax.core.Tracer):  # The kernels take only a constant.
         query, scale = query * scale.astype(query.dtype), 1.0
     # Otherwise each query sees at least itself.
     rows_may_be_empty = (
-        any(x is not None for x in (mask, bias, key_value_seq_lengths))
+        _can_hide_a_row(mask)
+        or key_value_seq_lengths is not None
         or _is_pair(segment_ids, batch)
         or (queries != keys and (segment_ids is not None or window[0] is not None))
     )
@@ -188,18 +266,31 @@ def dot_product_attention(
         window=window,
         dropout_rate=dropout_rate,
         rows_may_be_empty=rows_may_be_empty,
+        soft_cap=_check_soft_cap(soft_cap),
     )
-    if on_weights is None:
-        out = fusion.run(op, ((query, key, value), bias), masks)
-    else:
-        weights, _ = op.weights(query, key, masks, bias)
+    op = dataclasses.replace(op, returns_residual=return_residual)
+    inputs, masks = ((query, key, value), bias), _with_mask(masks, mask, op.spec, batch, scores)
+    if on_weights is not None:
+        weights, statistics = op.weights(query, key, masks._replace(bias=bias))
         on_weights(weights.reshape(batch + scores))
         out = op.mix(weights, value, masks).astype(jnp.result_type(query, key, value))
-        out = mark_unfused(out, op.table.operation, "its weights were asked for")
+        results = op.results(out, statistics, saves=False)[0]
+        results = mark_unfused(results, op.table.operation, "its weights were asked for")
+    elif implementation == "xla":
+        results = op.reference(inputs, masks, saves=False)[0]
+        results = mark_unfused(results, op.table.operation, "implementation='xla' was asked for")
+    else:
+        results = fusion.run(op, inputs, masks)
+    out, residual = results
     if query_seq_lengths is not None:
         is_real = _is_within("query_seq_lengths", query_seq_lengths, batch, queries)
         out = jnp.where(is_real[..., None, None], out, 0)
-    return out.reshape(batch + out.shape[1:])
+        if return_residual:
+            residual = jnp.where(is_real[..., None], residual, EMPTY_RESIDUAL)
+    out = out.reshape(batch + out.shape[1:])
+    if return_residual:
+        return out, residual.astype(out.dtype).reshape(out.shape[:-1])
+    return out
 
 
 def packed_attention(
@@ -208,6 +299,10 @@ def packed_attention(
     *,
     key_heads: int | None = None,
     precision: PrecisionLike | Arithmetic = None,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
     is_causal: bool = False,
     local_window_size: WindowSize | None = None,
     segment_ids: jax.Array | None = None,
@@ -221,8 +316,8 @@ def packed_attention(
             values.
         heads: the queries' heads.
         key_heads: the keys' and the values' heads, which divide `heads`. As many by default.
-        precision, is_causal, local_window_size, segment_ids, dropout_rate, dropout_rng: as in
-            `dot_product_attention`.
+        precision, bias, mask, scale, soft_cap, is_causal, local_window_size, segment_ids,
+            dropout_rate, dropout_rng: as in `dot_product_attention`. The scale is a constant.
 
     Returns:
         (batch, length, heads · dim).
@@ -237,15 +332,21 @@ def packed_attention(
     dim, dropout_rate = width // (heads + 2 * key_heads), dropout.check_rate(dropout_rate)
     if segment_ids is not None:
         segment_ids = _per_token("segment_ids", segment_ids, (batch,), length)
-    seeds = dropout.draw(dropout_rng, dropout_rate, (batch, heads, length, length))
+    scores = heads, length, length
+    if bias is not None:
+        bias = _bias(bias, (batch,), scores)
+    seeds = dropout.draw(dropout_rng, dropout_rate, (batch, *scores))
     op = _operation(
         precision,
         (qkv,),
         heads=heads,
         key_heads=key_heads,
-        scale=1 / math.sqrt(dim),
+        scale=1 / math.sqrt(dim) if scale is None else float(scale),
         window=_window(is_causal, local_window_size),
         dropout_rate=dropout_rate,
+        rows_may_be_empty=_can_hide_a_row(mask),
+        soft_cap=_check_soft_cap(soft_cap),
     )
-    out = fusion.run(op, ((qkv,), None), Masks(None, segment_ids, segment_ids, seeds))
+    masks = Masks(None, segment_ids, segment_ids, seeds)
+    out, _ = fusion.run(op, ((qkv,), bias), _with_mask(masks, mask, op.spec, (batch,), scores))
     return out.reshape(batch, length, heads * dim)

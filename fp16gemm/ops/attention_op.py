@@ -15,16 +15,19 @@ from ..core.dot import Arithmetic
 from ..core.einsum import einsum
 from ..core.fusion import FusedOp
 from ..dispatch.table import ATTENTION
+from ..kernels.bias import halved, masked_score
 from ..kernels.protocols import AttentionKernels
-from ..kernels.specs import AttentionCall, AttentionInputs, AttentionSpec, Masks
+from ..kernels.specs import AttentionCall, AttentionInputs, AttentionSpec, Masks, Statistics
 from ..numerics import dropout
 from ..precision import Mode
 
 MASKED_SCORE = -1e30
+EMPTY_RESIDUAL = 0.7 * float(jnp.finfo(jnp.float32).min)  # Of a row with no key, as in `jax.nn`.
 # The operands, and a bias that broadcasts to (batch, heads, T, S).
 Inputs: TypeAlias = tuple[AttentionInputs, jax.Array | None]
-# The output, and log2 of each softmax's denominator as (batch, heads, T).
-Saved: TypeAlias = tuple[jax.Array, ...]
+# The output and, if it is asked for, each softmax's log-sum-exp as (batch, T, heads).
+Results: TypeAlias = tuple[jax.Array, jax.Array | None]
+Saved: TypeAlias = tuple[jax.Array, Statistics] | tuple[()]
 
 
 def _per_query_head(x: jax.Array, like: jax.Array, head_axis: int) -> jax.Array:
@@ -45,6 +48,7 @@ def _per_query_head(x: jax.Array, like: jax.Array, head_axis: int) -> jax.Array:
 class Attention(FusedOp[AttentionKernels]):
     arithmetic: Arithmetic
     spec: AttentionSpec
+    returns_residual: bool = False
 
     table = ATTENTION
 
@@ -55,7 +59,13 @@ class Attention(FusedOp[AttentionKernels]):
         else:
             operands, scores, out, log_total = ("b_h", "b_H", "b_H"), "BH", "b_h", "bh"
         masks: Labels = {
-            **{"mask": scores, "bias": scores, "query_ids": "b", "key_ids": "b"},
+            **{
+                "mask": scores,
+                "bias": scores,
+                "row_bias": scores,
+                "query_ids": "b",
+                "key_ids": "b",
+            },
             "dropout": {"rows": scores, "columns": ""},
         }
         return Axes(inputs=(operands, scores), context=masks, output=out, saved=(out, log_total))
@@ -65,22 +75,22 @@ class Attention(FusedOp[AttentionKernels]):
             return self
         heads, key_heads, _ = (x.shape[2] for x in inputs[0])
         spec = dataclasses.replace(self.spec, heads=heads, key_heads=key_heads)
-        return Attention(self.arithmetic, spec)
+        return dataclasses.replace(self, spec=spec)
 
     def with_arithmetic(self, arithmetic: Arithmetic) -> Attention:
         arithmetic = arithmetic.for_attention()
         forward, backward, _ = arithmetic.policy.modes
         spec = dataclasses.replace(self.spec, forward=forward, backward=backward)
-        return Attention(arithmetic, spec)
+        return dataclasses.replace(self, arithmetic=arithmetic, spec=spec)
 
     def describe(self, inputs: Inputs, masks: Masks) -> AttentionCall:
         operands, bias = inputs
         return AttentionCall(self.spec, self.spec.shape(operands), masks._replace(bias=bias))
 
     def weights(
-        self, query: jax.Array, key: jax.Array, masks: Masks, bias: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array]:
-        """The softmax, (batch, heads, T, S), and log2 of its denominator."""
+        self, query: jax.Array, key: jax.Array, masks: Masks
+    ) -> tuple[jax.Array, Statistics]:
+        """The softmax, (batch, heads, T, S)."""
         spec, dtype = self.spec, jnp.promote_types(jnp.result_type(query, key), jnp.float32)
         scores = einsum(
             "bthd,bshd->bhts",
@@ -89,15 +99,25 @@ class Attention(FusedOp[AttentionKernels]):
             precision=self.arithmetic,
             preferred_element_type=dtype,
         ) * (spec.scale / spec.early_scale)
-        if bias is not None:
-            # A bias of finfo.min is a mask, and must rank no lower than ours.
-            scores = jnp.maximum(scores + bias.astype(dtype), MASKED_SCORE)
+        if spec.soft_cap is not None:
+            scores = spec.soft_cap * jnp.tanh(scores / spec.soft_cap)
+        masked = MASKED_SCORE
+        if masks.has_bias:
+            scores, masked = scores / 2, masked_score(dtype)
+        if masks.bias is not None:
+            scores += halved(masks.bias.astype(dtype))
+        if masks.row_bias is not None:
+            scores += masks.row_bias[..., None].astype(dtype) / 2
         if (allowed := spec.allowed(masks, query.shape[1], key.shape[1])) is not None:
-            scores = jnp.where(allowed, scores, MASKED_SCORE)
-        row_max = lax.stop_gradient(scores).real.max(axis=-1, keepdims=True, initial=MASKED_SCORE)
-        exponentials = jnp.exp(scores - row_max.astype(dtype))
-        row_sum = exponentials.sum(axis=-1, keepdims=True)
-        return exponentials / row_sum, (row_max + jnp.log(row_sum.real))[..., 0] / math.log(2)
+            scores = jnp.where(allowed, scores, masked)
+        peak = lax.stop_gradient(scores).real.max(axis=-1, initial=masked)
+        below_peak = scores - peak[..., None].astype(dtype)
+        exponentials = jnp.exp(2 * below_peak if masks.has_bias else below_peak)
+        total = exponentials.sum(axis=-1)
+        statistics = Statistics(jnp.log2(total.real), peak)
+        if not masks.has_bias:
+            statistics = Statistics(statistics.log_total + peak / math.log(2))
+        return exponentials / total[..., None], statistics
 
     def mix(self, weights: jax.Array, value: jax.Array, masks: Masks) -> jax.Array:
         """The values under these weights and their dropout, (batch, T, heads, value_dim)."""
@@ -112,12 +132,21 @@ class Attention(FusedOp[AttentionKernels]):
             preferred_element_type=value.dtype,
         )
 
-    def reference(self, inputs: Inputs, masks: Masks, saves: bool) -> tuple[jax.Array, Saved]:
+    def results(self, out: jax.Array, statistics: Statistics, saves: bool) -> tuple[Results, Saved]:
+        residual = None
+        if self.returns_residual:
+            log_total, peak = lax.stop_gradient(statistics)
+            residual = log_total * math.log(2) + (0 if peak is None else 2 * peak)
+            # Each implementation has its own number for a masked score.
+            residual = jnp.where(residual < -1e20, EMPTY_RESIDUAL, residual).mT
+        return (out, residual), (out, statistics) if saves else ()
+
+    def reference(self, inputs: Inputs, masks: Masks, saves: bool) -> tuple[Results, Saved]:
         operands, bias = inputs
         query, key, value = self.spec.unpack(operands)
-        weights, log_total = self.weights(query, key, masks, bias)
+        weights, statistics = self.weights(query, key, masks._replace(bias=bias))
         out = self.mix(weights, value, masks).astype(jnp.result_type(*operands))
-        return out, (out, log_total) if saves else ()
+        return self.results(out, statistics, saves)
 
     def _for_kernels(self, inputs: Inputs, masks: Masks) -> tuple[AttentionInputs, Masks]:
         operands, bias = inputs
@@ -126,24 +155,18 @@ class Attention(FusedOp[AttentionKernels]):
 
     def forward(
         self, kernels: AttentionKernels, inputs: Inputs, masks: Masks, saves: bool
-    ) -> tuple[jax.Array, Saved]:
+    ) -> tuple[Results, Saved]:
         out, log_total = kernels.forward(self.spec, *self._for_kernels(inputs, masks))
-        return out, (out, log_total) if saves else ()
+        return self.results(out, Statistics(log_total), saves)
 
     def backward(
         self,
         kernels: AttentionKernels,
         inputs: Inputs,
         masks: Masks,
-        saved: Saved,
-        cotangent: jax.Array,
+        saved: tuple[jax.Array, Statistics],
+        cotangents: Results,
     ) -> Inputs:
-        operands, bias = inputs
-        arrays, (out, log_total) = self._for_kernels(inputs, masks), saved
-        grads = kernels.backward(self.spec, *arrays, out, log_total, cotangent)
-        grads = tuple(grad.astype(x.dtype) for grad, x in zip(grads, operands, strict=True))
-        if bias is None:
-            return grads, None
-        # This one is as large as the scores, so no kernel makes it. XLA drops it if it is unused.
-        pullback = jax.vjp(lambda bias: self.reference((operands, bias), masks, False)[0], bias)[1]
-        return grads, pullback(cotangent)[0]
+        arrays, (out, statistics) = self._for_kernels(inputs, masks), saved
+        grads = kernels.backward(self.spec, *arrays, out, statistics.log_total, cotangents[0])
+        return tuple(grad.astype(x.dtype) for grad, x in zip(grads, inputs[0], strict=True)), None

@@ -161,18 +161,8 @@ def test_bias_and_several_batch_axes(family):
 
 @on(MMA_ON_CPU, MMA)
 @pytest.mark.parametrize("precision, dim", [(Mode.TRUE_FP16, 80), (Mode.FP16_ACC32, 24)])
-def test_a_learned_bias_and_other_head_sizes(family, precision, dim):
-    args = *operands(precision.dtype, 70, 140, dim), normal(3, 2, 70, 140)
-    args[3][0, 5] = np.finfo(np.float32).min  # A row that sees nothing.
-    hidden = args[3] < -1e30
-
-    def reference(query, key, value, bias):
-        return oracle.attention(query, key, value, ~hidden, jnp.where(hidden, 0, bias))
-
-    ours = family.value_and_grads(
-        functools.partial(dot_product_attention, precision=precision), *args
-    )
-    assert_close(ours, in_fp32(reference, *args), 1.5 * TOLERANCE[precision])
+def test_other_head_sizes(family, precision, dim):
+    check(family, precision, operands(precision.dtype, 70, 140, dim), {})
 
 
 @on(REFERENCE, MMA_ON_CPU, MMA)
@@ -311,6 +301,8 @@ def test_mask_gives_exact_zeros_in_fp16():
     [
         ({"mask": np.ones((3, 3))}, r"mask of shape \(3, 3\).*\(2, 2, 4, 4\)"),
         ({"local_window_size": -1}, "local_window_size is a whole number"),
+        ({"soft_cap": 0}, "soft_cap must be a positive number"),
+        ({"implementation": "flash"}, "implementation 'flash'"),
         ({"dropout_rate": 0.1}, "pass dropout_rng"),
         ({"dropout_rate": 1.5}, "between 0 and 1"),
         ({"segment_ids": np.ones((2, 5), int)}, r"segment_ids of shape \(2, 5\)"),

@@ -59,9 +59,10 @@ def in_fp32(function, *args):
         return value_and_grads(function, *args, compiler_options=quickly)
 
 
-def attention(query, key, value, allowed=True, bias=0.0, dropped=1.0):
+def attention(query, key, value, allowed=True, bias=0.0, dropped=1.0, soft_cap=None):
     key, value = (jnp.repeat(x, query.shape[-2] // x.shape[-2], axis=-2) for x in (key, value))
-    scores = jnp.einsum("...thd,...shd->...hts", query, key) / np.sqrt(query.shape[-1]) + bias
+    scores = jnp.einsum("...thd,...shd->...hts", query, key) / np.sqrt(query.shape[-1])
+    scores = (scores if soft_cap is None else soft_cap * jnp.tanh(scores / soft_cap)) + bias
     weights = jax.nn.softmax(jnp.where(allowed, scores, -1e30)) * dropped
     return jnp.einsum("...hts,...shd->...thd", weights, value)
 

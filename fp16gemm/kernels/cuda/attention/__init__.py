@@ -24,7 +24,7 @@ def _refusal(call: AttentionCall, card: Card) -> str | None:
 _SUPPORTS = {
     **dict.fromkeys(("forward", "backward"), (Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16)),
     **any_value_of(*ATTENTION_SIZES, "window", "rows_may_be_empty", "dropout_rate", "dropout"),
-    **any_value_of("mask", "query_ids", "key_ids", "bias"),
+    **any_value_of("mask", "query_ids", "key_ids"),
     "dtype": FLOATS,
 }
 ATTENTION = Implementation[AttentionCall, AttentionKernels](

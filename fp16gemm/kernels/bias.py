@@ -1,0 +1,26 @@
+"""How a bias enters attention's scores, in the reference and in every kernel.
+
+Models hide keys with a bias as low as `finfo.min`, or with -inf, and a mask must rank lower still.
+So scores that have a bias are kept halved, which rounds nothing and leaves room below them.
+"""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+# What stands for -inf and for a masked score, as shares of the lowest float.
+_MINUS_INFINITY, _MASKED = 0.625, 0.75
+
+
+def halved(bias: jax.Array) -> jax.Array:
+    """Half of a bias, with a finite number for -inf, so that a row of those has a softmax."""
+    if bias.dtype != jnp.bfloat16:  # It has fp32's range.
+        bias = bias.astype(jnp.promote_types(bias.dtype, jnp.float32))
+    return jnp.maximum(bias / 2, _MINUS_INFINITY * float(jnp.finfo(bias.dtype).min))
+
+
+def masked_score(dtype: DTypeLike = jnp.float32) -> float:
+    """Lower than any halved score."""
+    return _MASKED * float(jnp.finfo(dtype).min)
