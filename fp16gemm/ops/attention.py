@@ -285,10 +285,10 @@ def dot_product_attention(  # type: ignore[misc]
     if query_seq_lengths is not None:
         is_real = _is_within("query_seq_lengths", query_seq_lengths, batch, queries)
         out = jnp.where(is_real[..., None, None], out, 0)
-        if return_residual:
+        if residual is not None:
             residual = jnp.where(is_real[..., None], residual, EMPTY_RESIDUAL)
     out = out.reshape(batch + out.shape[1:])
-    if return_residual:
+    if residual is not None:
         return out, residual.astype(out.dtype).reshape(out.shape[:-1])
     return out
 
