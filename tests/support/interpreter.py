@@ -70,7 +70,7 @@ def interpret(monkeypatch, on_cpu):
 
     A launch takes a second or two, so keep to a few tiles.
     """
-    if refusal := hopper.refusal(None, H100):
+    if refusal := hopper.refusal(H100):
         pytest.skip(f"no Hopper kernels: {refusal}")
     from jax.experimental.pallas import mosaic_gpu as plgpu
 

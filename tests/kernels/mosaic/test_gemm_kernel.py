@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from fp16gemm import Mode, matmul, use_backend
-from fp16gemm.kernels import mosaic
+from fp16gemm.kernels.mosaic.gemm import PRODUCT
 from fp16gemm.kernels.mosaic.gemm.activations import VALUE_AND_SLOPE
 from fp16gemm.kernels.mosaic.gemm.tiling import Tiling, tilings
 from fp16gemm.numerics.shapes import Gemm
@@ -29,6 +29,10 @@ ACTIVATIONS = {
 # Forward, input gradient, weight gradient, and the one that only `dot_general` reaches.
 LAYOUTS = [(False, False), (False, True), (True, False), (True, True)]
 MATMUL = (((1,), (0,)), ((), ()))
+
+
+def hopper_dot(*args):
+    return PRODUCT.load()(*args)
 
 
 def whole(seed, *shape):
@@ -113,20 +117,20 @@ def test_fp16x3_with_every_tiling_on_ragged_edges(monkeypatch, tiling):
 
     monkeypatch.setattr(gemm_kernel, "choose_tiling", lambda *_: tiling)
     a, b = normal(0, 2230, 440), normal(1, 440, 2360)
-    product = jax.jit(lambda a, b: mosaic.dot(a, b, MATMUL, Mode.FP16X3, np.float32))(a, b)
+    product = jax.jit(lambda a, b: hopper_dot(a, b, MATMUL, Mode.FP16X3, np.float32))(a, b)
     assert_close(product, np.float64(a) @ b, TOLERANCE["fp16x3"])
 
 
 def test_fp16x3_keeps_the_low_halves(run):
     a, b = normal(0, 50, 100), normal(1, 100, 60)
-    product = run(lambda a, b: mosaic.dot(a, b, MATMUL, Mode.FP16X3, np.float32), a, b)
+    product = run(lambda a, b: hopper_dot(a, b, MATMUL, Mode.FP16X3, np.float32), a, b)
     assert_close(product, np.float64(a) @ b, TOLERANCE["fp16x3"])
 
 
 @pytest.mark.parametrize("precision", [Mode.TRUE_FP16, Mode.FP16_STAGED, Mode.FP16_ACC32])
 def test_the_accumulator_is_the_modes(run, precision):
     a, b = SWAMPING[None], np.ones((len(SWAMPING), 1), np.float32)
-    total = run(lambda a, b: mosaic.dot(a, b, MATMUL, precision, np.float32), a, b)
+    total = run(lambda a, b: hopper_dot(a, b, MATMUL, precision, np.float32), a, b)
     assert total.item() == swamping_sum(precision)
 
 
