@@ -19,12 +19,12 @@ from flax.linen.dtypes import promote_dtype
 from jax.typing import DTypeLike
 
 from .core import dot
-from .core.einsum import einsum, spell_out
+from .core.einsum import spell_out
 from .layers import hooks, normalization
 from .layers.linen_blocks import MLP, Transformer, TransformerBlock
-from .layers.projection import add_bias, project, uncast_bias
+from .layers.projection import project, project_einsum, uncast_bias
 from .ops.activation import gelu
-from .precision import AUTO, PrecisionLike, check_precision
+from .precision import AUTO, PrecisionLike, check_precision, layer_dtype
 
 __all__ = [
     "MLP",
@@ -61,13 +61,17 @@ class _Checked:
         super().__post_init__()  # type: ignore[misc]
 
 
+def _dtype(layer: Any) -> DTypeLike | None:
+    return layer_dtype(layer.dtype, layer.precision)
+
+
 def _promote(
     layer: nn.Dense | nn.DenseGeneral | nn.Einsum,
     inputs: jax.Array,
     kernel: jax.Array,
     bias: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    promoted: Any = layer.promote_dtype(inputs, kernel, bias, dtype=layer.dtype)
+    promoted: Any = layer.promote_dtype(inputs, kernel, bias, dtype=_dtype(layer))
     inputs, kernel, cast_bias = promoted
     return inputs, kernel, uncast_bias(bias, cast_bias, layer.promote_dtype is promote_dtype)
 
@@ -153,17 +157,12 @@ class Einsum(_Checked, nn.Einsum):
         if self.use_bias:
             shape = [sizes[label] for label in output if label in sizes]
             bias = self.param("bias", self.bias_init, shape, self.param_dtype)
-        inputs, kernel, bias = _promote(self, inputs, kernel, bias)  # type: ignore[arg-type]
-        out = einsum(
+        return project_einsum(
             subscripts,
-            inputs,
-            kernel,
+            *_promote(self, inputs, kernel, bias),  # type: ignore[arg-type]
             precision=self.precision,
             preferred_element_type=self.preferred_element_type,
         )
-        if bias is None:
-            return out
-        return add_bias(out, bias.reshape([sizes.get(c, 1) for c in output]), kernel.dtype)
 
 
 class Embed(_Checked, nn.Embed):
@@ -172,14 +171,16 @@ class Embed(_Checked, nn.Embed):
     precision: PrecisionLike = None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        rows = hooks.look_up(self.embedding, inputs)
-        dtype = self.embedding.dtype if self.dtype is None else self.dtype
-        return self.promote_dtype(rows, dtype=dtype, inexact=False)[0]  # type: ignore[return-value]
+        table, dtype = self.embedding, _dtype(self)
+        if self.promote_dtype is not promote_dtype:
+            (table,) = self.promote_dtype(table, dtype=dtype, inexact=False)  # type: ignore[assignment]
+            dtype = None
+        return hooks.look_up(table, inputs).astype(table.dtype if dtype is None else dtype)
 
     def attend(self, query: jax.Array) -> jax.Array:
         """The product of `query` with every row of the table, as in a tied decoder."""
-        operands: Any = self.promote_dtype(query, self.embedding, dtype=self.dtype)
-        return einsum("...d,vd->...v", *operands, precision=self.precision)
+        operands: Any = self.promote_dtype(query, self.embedding, dtype=_dtype(self))
+        return project_einsum("...d,vd->...v", *operands, precision=self.precision)
 
 
 def _vector(
@@ -199,11 +200,12 @@ class LayerNorm(_Checked, nn.LayerNorm):
     def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
         if not normalization.is_ours_to_run(self, self.precision, x, mask):
             # Unwrapped, or scopes, interceptors and captured intermediates would see two calls.
-            return inspect.unwrap(nn.LayerNorm.__call__)(self, x, mask=mask)
+            out = inspect.unwrap(nn.LayerNorm.__call__)(self, x, mask=mask)
+            return normalization.in_layer_dtype(out, self.dtype, self.precision)
         scale = _vector(self, "scale", self.use_scale, x)
         bias = _vector(self, "bias", self.use_bias, x)
         return normalization.normalize(
-            x, scale, bias, kind="layer", epsilon=self.epsilon, dtype=self.dtype
+            x, scale, bias, kind="layer", epsilon=self.epsilon, dtype=_dtype(self)
         )
 
 
@@ -215,10 +217,11 @@ class RMSNorm(_Checked, nn.RMSNorm):
     @nn.compact
     def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
         if not normalization.is_ours_to_run(self, self.precision, x, mask):
-            return inspect.unwrap(nn.RMSNorm.__call__)(self, x, mask=mask)
+            out = inspect.unwrap(nn.RMSNorm.__call__)(self, x, mask=mask)
+            return normalization.in_layer_dtype(out, self.dtype, self.precision)
         scale = _vector(self, "scale", self.use_scale, x)
         return normalization.normalize(
-            x, scale, None, kind="rms", epsilon=self.epsilon, dtype=self.dtype
+            x, scale, None, kind="rms", epsilon=self.epsilon, dtype=_dtype(self)
         )
 
 
@@ -245,7 +248,7 @@ def dot_product_attention(
     The arguments are Flax's, but `einsum_dot_general` comes last. Products of your own run in the
     mode too, inside Flax's attention rather than a fused one.
     """
-    query, key, value = promote_dtype(query, key, value, dtype=dtype)
+    query, key, value = promote_dtype(query, key, value, dtype=layer_dtype(dtype, precision))
     if precision and (qk_attn_weights_einsum or attn_weights_value_einsum) and precision != "auto":
         raise ValueError(
             "precision/einsum_dot_general and qk_attn_weights_einsum/attn_weights_value_einsum "

@@ -17,13 +17,13 @@ from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
 from .core.dot import ShardingLike, dot_general
-from .core.einsum import einsum, matmul, spell_out
+from .core.einsum import einsum
 from .kernels.specs import NormKind
 from .layers import hooks, normalization
 from .layers.nnx_blocks import MLP, Transformer, TransformerBlock
-from .layers.projection import add_bias, project, uncast_bias
+from .layers.projection import project, project_einsum, uncast_bias
 from .ops.activation import gelu
-from .precision import PrecisionLike, check_precision
+from .precision import PrecisionLike, check_precision, layer_dtype
 
 __all__ = [
     "MLP",
@@ -59,13 +59,17 @@ def _with_hooks(options: dict[str, Any], **hooks: Callable[..., jax.Array]) -> d
     return options | {name: hook for name, hook in hooks.items() if options.get(name) is None}
 
 
+def _dtype(layer: Any) -> DTypeLike | None:
+    return layer_dtype(layer.dtype, layer.precision)
+
+
 def _operands(
     layer: nnx.Linear | nnx.LinearGeneral | nnx.Einsum, inputs: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """The inputs, the kernel and the bias, as `project` takes them."""
     bias = None if layer.bias is None else layer.bias[...]
     operands = inputs, layer.kernel[...], bias
-    inputs, kernel, cast_bias = layer.promote_dtype(operands, dtype=layer.dtype)
+    inputs, kernel, cast_bias = layer.promote_dtype(operands, dtype=_dtype(layer))
     return inputs, kernel, uncast_bias(bias, cast_bias, layer.promote_dtype is dtypes.promote_dtype)
 
 
@@ -121,13 +125,8 @@ class Einsum(nnx.Einsum):
     ) -> jax.Array:
         subscripts = (self.einsum_str if einsum_str is None else einsum_str).replace(" ", "")
         hooks.check_einsum_str(subscripts)
-        inputs, kernel, bias = _operands(self, inputs)
-        out = self.einsum_op(subscripts, inputs, kernel, **_hook_options(self, out_sharding))
-        if bias is None:
-            return out
-        (_, kernel_labels), output = spell_out(subscripts, [inputs.shape, kernel.shape])
-        sizes = dict(zip(kernel_labels, kernel.shape, strict=True))
-        return add_bias(out, bias.reshape([sizes.get(c, 1) for c in output]), kernel.dtype)
+        options = _hook_options(self, out_sharding)
+        return project_einsum(subscripts, *_operands(self, inputs), hook=self.einsum_op, **options)
 
 
 class LoRA(nnx.LoRA):
@@ -139,8 +138,9 @@ class LoRA(nnx.LoRA):
         self.precision = precision
 
     def __call__(self, x: jax.Array, **kwargs: Any) -> jax.Array:
-        x, a, b = self.promote_dtype((x, self.lora_a[...], self.lora_b[...]), dtype=self.dtype)
-        out = matmul(matmul(x, a, precision=self.precision), b, precision=self.precision)
+        x, a, b = self.promote_dtype((x, self.lora_a[...], self.lora_b[...]), dtype=_dtype(self))
+        multiply = functools.partial(project_einsum, "...i,io->...o", precision=self.precision)
+        out = multiply(multiply(x, a), b)
         if self.base_module is None:
             return out
         if not callable(self.base_module):
@@ -166,15 +166,23 @@ class Embed(nnx.Embed):
         check_precision(precision)
         super().__init__(num_embeddings, features, **options)
         self.precision = precision
+        self.has_dtype = options.get("dtype") is not None  # Flax fills in the table's.
+
+    def _dtype(self) -> DTypeLike | None:
+        ambient = None if self.has_dtype else layer_dtype(None, self.precision)
+        return self.dtype if ambient is None else ambient
 
     def __call__(self, inputs: jax.Array, out_sharding: ShardingLike = None) -> jax.Array:
-        rows = hooks.look_up(self.embedding[...], inputs, out_sharding)
-        return self.promote_dtype((rows,), dtype=self.dtype, inexact=False)[0]
+        table, dtype = self.embedding[...], self._dtype()
+        if self.promote_dtype is not dtypes.promote_dtype:
+            (table,), dtype = self.promote_dtype((table,), dtype=dtype, inexact=False), None
+        rows = hooks.look_up(table, inputs, out_sharding)
+        return rows.astype(table.dtype if dtype is None else dtype)
 
     def attend(self, query: jax.Array, out_sharding: ShardingLike = None) -> jax.Array:
         """The product of `query` with every row of the table, as in a tied decoder."""
-        operands = self.promote_dtype((query, self.embedding[...]), dtype=self.dtype)
-        return einsum(
+        operands = self.promote_dtype((query, self.embedding[...]), dtype=self._dtype())
+        return project_einsum(
             "...d,vd->...v", *operands, precision=self.precision, out_sharding=out_sharding
         )
 
@@ -183,9 +191,9 @@ def _normalize(layer: LayerNorm | RMSNorm, x: jax.Array, kind: NormKind) -> jax.
     parameters = layer.scale, getattr(layer, "bias", None)
     scale, bias = (None if each is None else each[...] for each in parameters)
     if layer.promote_dtype is not dtypes.promote_dtype:
-        x, scale, bias = layer.promote_dtype((x, scale, bias), dtype=layer.dtype)
+        x, scale, bias = layer.promote_dtype((x, scale, bias), dtype=_dtype(layer))
     return normalization.normalize(
-        x, scale, bias, kind=kind, epsilon=layer.epsilon, dtype=layer.dtype
+        x, scale, bias, kind=kind, epsilon=layer.epsilon, dtype=_dtype(layer)
     )
 
 
@@ -202,7 +210,8 @@ class LayerNorm(nnx.LayerNorm):
     def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
         if normalization.is_ours_to_run(self, self.precision, x, mask):
             return _normalize(self, x, "layer")
-        return super().__call__(x, mask=mask)
+        out = super().__call__(x, mask=mask)
+        return normalization.in_layer_dtype(out, self.dtype, self.precision)
 
 
 class RMSNorm(nnx.RMSNorm):
@@ -218,7 +227,8 @@ class RMSNorm(nnx.RMSNorm):
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         if normalization.is_ours_to_run(self, self.precision, x, mask):
             return _normalize(self, x, "rms")
-        return super().__call__(x, mask=mask)
+        out = super().__call__(x, mask=mask)
+        return normalization.in_layer_dtype(out, self.dtype, self.precision)
 
 
 def dot_product_attention(
@@ -238,7 +248,7 @@ def dot_product_attention(
     is_causal: bool = False,
 ) -> jax.Array:
     """`flax.nnx.dot_product_attention` in a mode or a policy. Build an `attention_fn` on it."""
-    query, key, value = promote_dtype((query, key, value), dtype=dtype)
+    query, key, value = promote_dtype((query, key, value), dtype=layer_dtype(dtype, precision))
     options: dict[str, Any] = {
         "bias": bias,
         "mask": mask,

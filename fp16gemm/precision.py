@@ -291,13 +291,50 @@ def check_precision(precision: PrecisionLike) -> None:
         parse_policy(precision)
 
 
+def check_dtype(dtype: DTypeLike | None, name: str = "dtype") -> None:
+    """Rejects anything but a float type or None."""
+    try:
+        is_float = dtype is None or jnp.issubdtype(dtype, jnp.floating)
+    except TypeError:
+        is_float = False
+    if not is_float:
+        raise ValueError(f"{name} must be a float type, such as jnp.bfloat16; got {dtype!r}")
+
+
+class _Ambient(NamedTuple):
+    policy: Policy | None = None
+    dtype: np.dtype | None = None
+
+
 # Unlike a global or a ContextVar, a user context is part of jit's cache key.
-_ambient_policy = jax.make_user_context(None)
+_ambient = jax.make_user_context(_Ambient())
 
 
-def use_precision(precision: PrecisionLike) -> AbstractContextManager[None]:
-    """Sets the precision of every call in the block that names none, gradients included."""
-    return _ambient_policy(None if is_unset(precision) else parse_policy(precision))
+def use_precision(
+    precision: PrecisionLike, *, dtype: DTypeLike | None = None
+) -> AbstractContextManager[None]:
+    """Sets the precision of every call in the block that names none, gradients included.
+
+    Args:
+        precision: a mode or a policy.
+        dtype: the `dtype` of our layers that were given none. Parameters keep theirs.
+    """
+    check_dtype(dtype)
+    policy = None if is_unset(precision) else parse_policy(precision)
+    return _ambient(_Ambient(policy, None if dtype is None else jnp.dtype(dtype)))
+
+
+def layer_dtype(dtype: DTypeLike | None, precision: PrecisionLike) -> DTypeLike | None:
+    """A layer's own `dtype`, or else that of `use_precision`.
+
+    A layer that names a mode for another dtype, as an fp32 router does, is not given it.
+    """
+    ambient = _ambient.value.dtype
+    if dtype is not None or ambient is None:
+        return dtype
+    if is_unset(precision) or parse_policy(precision).forward.activation_dtype == ambient:
+        return ambient
+    return None
 
 
 def env_flag(name: str, default: bool = False) -> bool:
@@ -332,8 +369,8 @@ def resolve(
     mxnet_flag = env_flag("MXNET_FC_TRUE_FP16")
     if not is_unset(precision):
         return Setting(parse_policy(precision), Source.ARGUMENT)
-    if _ambient_policy.value is not None:
-        return Setting(_ambient_policy.value, Source.CONTEXT)
+    if _ambient.value.policy is not None:
+        return Setting(_ambient.value.policy, Source.CONTEXT)
     if text := os.environ.get("FP16GEMM_PRECISION", "").strip():
         try:
             return Setting(parse_policy(text), Source.VARIABLE)

@@ -14,11 +14,61 @@ from jax.typing import DTypeLike
 
 from ..core.dot import Arithmetic, ShardingLike, auto_precision_scope
 from ..ops.attention import dot_product_attention
-from ..precision import AUTO, Mode, Policy, PrecisionLike, use_precision
+from ..precision import AUTO, Mode, Policy, PrecisionLike, is_unset, use_precision
 from ..transform.retarget import with_precision
 from ..transform.tracing import is_stateful
 
 ArrayFn: TypeAlias = Callable[..., jax.Array]
+
+
+_DOT_GENERAL_CODE = jax.lax.dot_general.__code__
+
+
+def refuse_if_patched(cause: str, fix: str) -> None:
+    """Raises while a tool such as Qwix has replaced JAX's matmul, which our kernels never call."""
+    if getattr(jax.lax.dot_general, "__code__", None) is not _DOT_GENERAL_CODE:
+        raise ValueError(
+            f"a tool such as Qwix has patched jax.lax.dot_general, but {cause} does not call it, "
+            f"so the tool would miss this layer. {fix}"
+        )
+
+
+def check_unpatched(policy: Policy) -> None:
+    """For a stand-in, which calls JAX's matmul if it has no mode."""
+    if policy != AUTO:
+        refuse_if_patched(
+            f"a layer in {policy}",
+            "Set no mode on the layers, apply the tool, and wrap the loss in "
+            "fp16gemm.with_precision. For LoRA there is also fp16gemm.nnx.LoRALinear",
+        )
+
+
+def run_hook(
+    hook: ArrayFn,
+    call: Callable[[PrecisionLike], jax.Array],
+    precision: PrecisionLike,
+    *operands: jax.Array,
+) -> jax.Array:
+    """Holds a user's own `dot_general` or `einsum_op` to its layer's mode.
+
+    Args:
+        hook: the user's function or module.
+        call: calls it, given the `precision` to pass.
+        precision: the layer's.
+        *operands: the arrays that it multiplies.
+    """
+    policy = Arithmetic.of(precision, *operands).policy
+    if policy == AUTO:
+        with use_precision(policy):
+            return call(precision if is_unset(precision) else None)
+    if not (isinstance(hook, linen.Module) or is_stateful(hook)):
+        return with_precision(lambda: call(None), policy)()
+    if is_unset(precision):  # A module cannot be traced apart, so it would never hear of the mode.
+        raise ValueError(
+            f"a layer cannot run both in {policy} and on a {type(hook).__name__} module of your "
+            "own; give the layer precision='auto'"
+        )
+    return call(precision)
 
 
 def look_up(table: jax.Array, ids: jax.Array, out_sharding: ShardingLike = None) -> jax.Array:
@@ -70,6 +120,7 @@ def attend(
 ) -> jax.Array:
     """Our attention in a mode. With none, Flax's own, whose dropout masks then stay the same."""
     arithmetic = Arithmetic.of(precision, *operands)
+    check_unpatched(arithmetic.policy)
     if arithmetic.policy == AUTO:
         with auto_precision_scope(arithmetic):
             return flax_attention()

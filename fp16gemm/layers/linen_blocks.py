@@ -11,7 +11,7 @@ from ..precision import PrecisionLike
 from . import spec as specs
 from .block import Tokens, run_mlp
 from .cache import Cache, empty_cache
-from .spec import BlockSpec, BlockWeights, LayerOptions, Linear, Norm
+from .spec import BlockSpec, BlockWeights, LayerOptions, Linear, Norm, Remat
 from .stack import run_lone_block, run_stacked
 
 
@@ -60,7 +60,7 @@ class MLP(nn.Module):
     dtype: DTypeLike | None = None
 
     def __post_init__(self) -> None:
-        specs.check_mlp_options(self.mlp_features, self.activation, self.precision, self.dtype)
+        specs.check_mlp(self)
         super().__post_init__()
 
     @nn.compact
@@ -103,11 +103,16 @@ class _Blocks(LayerOptions, nn.Module, kw_only=True):
 
     @nn.nowrap
     def _load_cache(self, layers: int, x: jax.Array) -> Cache | None:
-        """As in Flax's attention, the call that finds no cache makes one of its input's size."""
+        """As in Flax's attention, `init` makes an empty cache of its input's size."""
         if not self.decode:
             return None
         if self.has_variable("cache", "filled"):
             return Cache(*(self.get_variable("cache", name) for name in Cache._fields))
+        if not self.is_initializing():
+            raise ValueError(
+                "decode=True needs a cache, and the variables have none. Make it from an input "
+                "as long as the output: cache = jax.jit(lambda x: model.init(key, x)['cache'])(x)"
+            )
         self._store_cache(empty_cache(BlockSpec.of(self), layers, x.shape, x.dtype))
         return None
 
@@ -134,7 +139,7 @@ class TransformerBlock(_Blocks):
     mlp_features: int
 
     def __post_init__(self) -> None:
-        specs.check_layer(self, self.mlp_features)
+        specs.check_layer(self)
         super().__post_init__()
 
     @nn.compact
@@ -176,7 +181,8 @@ class Transformer(_Blocks):
 
     Attributes:
         num_layers: how many blocks.
-        remat: whether the backward pass recomputes each block, to save memory.
+        remat: whether the backward pass recomputes each block, to save memory. A policy from
+            `jax.checkpoint_policies` says what it keeps all the same.
         unroll: False runs the blocks in a loop, which compiles in the time of one. True compiles
             each, and spares a GPU the loop's copies. None is True on a GPU without `remat`.
     """
@@ -184,12 +190,12 @@ class Transformer(_Blocks):
     num_layers: int
     num_heads: int
     mlp_features: int
-    remat: bool = False
+    remat: Remat = False
     unroll: bool | None = None
 
     def __post_init__(self) -> None:
-        specs.check_count("num_layers", self.num_layers)
-        specs.check_layer(self, self.mlp_features)
+        specs.check_stack(self)
+        specs.check_layer(self)
         super().__post_init__()
 
     @nn.compact

@@ -16,7 +16,7 @@ from ..precision import PrecisionLike
 from . import spec as specs
 from .block import Tokens, run_mlp
 from .cache import Cache, empty_cache
-from .spec import BlockSpec, BlockWeights, LayerOptions, Linear, Norm
+from .spec import BlockSpec, BlockWeights, LayerOptions, Linear, Norm, Remat
 from .stack import run_lone_block, run_stacked
 
 
@@ -68,10 +68,11 @@ class MLP(nnx.Module):
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        specs.check_mlp_options(mlp_features, activation, precision, dtype)
-        up_shape, down_shape = specs.mlp_shapes(features, mlp_features, gated)
         self.features, self.activation, self.gated = features, activation, gated
         self.precision, self.dtype = precision, dtype
+        self.mlp_features, self.use_bias = mlp_features, use_bias
+        specs.check_mlp(self)
+        up_shape, down_shape = specs.mlp_shapes(features, mlp_features, gated)
         self.up = _LinearWeights(up_shape, use_bias, rngs)
         self.down = _LinearWeights(down_shape, use_bias, rngs)
 
@@ -87,8 +88,8 @@ class _Blocks(nnx.Module, LayerOptions):
     features: int
 
     def _build(self, layers: tuple[int, ...], mlp_features: int, rngs: nnx.Rngs) -> None:
-        specs.check_layer(self, mlp_features)
-        spec, self.deterministic = BlockSpec.of(self), True
+        specs.check_layer(self)
+        spec, self.deterministic = BlockSpec.of(self), False
         self.qkv, self.attention_output, self.mlp_up, self.mlp_down = (
             _LinearWeights((*layers, *shape), self.use_bias, rngs)
             for shape in spec.kernel_shapes(self.features, mlp_features).values()
@@ -135,6 +136,8 @@ class _Blocks(nnx.Module, LayerOptions):
             self.deterministic = deterministic
         if decode is not None:
             self.decode = decode
+        if (batch_size is None) != (max_length is None):
+            raise ValueError(f"a cache needs both its sizes; got {batch_size=} and {max_length=}")
         if self.decode and batch_size is not None and max_length is not None:
             self.init_cache((batch_size, max_length, self.features))
 
@@ -156,14 +159,16 @@ class _Blocks(nnx.Module, LayerOptions):
                 give padding and each packed sequence an id of its own.
             positions: integers, (batch, length), for RoPE. By default they count up from 0, or
                 from where the cache ends.
-            deterministic: whether dropout is off. By default it is, until `train()` is called.
+            deterministic: whether dropout is off. As in `nnx.Dropout`, it is on until `eval()`.
         """
         x, arithmetic = specs.cast_input(
             x, self.precision, self.dtype, features=self.features, is_sequence=True
         )
         keys, cache = None, None
         deterministic = self.deterministic if deterministic is None else deterministic
-        if self.rngs is not None and not deterministic:
+        if BlockSpec.of(self).has_dropout and not deterministic:
+            if self.rngs is None:
+                raise ValueError("this layer was built with no dropout, so it has no keys for it")
             keys = jax.random.split(self.rngs(), (self._layers(), 3))
         if self.decode:
             if self.cache is None:
@@ -209,7 +214,8 @@ class Transformer(_Blocks):
         num_layers: how many blocks.
         num_heads: each block's query heads.
         mlp_features: the width of each MLP's hidden layer.
-        remat: whether the backward pass recomputes each block, to save memory.
+        remat: whether the backward pass recomputes each block, to save memory. A policy from
+            `jax.checkpoint_policies` says what it keeps all the same.
         unroll: False runs the blocks in a loop, which compiles in the time of one. True compiles
             each, and spares a GPU the loop's copies. None is True on a GPU without `remat`.
         rngs: for the parameters and dropout. The other keywords are `TransformerBlock`'s.
@@ -219,12 +225,12 @@ class Transformer(_Blocks):
     num_heads: int
     mlp_features: int
     _: dataclasses.KW_ONLY
-    remat: bool = False
+    remat: Remat = False
     unroll: bool | None = None
     rngs: dataclasses.InitVar[nnx.Rngs]
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
-        specs.check_count("num_layers", self.num_layers)
+        specs.check_stack(self)
         self._build((self.num_layers,), self.mlp_features, rngs)
         self.final_norm = self._norm(()) if self.norm_first else nnx.data(None)
 

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike, DTypeLike
 from ..core.dot import Arithmetic
 from ..kernels.specs import NormKind
 from ..ops.norm import norm
-from ..precision import AUTO, PrecisionLike
+from ..ops.rows import can_merge
+from ..precision import AUTO, PrecisionLike, layer_dtype
 
 
 def is_ours_to_run(
@@ -19,17 +20,25 @@ def is_ours_to_run(
     mask: ArrayLike | None,
 ) -> bool:
     """Whether a mode is set, and the norm is the common one: of real numbers, on the last axis."""
-    x = jnp.asarray(x)
-    dtypes = x.dtype, layer.param_dtype, x.dtype if layer.dtype is None else layer.dtype
+    x, dtype = jnp.asarray(x), layer_dtype(layer.dtype, precision)
+    dtypes = x.dtype, layer.param_dtype, x.dtype if dtype is None else dtype
     axes = (np.atleast_1d(each).tolist() for each in (layer.reduction_axes, layer.feature_axes))
     return (
         mask is None
         and layer.axis_name is None
+        and getattr(layer, "force_float32_reductions", True)
         and all(each in ([-1], [x.ndim - 1]) for each in axes)
+        and can_merge(x, 0)
         and all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
         and Arithmetic.resolve(precision, fp16_operands=jnp.dtype(dtypes[-1]) == jnp.float16).policy
         != AUTO
     )
+
+
+def in_layer_dtype(out: jax.Array, dtype: DTypeLike | None, precision: PrecisionLike) -> jax.Array:
+    """The result of Flax's own norm, which knows nothing of `use_precision`."""
+    dtype = layer_dtype(dtype, precision)
+    return out if dtype is None or jnp.iscomplexobj(out) else out.astype(dtype)
 
 
 def normalize(

@@ -1,4 +1,4 @@
-"""What Flax's Dense, DenseGeneral, Linear and LinearGeneral compute, given their parameters."""
+"""What Flax's dense layers and its Einsum compute, given their parameters."""
 
 import functools
 import math
@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..core.dot import Arithmetic, dot_general
+from ..core.einsum import einsum, spell_out
 from ..ops.dense import dense
 from ..ops.rows import can_merge
 from ..precision import AUTO, PrecisionLike, widen
+from . import hooks
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -67,6 +69,8 @@ def project(
         precision: the layer's.
         **hook_options: NNX's `out_sharding` and `preferred_element_type`.
     """
+    policy = Arithmetic.of(precision, inputs, kernel).policy
+    hooks.check_unpatched(policy)
     summed = tuple(sorted(a + inputs.ndim if a < 0 else a for a in axis))
     kept = inputs.ndim - len(summed)
     features = kernel.shape[batch_axes + len(summed) :]
@@ -78,7 +82,7 @@ def project(
         and inputs.shape[kept:] == kernel.shape[: len(summed)]
         and inputs.dtype == kernel.dtype
         and jnp.issubdtype(inputs.dtype, jnp.floating)
-        and Arithmetic.of(precision, inputs, kernel).policy != AUTO
+        and policy != AUTO
         and can_merge(inputs, kept)
         and can_merge(kernel, len(summed))
     ):
@@ -93,8 +97,42 @@ def project(
 
     batch = tuple(range(batch_axes))
     dims = (summed, tuple(range(batch_axes, batch_axes + len(summed)))), (batch, batch)
-    out = hook(inputs, kernel, dims, precision=precision, **hook_options)
+
+    def call(precision: PrecisionLike) -> jax.Array:
+        return hook(inputs, kernel, dims, precision=precision, **hook_options)
+
+    out = (
+        call(precision)
+        if hook is dot_general
+        else hooks.run_hook(hook, call, precision, inputs, kernel)
+    )
     if bias is None:
         return out
     shape = inputs.shape[:batch_axes] + (1,) * (kept - batch_axes) + features
     return add_bias(out, bias.reshape(shape), kernel.dtype)
+
+
+def project_einsum(
+    subscripts: str,
+    inputs: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    hook: Callable[..., jax.Array] = einsum,
+    precision: PrecisionLike,
+    **hook_options: Any,
+) -> jax.Array:
+    """Like `project`, for a product given by subscripts. `hook` is the layer's `einsum_op`."""
+    hooks.check_unpatched(Arithmetic.of(precision, inputs, kernel).policy)
+
+    def call(precision: PrecisionLike) -> jax.Array:
+        return hook(subscripts, inputs, kernel, precision=precision, **hook_options)
+
+    out = (
+        call(precision) if hook is einsum else hooks.run_hook(hook, call, precision, inputs, kernel)
+    )
+    if bias is None:
+        return out
+    (_, kernel_labels), output = spell_out(subscripts, [inputs.shape, kernel.shape])
+    sizes = dict(zip(kernel_labels, kernel.shape, strict=True))
+    return add_bias(out, bias.reshape([sizes.get(c, 1) for c in output]), kernel.dtype)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable
-from typing import NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,13 @@ from ..core.dot import Arithmetic
 from ..kernels.specs import Activation, NormKind
 from ..ops.activation import check_activation
 from ..ops.norm import check_kind
-from ..precision import AUTO, PrecisionLike, check_precision
+from ..precision import AUTO, PrecisionLike, check_dtype, check_precision, layer_dtype
+from .hooks import refuse_if_patched
 
 Window: TypeAlias = tuple[int | None, int | None]
 Shape: TypeAlias = tuple[int, int]
+# Whether the backward pass recomputes each block, or a checkpoint policy for what it keeps.
+Remat: TypeAlias = bool | Callable[..., Any]
 
 
 class Linear(NamedTuple):
@@ -47,6 +50,21 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
 
 
+def check_flags(options: object, *names: str) -> None:
+    """Text such as "false" would count as true."""
+    for name in names:
+        if not isinstance(value := getattr(options, name), bool | np.bool_) and value not in (0, 1):
+            raise ValueError(f"{name} must be True or False; got {value!r}")
+
+
+def check_remat(remat: Remat) -> None:
+    if not (callable(remat) or remat in (False, True)):
+        raise ValueError(
+            "remat must be True, False or a policy such as "
+            f"jax.checkpoint_policies.dots_saveable; got {remat!r}"
+        )
+
+
 def kernel_init(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Flax's default, for a shape (inputs, outputs) after any axis for the layer."""
     init = jax.nn.initializers.lecun_normal(batch_axis=tuple(range(len(shape) - 2)))
@@ -59,14 +77,13 @@ def mlp_shapes(features: int, mlp_features: int, gated: bool) -> tuple[Shape, Sh
     return (features, mlp_features * (2 if gated else 1)), (mlp_features, features)
 
 
-def check_mlp_options(
-    mlp_features: int, activation: str, precision: PrecisionLike, dtype: DTypeLike | None
-) -> None:
-    check_count("mlp_features", mlp_features)
-    check_activation(activation)
-    check_precision(precision)
-    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"dtype must be a float type, or None for the mode's; got {dtype!r}")
+def check_mlp(layer: Any) -> None:
+    """Checks the options that an `MLP` shares with the blocks."""
+    check_count("mlp_features", layer.mlp_features)
+    check_activation(layer.activation)
+    check_flags(layer, "gated", "use_bias")
+    check_precision(layer.precision)
+    check_dtype(layer.dtype)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -136,8 +153,10 @@ class BlockSpec(BlockOptions):
         check_activation(self.activation)
         for name in "epsilon", *(["rope_theta"] if self.rope_theta is not None else []):
             self._set_number(name, "above 0", lambda x: 0 < x < math.inf)
-        for name in "dropout_rate", "attention_dropout_rate":
-            self._set_number(name, "from 0 to 1", lambda x: 0 <= x <= 1)
+        for name in "dropout_rate", "attention_dropout_rate", "attention_output_dropout_rate":
+            if name != "attention_output_dropout_rate" or getattr(self, name) is not None:
+                self._set_number(name, "from 0 to 1", lambda x: 0 <= x <= 1)
+        check_flags(self, "norm_first", "gated", "causal")
         if self.window is not None:
             if not isinstance(self.window, tuple | list) or len(self.window) != 2:
                 raise ValueError(
@@ -205,9 +224,10 @@ class BlockSpec(BlockOptions):
             )
 
 
-def check_layer(layer: LayerOptions, mlp_features: int) -> None:
+def check_layer(layer: LayerOptions) -> None:
     """Checks the options of a block or a stack where it is built."""
-    check_mlp_options(mlp_features, layer.activation, layer.precision, layer.dtype)
+    check_mlp(layer)
+    check_flags(layer, "decode")
     spec = BlockSpec.of(layer)
     for field in dataclasses.fields(BlockOptions):  # A list would make the layer unhashable.
         object.__setattr__(layer, field.name, getattr(spec, field.name))
@@ -215,10 +235,19 @@ def check_layer(layer: LayerOptions, mlp_features: int) -> None:
         spec.check_decoding()
 
 
+def check_stack(layer: Any) -> None:
+    """Checks the options that only a stack has."""
+    check_count("num_layers", layer.num_layers)
+    check_remat(layer.remat)
+    if layer.unroll is not None:
+        check_flags(layer, "unroll")
+
+
 def resolve_dtype(
     precision: PrecisionLike, dtype: DTypeLike | None, input_dtype: DTypeLike = jnp.float32
 ) -> tuple[Arithmetic, np.dtype]:
     """A call's arithmetic, and its activations' dtype: `dtype`, or else the mode's."""
+    dtype = layer_dtype(dtype, precision)
     is_fp16 = dtype is not None and jnp.dtype(dtype) == jnp.float16
     arithmetic = Arithmetic.resolve(precision, fp16_operands=is_fp16)
     if dtype is None and arithmetic.policy == AUTO:  # As in Flax, with fp32 parameters.
@@ -237,6 +266,9 @@ def cast_input(
     is_sequence: bool = False,
 ) -> tuple[jax.Array, Arithmetic]:
     """A layer's input, checked and in the activations' dtype, and the call's arithmetic."""
+    refuse_if_patched(
+        "a fused block", "Build the model from fp16gemm's stand-ins for Flax's layers"
+    )
     x = jnp.asarray(x)
     expected = f"({'batch, length' if is_sequence else '...'}, {features or 'features'})"
     if not jnp.issubdtype(x.dtype, jnp.floating):

@@ -1,7 +1,8 @@
 """A stack of transformer blocks, which traces its block once."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +16,12 @@ from ..precision import PrecisionLike
 from ..runtime.card import default_card
 from .block import BlockKeys, Tokens, after_attention, project_qkv, run_block
 from .cache import Cache, admit, attend_with_cache
-from .spec import BlockSpec, BlockWeights, Linear, Norm
+from .spec import BlockSpec, BlockWeights, Linear, Norm, Remat, check_remat
 
 _NO_TOKENS = Tokens()
 
 
-def should_unroll(remat: bool) -> bool:
+def should_unroll(remat: Remat) -> bool:
     """Whether a stack calls its block once for each layer, rather than in a loop.
 
     XLA compiles a loop's block once, and every copy of an unrolled one. But a loop copies all that
@@ -59,9 +60,13 @@ def _block(
     return _Stream(*after_attention(spec, weights, attended, residual, keys, precision), cache)
 
 
-# Under jit, JAX traces, differentiates and lowers like blocks once.
-_saving_block = jax.jit(_block, static_argnums=(0, 1))
-_remat_block = jax.jit(jax.checkpoint(_block, static_argnums=(0, 1)), static_argnums=(0, 1))
+@functools.lru_cache(maxsize=32)
+def _jitted_block(remat: Remat) -> Callable[..., _Stream]:
+    """Under jit, JAX traces, differentiates and lowers like blocks once."""
+    check_remat(remat)
+    policy = remat if callable(remat) else None
+    block = jax.checkpoint(_block, policy=policy, static_argnums=(0, 1)) if remat else _block
+    return jax.jit(block, static_argnums=(0, 1))
 
 
 def _normalized(spec: BlockSpec, x: jax.Array, weights: Norm | None) -> jax.Array:
@@ -78,6 +83,14 @@ def _checked(name: str, ids: jax.Array | None, x: jax.Array) -> jax.Array | None
     if ids.shape not in ((batch, length), (1, length), (length,)):
         raise ValueError(f"{name} must be (batch, length) = {(batch, length)}; got {ids.shape}")
     return jnp.atleast_2d(ids)
+
+
+def _check_positions_are_used(spec: BlockSpec, tokens: Tokens) -> None:
+    if tokens.positions is not None and spec.rope_theta is None:
+        raise ValueError(
+            "positions are for RoPE, and this layer has no rope_theta. Give it one, or add "
+            "position embeddings to x and leave positions out"
+        )
 
 
 def _begin(x: jax.Array, tokens: Tokens, cache: Cache | None) -> tuple[Tokens, Cache | None]:
@@ -122,7 +135,7 @@ def _run_unrolled(
     final_norm: Norm | None,
     dropout_keys: jax.Array | None,
     cache: Cache | None,
-    remat: bool,
+    remat: Remat,
     precision: Arithmetic,
 ) -> tuple[jax.Array, Cache | None]:
     """`run_stack` with a cache, and with each block under the named scope given for it."""
@@ -132,7 +145,7 @@ def _run_unrolled(
         stream = stream._replace(x=_normalized(specs[0], x, layers[0].attention_norm))
         following = [*(layer.attention_norm for layer in layers[1:]), final_norm]
         layers = list(map(_with_following_norms, layers, following))
-    block = _remat_block if remat else _saving_block
+    block = _jitted_block(remat)
     keys = _keys_by_layer(dropout_keys, specs, x, cache)
     for i, (spec, weights, scope) in enumerate(zip(specs, layers, scopes, strict=True)):
         layer = _Layer(weights, keys[i], None if cache is None else i)
@@ -157,7 +170,7 @@ def run_stack(
     *,
     final_norm: Norm | None = None,
     dropout_keys: jax.Array | None = None,
-    remat: bool = False,
+    remat: Remat = False,
     precision: PrecisionLike | Arithmetic = None,
 ) -> jax.Array:
     """Blocks that each have their own arrays, unrolled under the scopes `layer_0`, `layer_1`...
@@ -169,7 +182,7 @@ def run_stack(
         tokens: segments and positions. `keep` takes effect in the last block.
         final_norm: a norm after the last block.
         dropout_keys: (layers, 3). None drops nothing.
-        remat: whether the backward pass recomputes each block, to save memory.
+        remat: whether the backward pass recomputes each block, or a policy for what it keeps.
         precision: a mode or a policy.
 
     Returns:
@@ -203,6 +216,7 @@ def run_lone_block(
     precision: Arithmetic,
 ) -> tuple[jax.Array, Cache | None]:
     """A stack of one, with no final norm and no scope of its own."""
+    _check_positions_are_used(spec, tokens)
     return _run_unrolled(
         [spec],
         [weights],
@@ -247,7 +261,7 @@ def run_stacked(
     final_norm: Norm | None,
     dropout_keys: jax.Array | None,
     cache: Cache | None,
-    remat: bool,
+    remat: Remat,
     unroll: bool | None,
     precision: Arithmetic,
 ) -> tuple[jax.Array, Cache | None]:
@@ -255,6 +269,7 @@ def run_stacked(
 
     Either way their scope is `layers`, so that a rule of `with_precision` holds on any device.
     """
+    _check_positions_are_used(spec, tokens)
     count = len(stacked.qkv.kernel)
     # Cast inside a loop, the kernels would be among what it saves for the backward pass.
     linears: dict[str, Any] = {
@@ -291,7 +306,7 @@ def run_stacked(
             final_norm,
         )
         stacked = _with_following_norms(stacked, following)
-    block = _remat_block if remat else _saving_block
+    block = _jitted_block(remat)
 
     def step(stream: _Stream, layer: _Layer) -> tuple[_Stream, None]:
         layer = layer._replace(weights=jax.tree.map(_gathered, layer.weights))

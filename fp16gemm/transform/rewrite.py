@@ -18,7 +18,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_i
 
 from ..core.fusion import Stage, fused_p
 from ..core.primitive import dot_p
-from ..core.remat import SeeingOurDots
 from ..numerics.shapes import DimensionNumbers
 from . import tracing
 from .scopes import Location, Roles
@@ -167,8 +166,6 @@ class Rewriter:
             if all(a.eqn is b.eqn for a, b in zip(old, new, strict=False)) and len(old) == len(new):
                 return eqn
             changes["stage"] = Stage.REWRITTEN  # Its kernels would not follow the reference.
-        if changes and eqn.params.get("policy") is not None:
-            changes["policy"] = SeeingOurDots(eqn.params["policy"])
         changes |= self._derivative_rules(eqn, place)
         return eqn.replace(params=eqn.params | changes, effects=effects) if changes else eqn
 

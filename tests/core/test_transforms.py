@@ -10,6 +10,7 @@ from jax import lax
 
 import fp16gemm
 from fp16gemm import explain, matmul
+from tests.support.fake_kernels import fake_kernels  # noqa: F401
 from tests.support.fixtures import on_cpu  # noqa: F401
 from tests.support.swamping import ALONG_COLUMNS, ALONG_ROWS, EXACT, LAYERS, ONES, SWAMPED, N
 
@@ -97,6 +98,31 @@ def test_dots_saveable_spares_the_recomputation(precision):
 
     assert forward_products(jax.checkpoint(f)) == 2
     assert forward_products(jax.checkpoint(f, policy=fp16gemm.dots_saveable)) == 1
+
+
+POLICIES = jax.checkpoint_policies
+
+
+@pytest.mark.parametrize("product", [matmul, fp16gemm.dense])
+@pytest.mark.parametrize(
+    ("policy", "count"),
+    [
+        (POLICIES.nothing_saveable, 2),
+        (POLICIES.dots_saveable, 1),
+        (POLICIES.dots_with_no_batch_dims_saveable, 1),
+        (POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host"), 1),
+    ],
+)
+def test_jaxs_own_policies_see_our_products(product, policy, count, fake_kernels):
+    def f(x, w):
+        return jnp.sin(product(x, w, precision="fp32"))
+
+    kept = jax.checkpoint(f, policy=policy)
+    assert forward_products(kept) == count
+    x, w = np.float32([[0.5, 1.0]]), np.float32([[2.0], [-3.0]])
+    step = jax.grad(lambda x: kept(x, w).sum())
+    np.testing.assert_allclose(jax.jit(step)(x), np.cos(x @ w) * w.T, rtol=1e-5)
+    assert ("<host>" in str(jax.make_jaxpr(step)(x))) == ("offload" in str(policy).lower())
 
 
 @pytest.mark.parametrize("policy", ["dots_saveable", "dots_with_no_batch_dims_saveable"])

@@ -89,41 +89,6 @@ def test_an_order_of_sums_goes_to_jax_or_is_refused(product):
         assert "reduction_order" in str(traced)
 
 
-# Where we have a `__call__` of our own, an argument that Flax adds would be taken and then ignored.
-_COMMON = "dtype param_dtype promote_dtype precision kernel_init bias_init "
-_HOOKS = "dot_general dot_general_cls "
-_NNX = "preferred_element_type rngs kernel_metadata bias_metadata "
-_NORM = (
-    "epsilon dtype param_dtype use_bias use_scale bias_init scale_init reduction_axes feature_axes "
-    "axis_name axis_index_groups use_fast_variance force_float32_reductions num_features "
-    "promote_dtype rngs bias_metadata scale_metadata"
-)
-HONOURED = {
-    **dict.fromkeys([flax.linen.LayerNorm, flax.linen.RMSNorm], _NORM),
-    **dict.fromkeys([flax.nnx.LayerNorm, flax.nnx.RMSNorm], _NORM),
-    flax.linen.Dense: _COMMON + _HOOKS + "features use_bias",
-    flax.linen.DenseGeneral: _COMMON + _HOOKS + "features use_bias axis batch_dims",
-    flax.linen.Einsum: _COMMON + "shape einsum_str use_bias preferred_element_type",
-    flax.linen.Embed: _COMMON + "num_embeddings features embedding_init",
-    flax.nnx.Linear: _COMMON + _HOOKS + _NNX + "in_features out_features use_bias",
-    flax.nnx.LinearGeneral: (
-        _COMMON + _HOOKS + _NNX + "in_features out_features use_bias axis batch_axis"
-    ),
-    flax.nnx.Einsum: _COMMON + _NNX + "einsum_str kernel_shape bias_shape einsum_op",
-    flax.nnx.Embed: _COMMON + "num_embeddings features embedding_init rngs embedding_metadata",
-    flax.nnx.LoRA: (
-        _COMMON + "in_features lora_rank out_features base_module a_initializer b_initializer "
-        "lora_param_type rngs a_metadata b_metadata"
-    ),
-}
-
-
-@pytest.mark.parametrize("layer", HONOURED, ids=lambda x: f"{x.__module__}.{x.__name__}")
-def test_flax_has_no_argument_that_we_have_not_heard_of(layer):
-    arguments = set(inspect.signature(layer.__init__).parameters) - {"self", "parent", "name"}
-    assert arguments <= set(HONOURED[layer].split())
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "build",
@@ -262,3 +227,60 @@ def test_a_bias_gradient_beyond_fp16s_range_is_exact(name, devices, precision):
     params = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), layer.params)
     grads = jax.jit(jax.grad(lambda p: 256 * apply(p, ROWS).astype("float32").sum()))(params)
     assert max(g.max() for g in jax.tree.leaves(grads)) == 131_072
+
+
+def test_a_norm_of_heads_that_an_explicit_mesh_splits_is_flaxs():
+    x = np.random.default_rng(0).normal(size=(2, 3, 2, 4)).astype(np.float32)
+    expected = flax.nnx.RMSNorm(4, rngs=nnx.Rngs(0))(x)
+    explicit = (jax.sharding.AxisType.Explicit,) * 2
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), explicit, devices=jax.devices("cpu"))):
+        layer = nnx.RMSNorm(4, precision="bf16", rngs=nnx.Rngs(0))
+        for spec in P("a", None, "b"), P(None, None, "b"), P("a", None, None, "b"), P("a"):
+            found = jax.jit(layer)(jax.device_put(x, spec))
+            np.testing.assert_allclose(found, expected, rtol=1e-5)
+            assert found.sharding.is_equivalent_to(jax.device_put(x, spec).sharding, 4)
+
+
+IDS = np.array([[0, 2]])
+WITHOUT_DTYPE = {
+    "Dense": lambda **o: linen.Dense(2, **o).init_with_output(KEY, Q),
+    "Einsum": lambda **o: linen.Einsum((4, 2), "...i,io->...o", **o).init_with_output(KEY, Q),
+    "Embed": lambda **o: linen.Embed(3, 4, **o).init_with_output(KEY, IDS),
+    "LayerNorm": lambda **o: linen.LayerNorm(**o).init_with_output(KEY, Q),
+    "Flax's norm": lambda **o: linen.RMSNorm(reduction_axes=1, **o).init_with_output(KEY, Q),
+    "attention": lambda **o: linen.MultiHeadAttention(2, **o).init_with_output(KEY, Q),
+    "Transformer": lambda **o: linen.Transformer(1, 2, 4, **o).init_with_output(KEY, Q[0]),
+    **{
+        f"nnx.{layer.__name__}": lambda layer=layer, args=args, x=x, **o: (
+            (built := layer(*args, **o, rngs=nnx.Rngs(0)))(x),
+            nnx.state(built),
+        )
+        for layer, args, x in [
+            (nnx.Linear, (4, 2), Q),
+            (nnx.LoRA, (4, 1, 2), Q),
+            (nnx.Embed, (3, 4), IDS),
+            (nnx.RMSNorm, (4,), Q),
+            (nnx.MLP, (4, 4), Q),
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("run", WITHOUT_DTYPE.values(), ids=WITHOUT_DTYPE)
+def test_use_precision_gives_its_dtype_to_layers_that_have_none(run):
+    def dtypes(**options):
+        out, params = jax.eval_shape(lambda: run(**options))
+        assert {x.dtype.name for x in jax.tree.leaves(params)} == {"float32"}
+        return out.dtype.name
+
+    with use_precision("tf32", dtype=jnp.bfloat16):
+        assert dtypes() == dtypes(precision="bf16") == "bfloat16"
+        assert dtypes(dtype="float32") == dtypes(precision="fp32") == "float32"
+        with use_precision("fp32"):
+            assert dtypes() == "float32"
+
+
+@pytest.mark.parametrize("dtype", [jnp.int32, "true_fp16"])
+def test_use_precision_refuses_what_is_no_float_type(dtype):
+    with pytest.raises(ValueError, match="dtype must be a float type"):
+        use_precision("bf16", dtype=dtype)

@@ -168,6 +168,19 @@ def test_a_stack_traces_its_block_once(unroll, monkeypatch):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("unroll", [False, True])
+def test_remat_recomputes_what_its_policy_does_not_keep(unroll):
+    def forward_products(remat):
+        layer = linen.Transformer(1, **SIZES, remat=remat, unroll=unroll, precision="bf16")
+        step = jax.grad(lambda params: jnp.square(layer.apply(params, X)).sum())
+        return sum(row.count for row in explain(step, seeded(layer)) if row.role == "forward")
+
+    policies = jax.checkpoint_policies
+    assert forward_products(True) == forward_products(policies.nothing_saveable) == 12
+    assert forward_products(policies.dots_with_no_batch_dims_saveable) == 8  # Attention's two.
+    assert forward_products(False) == forward_products(policies.everything_saveable) == 6
+
+
 @pytest.mark.parametrize("rate", ["dropout_rate", "attention_dropout_rate"])
 @pytest.mark.sampled(1)
 def test_dropout_follows_the_key_and_the_flag(rate):
@@ -185,9 +198,9 @@ def test_dropout_follows_the_key_and_the_flag(rate):
     assert np.abs(drop(1) - drop(2)).max() > 0.01
     model = as_nnx("Transformer", params["params"], **options, **{rate: 0.3})
     call = nnx.jit(lambda model: model(X))
+    assert np.abs(call(model) - call(model)).max() > 0.01  # As in nnx.Dropout, it starts on.
+    model.eval()
     assert_close(call(model), plain)
-    model.train()
-    assert np.abs(call(model) - call(model)).max() > 0.01
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
@@ -226,7 +239,7 @@ def test_decoding_equals_the_full_pass(name, options):
     model = nnx.view(as_nnx(name, params, **options), decode=True, batch_size=2, max_length=LENGTH)
     with_nnx, cache = (
         nnx.jit(lambda model, *args: model(*args)),
-        jax.jit(lambda: layer.apply({"params": params}, X, mutable="cache")[1])(),
+        jax.jit(lambda: {"cache": layer.init(KEY, X)["cache"]})(),
     )
     steps = [(X[:, :PROMPT], LEFT_PADDED[:, :PROMPT])]
     steps += [(X[:, t : t + 1],) for t in range(PROMPT, LENGTH)]
@@ -241,6 +254,8 @@ def test_decoding_equals_the_full_pass(name, options):
     assert np.isnan(with_nnx(model, X[:, :1])).all()
     with pytest.raises(ValueError, match="the cache is full"):
         model(X[:, :1])
+    with pytest.raises(ValueError, match="decode=True needs a cache"):
+        layer.apply({"params": params}, X, mutable="cache")
 
 
 @pytest.mark.parametrize(
@@ -258,6 +273,10 @@ def test_decoding_equals_the_full_pass(name, options):
         ({"dropout_rate": 10}, "dropout_rate must be a number from 0 to 1"),
         ({"decode": True}, "decode=True needs causal=True"),
         ({"dtype": jnp.int32}, "dtype must be a float type"),
+        ({"remat": "none"}, "remat must be True, False or a policy"),
+        ({"unroll": 2}, "unroll must be True or False; got 2"),
+        ({"causal": "false"}, "causal must be True or False; got 'false'"),
+        ({"use_bias": None}, "use_bias must be True or False"),
         ({"precision": "fp61"}, "unknown precision"),
     ],
 )
@@ -283,3 +302,8 @@ def test_a_bad_option_is_named_when_the_layer_is_built(options, message):
 def test_a_bad_input_is_named(args, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(linen.TransformerBlock(**SIZES, rope_theta=10).init, KEY, *args)
+
+
+def test_positions_that_nothing_would_read_are_refused():
+    with pytest.raises(ValueError, match="positions are for RoPE"):
+        jax.eval_shape(linen.Transformer(1, **SIZES).init, KEY, X, None, POSITIONS)
