@@ -5,12 +5,14 @@ from .core.dot import dot_general
 from .core.einsum import einsum, matmul
 from .core.remat import dots_saveable
 from .dispatch.request import use_backend
+from .layers.parallel import partition_specs
 from .loss_scale import LossScale, scale_loss, with_loss_scale
 from .ops.attention import dot_product_attention, packed_attention
 from .ops.cross_entropy import linear_cross_entropy
 from .ops.dense import dense
-from .ops.mlp import feed_forward
-from .ops.norm import add_layer_norm
+from .ops.mlp import feed_forward, mlp
+from .ops.norm import add_layer_norm, add_norm
+from .ops.rope import rope
 from .precision import Mode, Policy, use_precision
 from .tools.audit.report import audit
 from .tools.explain import explain
@@ -21,6 +23,7 @@ __all__ = [
     "Mode",
     "Policy",
     "add_layer_norm",
+    "add_norm",
     "audit",
     "dense",
     "dot_general",
@@ -34,8 +37,11 @@ __all__ = [
     "linear_cross_entropy",
     "linen",
     "matmul",
+    "mlp",
     "nnx",
     "packed_attention",
+    "partition_specs",
+    "rope",
     "scale_loss",
     "toolkit",
     "use_backend",

@@ -22,6 +22,7 @@ from .core import dot
 from .core.einsum import spell_out
 from .layers import hooks, normalization
 from .layers.linen_blocks import MLP, Transformer, TransformerBlock
+from .layers.params import merge_linen_lora as merge_lora
 from .layers.projection import project, project_einsum, uncast_bias
 from .ops.activation import gelu
 from .precision import AUTO, PrecisionLike, check_precision, layer_dtype
@@ -41,6 +42,7 @@ __all__ = [
     "TransformerBlock",
     "dot_product_attention",
     "gelu",
+    "merge_lora",
 ]
 
 

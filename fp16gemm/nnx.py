@@ -20,7 +20,7 @@ from .core.dot import ShardingLike, dot_general
 from .core.einsum import einsum
 from .kernels.specs import NormKind
 from .layers import hooks, normalization
-from .layers.nnx_blocks import MLP, Transformer, TransformerBlock
+from .layers.nnx_blocks import MLP, Transformer, TransformerBlock, merge_lora
 from .layers.projection import project, project_einsum, uncast_bias
 from .ops.activation import gelu
 from .precision import PrecisionLike, check_precision, layer_dtype
@@ -40,6 +40,7 @@ __all__ = [
     "TransformerBlock",
     "dot_product_attention",
     "gelu",
+    "merge_lora",
 ]
 
 

@@ -26,7 +26,7 @@ from fp16gemm.kernels.cuda.gemm import matmul
 from fp16gemm.kernels.cuda.gemm import tiling as gemm_tiling
 from fp16gemm.kernels.cuda.norm import norm
 from fp16gemm.kernels.cuda.rope import rope
-from fp16gemm.kernels.specs import AttentionSpec, Masks, NormInputs, NormSpec
+from fp16gemm.kernels.specs import Angles, AttentionSpec, Masks, NormInputs, NormSpec, RopeSpec
 from fp16gemm.numerics.dropout import DropoutSeeds
 from fp16gemm.numerics.shapes import Gemm
 from fp16gemm.runtime.card import compiling_for, default_card, target_card
@@ -89,7 +89,10 @@ def pointwise_kernels() -> None:
     hidden = run(lambda *a: pointwise.gate(*a, "silu"), x, bias)
     run(lambda x, bias, grad: pointwise.gate_grad(x, bias, "silu", grad), x, bias, hidden)
     angles = normal(1, 131, 8, dtype=np.float32)
-    run(lambda *a: rope.rotate(*a, 9, backwards=False), x[None], angles, angles)
+    spec, heads, scales = RopeSpec(48, 1e-6, 3, 4), normal(1, 131, 5, 48), normal(2, 48)
+    for own in None, scales:
+        run(lambda *a: rope.forward(spec, *a), heads, own, Angles(angles, angles))
+    run(lambda *a: rope.backward(spec, *a), heads, scales, Angles(angles, angles), heads)
     logits, labels = normal(7, 1027), np.arange(-1, 6, dtype=np.int32)
     run(cross_entropy.forward, logits, labels)
 

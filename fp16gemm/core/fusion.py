@@ -13,8 +13,9 @@ from typing import Any, Generic, Self
 
 import jax
 from jax.core import ShapedArray
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, xla
+from jax.interpreters import ad, batching, partial_eval, xla
 from jax.tree_util import PyTreeDef
 
 from ..dispatch.request import Request
@@ -99,18 +100,28 @@ fused_p.def_impl(functools.partial(xla.apply_primitive, fused_p))
 fused_p.def_abstract_eval(lambda *_, reference, **__: reference.out_avals)
 
 
+def _only(wanted: Any, tree: Any) -> Any:
+    """`tree` with None for each array whose place in `wanted` holds None.
+
+    An input with no tangent is frozen. Its place holds None in the tangent stage's last argument
+    and in the backward stage's, where the other places hold `()`. It then gets no gradient.
+    """
+    return jax.tree.map(lambda x, own: None if own is None else x, tree, wanted)
+
+
 def _reference_stage(op: FusedOp, stage: Stage, saves: bool, *args: Any) -> Any:
     inputs, context, *rest = args
     if stage == Stage.FORWARD:
         return op.reference(inputs, context, saves)
 
-    def output(inputs: Any) -> Any:
-        return op.reference(inputs, context, False)[0]
+    def output(moving: Any) -> Any:
+        whole = jax.tree.map(lambda x, own: x if own is None else own, inputs, moving)
+        return op.reference(whole, context, False)[0]
 
-    _saved, direction = rest
+    direction, moving = rest[1], _only(rest[-1], inputs)
     if stage == Stage.TANGENT:
-        return jax.jvp(output, (inputs,), (direction,))[1]
-    return jax.vjp(output, inputs)[1](direction)[0]
+        return jax.jvp(output, (moving,), (direction,))[1]
+    return jax.vjp(output, moving)[1](direction)[0]
 
 
 def _run_stage(entry: Entry, op: FusedOp, stage: Stage, saves: bool, *args: Any) -> Any:
@@ -118,7 +129,14 @@ def _run_stage(entry: Entry, op: FusedOp, stage: Stage, saves: bool, *args: Any)
         return _reference_stage(op, stage, saves, *args)
     if stage == Stage.FORWARD:
         return op.forward(entry.kernels(for_training=saves), args[0], args[1], saves)
-    return op.backward(entry.kernels(for_training=True), *args)
+    *args, wanted = args  # type: ignore[assignment]
+    backward = functools.partial(op.backward, entry.kernels(for_training=True))
+    if len(jax.tree.leaves(_only(wanted, args[0]))) == len(jax.tree.leaves(args[0])):
+        return backward(*args)
+    # The kernels that make only frozen inputs' gradients are dead code, and need no compiling.
+    traced, shapes = jax.make_jaxpr(lambda: _only(wanted, backward(*args)), return_shape=True)()
+    live, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
+    return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(live, traced.consts))
 
 
 @functools.lru_cache(maxsize=512)
@@ -142,10 +160,11 @@ def _apply(op: FusedOp, inputs: Any, context: Any) -> Any:
     return _call(op, Stage.FORWARD, inputs, context)[0]
 
 
-@_apply.defjvp
+@functools.partial(_apply.defjvp, symbolic_zeros=True)
 def _apply_jvp(op: FusedOp, primals: Any, tangents: Any) -> tuple[Any, Any]:
     output, saved = _call(op, Stage.FORWARD, *primals, saves=True)
-    return output, _call(op, Stage.TANGENT, *primals, saved, tangents[0])
+    direction = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents[0])
+    return output, _call(op, Stage.TANGENT, *primals, saved, direction)
 
 
 def _why_no_kernel(op: FusedOp, inputs: Any, context: Any) -> str | None:
@@ -196,7 +215,7 @@ class Call:
         operands, results = {
             Stage.FORWARD: ((), (axes.output, axes.saved)),
             Stage.TANGENT: ((axes.saved, axes.inputs), axes.output),
-            Stage.BACKWARD: ((axes.saved, axes.output), axes.inputs),
+            Stage.BACKWARD: ((axes.saved, axes.output, ""), axes.inputs),
         }[self.stage]
         return (
             spread((axes.inputs, axes.context, *operands), args),
@@ -230,13 +249,14 @@ def _transpose(
     cotangents = list(map(ad.instantiate_zeros, cotangents))
     unknown = [i for i, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)]
     if stage == Stage.TANGENT:
-        *known, _direction = tree.unflatten(leaves)
+        *known, direction = tree.unflatten(leaves)
         types = jax.tree.map(jax.typeof, tuple(known[:2]))
         out_tree = _trace_reference(
             op, Stage.FORWARD, True, jax.tree.structure(types), *jax.tree.leaves(types)
         )[1]
         cotangent = out_tree.children()[0].unflatten(cotangents)
-        gradients = jax.tree.leaves(_call(op, Stage.BACKWARD, *known, cotangent))
+        wanted = jax.tree.map(lambda _: (), direction)
+        gradients = jax.tree.leaves(_call(op, Stage.BACKWARD, *known, cotangent, wanted))
         by_position = dict(enumerate(gradients, start=len(leaves) - len(gradients)))
     else:
         linear = _holding(reference, leaves, unknown)

@@ -4,18 +4,26 @@ JAX's stock policies, such as `dots_saveable`, know a matmul by its primitive. S
 of their own, which puts the question to the policy in those terms.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax import ad_checkpoint, lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from .fusion import fused_p
 from .primitive import dot_p
 
 dots_saveable = jax.checkpoint_policies.dots_saveable
+
+
+def _dots(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is dot_p:
+            yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _dots(inner)
 
 
 def _ask(policy: Callable[..., Any], eqn: JaxprEqn) -> Any:
@@ -30,7 +38,7 @@ def _ask(policy: Callable[..., Any], eqn: JaxprEqn) -> Any:
             preferred_element_type=params["dtype"],
             out_sharding=params["out_sharding"],
         )
-    answers = [_ask(policy, own) for own in params["reference"].eqns if own.primitive is dot_p]
+    answers = [_ask(policy, own) for own in _dots(params["reference"].jaxpr)]
     answers = answers or [policy(eqn.primitive, *operands, **params)]
     return next((a for a in answers if a and a is not ad_checkpoint.Recompute), False)
 

@@ -9,7 +9,16 @@ from jax.typing import DTypeLike
 from ..numerics.dropout import DropoutSeeds
 from ..numerics.shapes import DimensionNumbers
 from ..precision import Mode
-from .specs import Activation, AttentionInputs, AttentionSpec, Masks, NormInputs, NormSpec
+from .specs import (
+    Activation,
+    Angles,
+    AttentionInputs,
+    AttentionSpec,
+    Masks,
+    NormInputs,
+    NormSpec,
+    RopeSpec,
+)
 
 
 class ProductKernel(Protocol):
@@ -138,10 +147,20 @@ class NormKernels(Protocol):
 
 
 class RopeKernels(Protocol):
-    def rotate(
-        self, qkv: Array, cosines: Array, sines: Array, turned_heads: int, *, backwards: bool
+    def forward(
+        self, spec: RopeSpec, x: Array, scales: Array | None, angles: Angles | None
     ) -> Array:
-        """Turns the first heads of (batch, length, heads · dim), and copies the others."""
+        """Normalises and turns the first heads of (batch, length, heads, dim). Others stay."""
+
+    def backward(
+        self,
+        spec: RopeSpec,
+        x: Array,
+        scales: Array | None,
+        angles: Angles | None,
+        cotangent: Array,
+    ) -> tuple[Array, Array | None]:
+        """The gradients of `x` and `scales`."""
 
 
 class LossKernels(Protocol):

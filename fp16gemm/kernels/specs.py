@@ -222,9 +222,33 @@ class ActivationCall:
 
 
 @dataclasses.dataclass(frozen=True)
+class RopeSpec:
+    """The static arguments of RoPE and of the RMSNorm before it.
+
+    Attributes:
+        dim: the size of a head.
+        epsilon: what the norm adds to the mean square.
+        query_heads: how many heads come first and take the first scale. None is all.
+        turned_heads: how many come first and are normalised and turned. None is all.
+    """
+
+    dim: int
+    epsilon: float = 1e-6
+    query_heads: int | None = None
+    turned_heads: int | None = None
+
+
+class Angles(NamedTuple):
+    cosines: jax.Array  # (batch or 1, length, the pairs of features that turn)
+    sines: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
 class RopeCall:
-    dim: int  # Of a head.
+    spec: RopeSpec
     dtype: np.dtype
+    rotated: int  # How many of a head's features turn.
+    has_norm: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

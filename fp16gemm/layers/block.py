@@ -16,7 +16,7 @@ Two arrays pass from half to half: `x`, the normalised input, and `residual`. In
 they are one value under two names, so that the backward kernel adds their gradients itself.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +24,16 @@ import jax.numpy as jnp
 from ..core.dot import Arithmetic
 from ..kernels.specs import Activation
 from ..numerics import dropout
-from ..ops.attention import packed_attention
+from ..ops.attention import dot_product_attention, packed_attention
 from ..ops.dense import add_bias, dense
 from ..ops.mlp import mlp
 from ..ops.norm import add_norm
-from ..ops.rope import rotate_packed
+from ..ops.rope import rope_frequencies, rotate_heads, rotate_packed
 from ..precision import PrecisionLike, widen
+from . import parallel
+from .cache import Cache, with_keys
 from .spec import BlockSpec, BlockWeights, Linear, Norm
+from .tokens import Tokens, check_tokens
 
 __all__ = ["BlockSpec", "BlockWeights", "Linear", "Norm", "Tokens", "run_block"]
 
@@ -38,29 +41,76 @@ __all__ = ["BlockSpec", "BlockWeights", "Linear", "Norm", "Tokens", "run_block"]
 BlockKeys: TypeAlias = jax.Array | tuple[dropout.Words, ...]
 
 
-class Tokens(NamedTuple):
-    """What a block knows of each token, as integers."""
-
-    segment_ids: jax.Array | None = None  # (batch, length). A token sees those with its own id.
-    positions: jax.Array | None = None  # (batch or 1, length), for RoPE. 0, 1, 2... by default.
-    keep: jax.Array | None = None  # (batch, n): the only tokens whose results are wanted.
-
-
-def project_qkv(
+def _project_qkv(
     spec: BlockSpec,
-    weights: Linear,
+    weights: BlockWeights,
     x: jax.Array,
     positions: jax.Array | None,
     precision: PrecisionLike | Arithmetic,
-) -> jax.Array:
-    """All queries, all keys and all values, (batch, length, ·), turned by RoPE if the spec says."""
-    qkv = dense(x, *weights, precision=precision)
-    if spec.rope_theta is None:
+) -> tuple[jax.Array, ...]:
+    """After QK-norm and RoPE: one packed `(qkv,)` or, if the heads are split, the three arrays."""
+    qkv = dense(x, *weights.qkv, precision=precision)
+    scales = None
+    frequencies: Any = spec.rope_frequencies
+    if spec.qk_norm:
+        if weights.query_norm is None or weights.key_norm is None:
+            raise ValueError("qk_norm=True needs the weights query_norm and key_norm")
+        scales = jnp.stack([weights.query_norm.scale, weights.key_norm.scale])
+    if isinstance(spec.rope_theta, float):
+        frequencies = rope_frequencies(spec.rope_theta, spec.head_size(x.shape[-1]))
+    if spec.tensor_axis is None:
+        heads = spec.num_heads, spec.key_heads
+        return (rotate_packed(qkv, positions, frequencies, *heads, scales, spec.epsilon),)
+    *turned, value = parallel.split_heads(spec, qkv)
+    for i, own in enumerate(turned):
+        scale = None if scales is None else scales[i]
+        turned[i] = rotate_heads(own, positions, frequencies, scale, spec.epsilon)
+    return *turned, value
+
+
+def _unpacked(spec: BlockSpec, qkv: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    if len(qkv) == 3:
         return qkv
-    positions = jnp.arange(x.shape[1])[None] if positions is None else positions
-    return rotate_packed(
-        qkv, positions, heads=spec.num_heads, key_heads=spec.key_heads, theta=spec.rope_theta
+    heads = qkv[0].reshape(*qkv[0].shape[:2], spec.num_heads + 2 * spec.key_heads, -1)
+    return tuple(jnp.split(heads, [spec.num_heads, spec.num_heads + spec.key_heads], axis=2))
+
+
+def _attend(
+    spec: BlockSpec, qkv: tuple[jax.Array, ...], tokens: Tokens, **options: Any
+) -> jax.Array:
+    options.update(
+        is_causal=spec.causal, local_window_size=spec.window, segment_ids=tokens.segment_ids
     )
+    if len(qkv) == 1:
+        return packed_attention(*qkv, spec.num_heads, key_heads=spec.key_heads, **options)
+    return jax.lax.collapse(dot_product_attention(*qkv, **options), 2)
+
+
+def _attend_to_cache(
+    spec: BlockSpec,
+    qkv: tuple[jax.Array, ...],
+    tokens: Tokens,
+    cache: Cache,
+    layer: jax.Array,
+    **options: Any,
+) -> tuple[jax.Array, Cache]:
+    """Stores one layer's new keys and values, and attends to all so far."""
+    query, key, value = _unpacked(spec, qkv)
+    cache = with_keys(cache, layer, key, value)
+    distance = (
+        cache.slots(query.shape[1])[:, None, :, None] - jnp.arange(cache.room)[None, None, None]
+    )
+    left: Any = None if spec.window is None else spec.window[0]
+    seen = (distance >= 0) & (distance <= (cache.room if left is None else left))
+    options["mask"] = seen if tokens.mask is None else seen & tokens.mask
+    attended = dot_product_attention(
+        query,
+        cache.keys[layer].astype(query.dtype),
+        cache.values[layer].astype(query.dtype),
+        segment_ids=(tokens.segment_ids, cache.segment_ids),  # type: ignore[arg-type]
+        **options,
+    )
+    return jax.lax.collapse(attended, 2), cache
 
 
 def _join(
@@ -91,7 +141,7 @@ def _join(
     )
 
 
-def after_attention(
+def _after_attention(
     spec: BlockSpec,
     weights: BlockWeights,
     attended: jax.Array,
@@ -121,6 +171,45 @@ def after_attention(
     return _join(spec, weights.mlp_norm, y, bias, residual, spec.dropout_rate, mlp_key)
 
 
+def block_step(
+    spec: BlockSpec,
+    weights: BlockWeights,
+    x: jax.Array,
+    residual: jax.Array,
+    tokens: Tokens,
+    dropout_keys: BlockKeys | None,
+    precision: PrecisionLike | Arithmetic,
+    cache: Cache | None = None,
+    layer: jax.Array | int | None = None,
+) -> tuple[jax.Array, jax.Array, Cache | None]:
+    """`run_block` for checked arguments, and with a cache of which `layer` is this block's."""
+    if spec.tensor_axis is not None:
+        weights = parallel.split_weights(spec, weights, x)
+    options: dict[str, Any] = {
+        "scale": spec.attention_scale,
+        "soft_cap": spec.soft_cap,
+        "mask": tokens.mask,
+        "bias": tokens.bias,
+        "dropout_rate": 0.0 if dropout_keys is None else spec.attention_dropout_rate,
+        "dropout_rng": None if dropout_keys is None else dropout_keys[0],
+        "precision": precision,
+    }
+    with jax.named_scope("attention"):
+        qkv = _project_qkv(spec, weights, x, tokens.positions, precision)
+        if cache is None:
+            attended = _attend(spec, qkv, tokens, **options)
+        else:
+            attended, cache = _attend_to_cache(
+                spec, qkv, tokens, cache, jnp.asarray(layer), **options
+            )
+    if tokens.keep is not None:
+        attended, residual = (
+            jnp.take_along_axis(each, tokens.keep[..., None], axis=1, mode="clip")
+            for each in (attended, residual)
+        )
+    return *_after_attention(spec, weights, attended, residual, dropout_keys, precision), cache
+
+
 def run_block(
     spec: BlockSpec,
     weights: BlockWeights,
@@ -144,24 +233,10 @@ def run_block(
     Returns:
         The next block's `(x, residual)`, only at `tokens.keep` if that is given.
     """
-    with jax.named_scope("attention"):
-        attended = packed_attention(
-            project_qkv(spec, weights.qkv, x, tokens.positions, precision),
-            spec.num_heads,
-            key_heads=spec.key_heads,
-            is_causal=spec.causal,
-            local_window_size=spec.window,
-            segment_ids=tokens.segment_ids,
-            dropout_rate=0.0 if dropout_keys is None else spec.attention_dropout_rate,
-            dropout_rng=None if dropout_keys is None else dropout_keys[0],
-            precision=precision,
-        )
-    if tokens.keep is not None:
-        attended, residual = (
-            jnp.take_along_axis(each, tokens.keep[..., None], axis=1, mode="clip")
-            for each in (attended, residual)
-        )
-    return after_attention(spec, weights, attended, residual, dropout_keys, precision)
+    spec.check_layers(1)
+    spec = parallel.settle_tensor_axis(spec, weights, x)
+    tokens, _ = check_tokens(spec, tokens, x, None)
+    return block_step(spec, weights, x, residual, tokens, dropout_keys, precision)[:2]
 
 
 def run_mlp(

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.typing import DTypeLike
 
-from ..core.dot import Arithmetic
-from ..ops.attention import dot_product_attention
+from ..sharding.rule import axes_in_type
 from .spec import BlockSpec
 
 
@@ -18,7 +17,15 @@ class Cache(NamedTuple):
     keys: jax.Array  # (layers, batch, max_length, key_heads, dim), after RoPE.
     values: jax.Array  # Likewise.
     segment_ids: jax.Array  # (batch, max_length)
-    filled: jax.Array  # How many tokens it holds.
+    filled: jax.Array  # (batch,): how many tokens each row holds.
+
+    @property
+    def room(self) -> int:
+        return self.segment_ids.shape[1]
+
+    def slots(self, length: int) -> jax.Array:
+        """Where each of the next tokens goes, (batch, length)."""
+        return self.filled[:, None] + np.arange(length, dtype=np.int32)[None]
 
 
 def empty_cache(
@@ -28,13 +35,13 @@ def empty_cache(
     if len(input_shape) != 3:
         raise ValueError(f"a cache is for a shape (batch, max_length, features); got {input_shape}")
     batch, length, features = input_shape
-    shape = layers, batch, length, spec.key_heads, spec.head_dim(features)
-    ids, filled = jnp.zeros((batch, length), jnp.int32), jnp.zeros((), jnp.int32)
+    shape = layers, batch, length, spec.key_heads, spec.head_size(features)
+    ids, filled = jnp.zeros((batch, length), jnp.int32), jnp.zeros(batch, jnp.int32)
     return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), ids, filled)
 
 
-def admit(cache: Cache, x: jax.Array, segment_ids: jax.Array | None) -> Cache:
-    """Checks that the new tokens `x` suit the cache, and records their segments."""
+def check_room(cache: Cache, x: jax.Array, lengths: jax.Array | int) -> None:
+    """Checks that the cache can take the new tokens `x`, of which each row has `lengths`."""
     (batch, length, _), (rows, room) = x.shape, cache.segment_ids.shape
     if batch != rows or length > room:
         raise ValueError(
@@ -46,50 +53,54 @@ def admit(cache: Cache, x: jax.Array, segment_ids: jax.Array | None) -> Cache:
             f"the cache holds {cache.keys.dtype}, which would round these {x.dtype} keys; "
             "make it under the precision that you decode in"
         )
-    if not isinstance(cache.filled, jax.core.Tracer) and cache.filled + length > room:
-        raise ValueError(
-            f"the cache is full: it holds {cache.filled} of {room} tokens, and got {length} more"
+    total = cache.filled + lengths
+    if not isinstance(total, jax.core.Tracer) and (most := np.max(total)) > room:
+        raise ValueError(f"the cache is full: it has room for {room} tokens, and would hold {most}")
+
+
+def split_like(cache: Cache, x: jax.Array, tensor_axis: str | None) -> Cache:
+    """Under an explicit mesh, the cache split as the batch of `x` and the heads are."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return cache
+    batch = axes_in_type(jax.typeof(x))[0] or None
+    heads = jax.P(
+        None, batch, None, tensor_axis if tensor_axis in sharding.mesh.explicit_axes else None
+    )
+    specs = heads, heads, jax.P(batch), jax.P(batch)
+    return Cache(
+        *(
+            jax.reshard(own, sharding.update(spec=spec))
+            for own, spec in zip(cache, specs, strict=True)
         )
-    if segment_ids is None:  # They continue each sequence's last segment.
-        last = lax.dynamic_slice_in_dim(cache.segment_ids, jnp.maximum(cache.filled - 1, 0), 1, 1)
-        segment_ids = jnp.broadcast_to(last, (batch, length))
-    ids = lax.dynamic_update_slice_in_dim(
-        cache.segment_ids, segment_ids.astype(jnp.int32), cache.filled, axis=1
     )
-    return cache._replace(segment_ids=ids)
 
 
-def attend_with_cache(
-    spec: BlockSpec,
-    qkv: jax.Array,
-    cache: Cache,
-    layer: jax.Array,
-    dropout_key: jax.Array | None,
-    precision: Arithmetic,
-) -> tuple[jax.Array, Cache]:
-    """Stores one layer's new keys and values at `cache.filled`, and attends to all so far."""
-    (batch, length, _), (*_, room, key_heads, dim) = qkv.shape, cache.keys.shape
-    query, key, value = jnp.split(
-        qkv.reshape(batch, length, -1, dim), [spec.num_heads, spec.num_heads + key_heads], axis=2
+def last_segment_ids(cache: Cache) -> jax.Array:
+    """The id of each row's last token, (batch, 1). Tokens that have none continue its segment."""
+    is_last = np.arange(cache.room, dtype=np.int32)[None] == cache.filled[:, None] - 1
+    return jnp.where(is_last, cache.segment_ids, 0).sum(axis=1, keepdims=True, dtype=jnp.int32)
+
+
+def _written(held: jax.Array, new: jax.Array, cache: Cache, *layer: jax.Array) -> jax.Array:
+    """Padding lands beyond a row's end, where no token looks and the next call overwrites it."""
+    sharding = jax.typeof(held).sharding
+    return held.at[*layer, np.arange(len(new))[:, None], cache.slots(new.shape[1])].set(
+        new.astype(held.dtype),
+        mode="drop",
+        unique_indices=True,
+        out_sharding=sharding if sharding.mesh.explicit_axes else None,
     )
-    start = tuple(jnp.int32(i) for i in (layer, 0, cache.filled, 0, 0))
-    cache = cache._replace(
-        keys=lax.dynamic_update_slice(cache.keys, key[None].astype(cache.keys.dtype), start),
-        values=lax.dynamic_update_slice(cache.values, value[None].astype(cache.keys.dtype), start),
+
+
+def with_segment_ids(cache: Cache, ids: jax.Array) -> Cache:
+    """Records the segments of the new tokens."""
+    return cache._replace(segment_ids=_written(cache.segment_ids, ids, cache))
+
+
+def with_keys(cache: Cache, layer: jax.Array, key: jax.Array, value: jax.Array) -> Cache:
+    """Records one layer's new keys and values, each (batch, length, key_heads, dim)."""
+    return cache._replace(
+        keys=_written(cache.keys, key, cache, layer),
+        values=_written(cache.values, value, cache, layer),
     )
-    distance = (cache.filled + jnp.arange(length))[:, None] - jnp.arange(room)[None]
-    left = None if spec.window is None else spec.window[0]
-    query_ids = lax.dynamic_slice_in_dim(cache.segment_ids, cache.filled, length, axis=1)
-    attended = dot_product_attention(
-        query,
-        cache.keys[layer].astype(qkv.dtype),
-        cache.values[layer].astype(qkv.dtype),
-        mask=(distance >= 0) & (distance <= (room if left is None else left)),
-        segment_ids=(query_ids, cache.segment_ids),
-        dropout_rate=0.0 if dropout_key is None else spec.attention_dropout_rate,
-        dropout_rng=dropout_key,
-        precision=precision,
-    )
-    # Under jit a full cache cannot raise, and JAX would overwrite its last tokens in silence.
-    attended = jnp.where(cache.filled + length <= room, attended, jnp.nan)
-    return attended.reshape(batch, length, -1), cache

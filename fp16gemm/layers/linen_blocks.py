@@ -1,47 +1,63 @@
 """`MLP`, `TransformerBlock` and `Transformer` for linen, around the shared forward pass."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
 import jax
-import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 from ..core.dot import Arithmetic
 from ..kernels.specs import Activation
+from ..ops.lora import Kernel
 from ..precision import PrecisionLike
+from . import params
 from . import spec as specs
 from .block import Tokens, run_mlp
 from .cache import Cache, empty_cache
-from .spec import BlockSpec, BlockWeights, LayerOptions, Linear, Norm, Remat
+from .options import LayerOptions, Remat, WeightOptions, check_mlp, check_stack
+from .spec import BlockSpec, BlockWeights, Linear, Norm
 from .stack import run_lone_block, run_stacked
 
 
-class _LinearWeights(nn.Module):
-    shape: tuple[int, ...]  # (inputs, outputs), after any axis for the layer.
-    use_bias: bool
+def _linear(layer: MLP | _Blocks, name: str, shape: tuple[int, ...]) -> Linear:
+    """The parameters of a kernel of shape (inputs, outputs), after any axis for the layer."""
+    scope: Any = layer.scope.push(name)  # type: ignore[union-attr]
 
-    @nn.compact
-    def __call__(self) -> Linear:
-        kernel = self.param("kernel", specs.kernel_init, self.shape)
-        if not self.use_bias:
-            return Linear(kernel)
-        shape = (*self.shape[:-2], self.shape[-1])
-        return Linear(kernel, self.param("bias", nn.initializers.zeros, shape, jnp.float32))
+    def param(name: str, init: Callable[..., jax.Array]) -> jax.Array:
+        return scope.param(name, lambda key: init(key, shape, layer))
+
+    kernel: Kernel = param("kernel", params.new_kernel)
+    bias = None
+    if layer.use_bias:
+        bias = scope.param(
+            "bias", nn.initializers.zeros, (*shape[:-2], shape[-1]), layer.param_dtype
+        )
+    if layer.lora_rank is not None:
+        adapters = param("lora_a", params.new_lora_a), param("lora_b", params.new_lora_b)
+        kernel = params.with_adapters(kernel, *adapters, layer.lora_alpha)  # type: ignore[arg-type]
+    elif scope.has_variable("params", "lora_a"):
+        raise ValueError(
+            f"the parameters of {name} hold adapters, which a layer without lora_rank would "
+            "ignore; give it lora_rank, or merge them with fp16gemm.linen.merge_lora"
+        )
+    return Linear(kernel, bias)
 
 
-class _NormWeights(nn.Module):
-    shape: tuple[int, ...]
-    use_bias: bool
-
-    @nn.compact
-    def __call__(self) -> Norm:
-        scale = self.param("scale", nn.initializers.ones, self.shape, jnp.float32)
-        if not self.use_bias:
-            return Norm(scale)
-        return Norm(scale, self.param("bias", nn.initializers.zeros, self.shape, jnp.float32))
+def _norm(layer: _Blocks, name: str, shape: tuple[int, ...]) -> Norm:
+    scope: Any = layer.scope.push(name)  # type: ignore[union-attr]
+    scale = scope.param("scale", nn.initializers.ones, shape, layer.param_dtype)
+    if not specs.norm_has_bias(layer, name):
+        return Norm(scale)
+    return Norm(scale, scope.param("bias", nn.initializers.zeros, shape, layer.param_dtype))
 
 
-class MLP(nn.Module):
+class MLP(WeightOptions, nn.Module):
     """Two dense layers with an activation between them, from (..., features) to the same shape.
+
+    It also takes the keywords of `WeightOptions`.
 
     Attributes:
         mlp_features: the width of the hidden layer.
@@ -49,7 +65,7 @@ class MLP(nn.Module):
         gated: whether the activation gates a second projection, as in SwiGLU and GeGLU.
         use_bias: whether both layers have a bias.
         precision: a mode or a policy.
-        dtype: of the activations and the result. None is the mode's. Parameters are fp32.
+        dtype: of the activations and the result. None is that of `use_precision`, or the mode's.
     """
 
     mlp_features: int
@@ -60,15 +76,14 @@ class MLP(nn.Module):
     dtype: DTypeLike | None = None
 
     def __post_init__(self) -> None:
-        specs.check_mlp(self)
+        check_mlp(self)
         super().__post_init__()
 
     @nn.compact
     def __call__(self, x: ArrayLike) -> jax.Array:
         x, arithmetic = specs.cast_input(x, self.precision, self.dtype)
         up_shape, down_shape = specs.mlp_shapes(x.shape[-1], self.mlp_features, self.gated)
-        up = _LinearWeights(up_shape, self.use_bias, name="up")()
-        down = _LinearWeights(down_shape, self.use_bias, name="down")()
+        up, down = _linear(self, "up", up_shape), _linear(self, "down", down_shape)
         return run_mlp(x, up, down, self.activation, self.gated, arithmetic)
 
 
@@ -76,20 +91,14 @@ class _Blocks(LayerOptions, nn.Module, kw_only=True):
     """The parameters and the state that a block and a stack have in common."""
 
     @nn.nowrap
-    def _norm(self, name: str, shape: tuple[int, ...]) -> Norm:
-        return _NormWeights(shape, self.use_bias and self.norm == "layer", name=name)()
-
-    @nn.nowrap
     def _weights(self, layers: tuple[int, ...], features: int, mlp_features: int) -> BlockWeights:
-        shapes = BlockSpec.of(self).kernel_shapes(features, mlp_features)
-        return BlockWeights(
-            attention_norm=self._norm("attention_norm", (*layers, features)),
-            mlp_norm=self._norm("mlp_norm", (*layers, features)),
-            **{
-                name: _LinearWeights((*layers, *shape), self.use_bias, name=name)()
-                for name, shape in shapes.items()
-            },
-        )
+        spec = BlockSpec.of(self)
+        sizes, shapes = spec.norm_sizes(features), spec.kernel_shapes(features, mlp_features)
+        weights: dict[str, Any] = {
+            **{name: _norm(self, name, (*layers, size)) for name, size in sizes.items()},
+            **{name: _linear(self, name, (*layers, *shape)) for name, shape in shapes.items()},
+        }
+        return BlockWeights(**weights)
 
     @nn.nowrap
     def _input(self, x: ArrayLike) -> tuple[jax.Array, Arithmetic]:
@@ -127,7 +136,7 @@ class TransformerBlock(_Blocks):
 
     `Transformer` is faster than a row of these, since it also fuses across their borders.
 
-    The other options are keywords, which `LayerOptions` and `BlockOptions` describe. With `decode`,
+    The other options are keywords, which `layers.options` describes. With `decode`,
     `init` makes the "cache" collection, with room for as many tokens as its input has.
 
     Attributes:
@@ -149,6 +158,10 @@ class TransformerBlock(_Blocks):
         segment_ids: jax.Array | None = None,
         positions: jax.Array | None = None,
         deterministic: bool = True,
+        *,
+        mask: jax.Array | None = None,
+        bias: jax.Array | None = None,
+        lengths: jax.Array | None = None,
     ) -> jax.Array:
         """Maps `x` of shape (batch, length, features) to that shape.
 
@@ -159,13 +172,18 @@ class TransformerBlock(_Blocks):
             positions: integers, (batch, length), for RoPE. By default they count up from 0, or
                 from where the cache ends.
             deterministic: False turns dropout on, with keys from the "dropout" stream.
+            mask: true where a query may see a key, within what the other options allow. It
+                broadcasts to (batch, heads, length, keys). A cache has `max_length` keys.
+            bias: added to every layer's scores. It broadcasts like `mask`.
+            lengths: integers, (batch,). Each row's later tokens are padding: no real token sees
+                them, and a cache does not keep them.
         """
         x, arithmetic = self._input(x)
         y, cache = run_lone_block(
             BlockSpec.of(self),
             self._weights((), x.shape[-1], self.mlp_features),
             x,
-            Tokens(segment_ids, positions),
+            Tokens(segment_ids, positions, mask=mask, bias=bias, lengths=lengths),
             dropout_keys=self._dropout_keys(1, deterministic),
             cache=self._load_cache(1, x),
             precision=arithmetic,
@@ -194,7 +212,7 @@ class Transformer(_Blocks):
     unroll: bool | None = None
 
     def __post_init__(self) -> None:
-        specs.check_stack(self)
+        check_stack(self)
         specs.check_layer(self)
         super().__post_init__()
 
@@ -205,6 +223,10 @@ class Transformer(_Blocks):
         segment_ids: jax.Array | None = None,
         positions: jax.Array | None = None,
         deterministic: bool = True,
+        *,
+        mask: jax.Array | None = None,
+        bias: jax.Array | None = None,
+        lengths: jax.Array | None = None,
     ) -> jax.Array:
         """Maps `x` of shape (batch, length, features) to that shape, as `TransformerBlock` does."""
         x, arithmetic = self._input(x)
@@ -212,8 +234,8 @@ class Transformer(_Blocks):
             BlockSpec.of(self),
             self._weights((self.num_layers,), x.shape[-1], self.mlp_features),
             x,
-            Tokens(segment_ids, positions),
-            final_norm=self._norm("final_norm", x.shape[-1:]) if self.norm_first else None,
+            Tokens(segment_ids, positions, mask=mask, bias=bias, lengths=lengths),
+            final_norm=_norm(self, "final_norm", x.shape[-1:]) if self.norm_first else None,
             dropout_keys=self._dropout_keys(self.num_layers, deterministic),
             cache=self._load_cache(self.num_layers, x),
             remat=self.remat,

@@ -3,8 +3,10 @@
 The options, the parameters' names and their shapes are those of the linen layers.
 """
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,36 +15,72 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..kernels.specs import Activation
 from ..precision import PrecisionLike
+from . import params
 from . import spec as specs
 from .block import Tokens, run_mlp
 from .cache import Cache, empty_cache
-from .spec import BlockSpec, BlockWeights, LayerOptions, Linear, Norm, Remat
+from .options import LayerOptions, Remat, WeightOptions, check_mlp, check_stack
+from .spec import BlockSpec, BlockWeights, Linear, Norm
 from .stack import run_lone_block, run_stacked
 
+Model = TypeVar("Model", bound=nnx.Module)
 
-def _zeros(shape: tuple[int, ...], wanted: bool) -> nnx.Param[jax.Array] | None:
-    return nnx.Param(jnp.zeros(shape, jnp.float32)) if wanted else nnx.data(None)
+
+def _zeros(shape: tuple[int, ...], dtype: DTypeLike, wanted: bool) -> nnx.Param[jax.Array] | None:
+    return nnx.Param(jnp.zeros(shape, dtype)) if wanted else nnx.data(None)
 
 
 class _LinearWeights(nnx.Module):
-    def __init__(self, shape: tuple[int, ...], use_bias: bool, rngs: nnx.Rngs) -> None:
-        self.kernel = nnx.Param(specs.kernel_init(rngs.params(), shape))
-        self.bias = _zeros((*shape[:-2], shape[-1]), use_bias)
+    def __init__(self, shape: tuple[int, ...], layer: MLP | _Blocks, rngs: nnx.Rngs) -> None:
+        key = rngs.params()
+        self.kernel: nnx.Variable[jax.Array] = nnx.Param(params.new_kernel(key, shape, layer))
+        self.bias = _zeros((*shape[:-2], shape[-1]), layer.param_dtype, layer.use_bias)
+        if layer.lora_rank is not None:
+            key = jax.random.fold_in(key, 1)  # A new draw would change the kernels that follow.
+            self.lora_a = nnx.LoRAParam(params.new_lora_a(key, shape, layer))
+            self.lora_b = nnx.LoRAParam(params.new_lora_b(key, shape, layer))
 
-    def read(self) -> Linear:
-        return Linear(self.kernel[...], None if self.bias is None else self.bias[...])
+    def read(self, layer: WeightOptions) -> Linear:
+        kernel: Any = self.kernel[...]
+        if hasattr(self, "lora_a"):
+            kernel = params.with_adapters(
+                kernel, self.lora_a[...], self.lora_b[...], layer.lora_alpha
+            )
+        return Linear(kernel, None if self.bias is None else self.bias[...])
 
 
 class _NormWeights(nnx.Module):
-    def __init__(self, shape: tuple[int, ...], use_bias: bool) -> None:
-        self.scale = nnx.Param(jnp.ones(shape, jnp.float32))
-        self.bias = _zeros(shape, use_bias)
+    def __init__(self, name: str, shape: tuple[int, ...], layer: _Blocks) -> None:
+        self.scale = nnx.Param(jnp.ones(shape, layer.param_dtype))
+        self.bias = _zeros(shape, layer.param_dtype, specs.norm_has_bias(layer, name))
 
     def read(self) -> Norm:
         return Norm(self.scale[...], None if self.bias is None else self.bias[...])
 
 
-class MLP(nnx.Module):
+def merge_lora(model: Model, *, dtype: DTypeLike | None = None) -> Model:
+    """A copy of a model in which the blocks have their adapters added to their kernels.
+
+    Args:
+        model: a block or an `MLP`, or any module that holds some.
+        dtype: of the merged kernels. The default, fp32, rounds nothing of the adapters away.
+    """
+    model = nnx.clone(model)
+    for _, layer in nnx.iter_modules(model):
+        if not isinstance(layer, WeightOptions) or layer.lora_rank is None:
+            continue
+        for _, linear in nnx.iter_children(layer):
+            if isinstance(linear, _LinearWeights):
+                linear.kernel = linear.kernel.replace(
+                    params.merged(linear.read(layer).kernel, dtype)
+                )
+                del linear.lora_a, linear.lora_b
+        layer.lora_rank = layer.lora_alpha = None
+    return model
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class MLP(nnx.Module, WeightOptions):
     """Two dense layers with an activation between them, from (..., features) to the same shape.
 
     Args:
@@ -52,33 +90,29 @@ class MLP(nnx.Module):
         gated: whether the activation gates a second projection, as in SwiGLU and GeGLU.
         use_bias: whether both layers have a bias.
         precision: a mode or a policy.
-        dtype: of the activations and the result. None is the mode's. Parameters are fp32.
-        rngs: for the parameters.
+        dtype: of the activations and the result. None is that of `use_precision`, or the mode's.
+        rngs: for the parameters. The other keywords are those of `WeightOptions`.
     """
 
-    def __init__(
-        self,
-        features: int,
-        mlp_features: int,
-        *,
-        activation: Activation = "gelu",
-        gated: bool = False,
-        use_bias: bool = True,
-        precision: PrecisionLike = None,
-        dtype: DTypeLike | None = None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.features, self.activation, self.gated = features, activation, gated
-        self.precision, self.dtype = precision, dtype
-        self.mlp_features, self.use_bias = mlp_features, use_bias
-        specs.check_mlp(self)
-        up_shape, down_shape = specs.mlp_shapes(features, mlp_features, gated)
-        self.up = _LinearWeights(up_shape, use_bias, rngs)
-        self.down = _LinearWeights(down_shape, use_bias, rngs)
+    features: int
+    mlp_features: int
+    _: dataclasses.KW_ONLY
+    activation: Activation = "gelu"
+    gated: bool = False
+    use_bias: bool = True
+    precision: PrecisionLike = None
+    dtype: DTypeLike | None = None
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        check_mlp(self)
+        shapes = specs.mlp_shapes(self.features, self.mlp_features, self.gated)
+        self.up, self.down = (_LinearWeights(shape, self, rngs) for shape in shapes)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         x, arithmetic = specs.cast_input(x, self.precision, self.dtype, features=self.features)
-        return run_mlp(x, self.up.read(), self.down.read(), self.activation, self.gated, arithmetic)
+        up, down = self.up.read(self), self.down.read(self)
+        return run_mlp(x, up, down, self.activation, self.gated, arithmetic)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -90,16 +124,18 @@ class _Blocks(nnx.Module, LayerOptions):
     def _build(self, layers: tuple[int, ...], mlp_features: int, rngs: nnx.Rngs) -> None:
         specs.check_layer(self)
         spec, self.deterministic = BlockSpec.of(self), False
-        self.qkv, self.attention_output, self.mlp_up, self.mlp_down = (
-            _LinearWeights((*layers, *shape), self.use_bias, rngs)
-            for shape in spec.kernel_shapes(self.features, mlp_features).values()
-        )
-        self.attention_norm, self.mlp_norm = self._norm(layers), self._norm(layers)
+        for name, shape in spec.kernel_shapes(self.features, mlp_features).items():
+            setattr(self, name, _LinearWeights((*layers, *shape), self, rngs))
+        for name, size in spec.norm_sizes(self.features).items():
+            setattr(self, name, _NormWeights(name, (*layers, size), self))
         self.rngs: Any = rngs.dropout.fork() if spec.has_dropout else nnx.data(None)
         self.cache: nnx.Dict | None = nnx.data(None)
 
-    def _norm(self, layers: tuple[int, ...]) -> _NormWeights:
-        return _NormWeights((*layers, self.features), self.use_bias and self.norm == "layer")
+    def _weights(self) -> BlockWeights:
+        held = {name: getattr(self, name) for name in BlockWeights._fields if hasattr(self, name)}
+        return BlockWeights(
+            **{name: own.read() if "norm" in name else own.read(self) for name, own in held.items()}
+        )
 
     def _layers(self) -> int:
         return getattr(self, "num_layers", 1)
@@ -150,6 +186,10 @@ class _Blocks(nnx.Module, LayerOptions):
         segment_ids: jax.Array | None = None,
         positions: jax.Array | None = None,
         deterministic: bool | None = None,
+        *,
+        mask: jax.Array | None = None,
+        bias: jax.Array | None = None,
+        lengths: jax.Array | None = None,
     ) -> jax.Array:
         """Maps `x` of shape (batch, length, features) to that shape.
 
@@ -160,6 +200,11 @@ class _Blocks(nnx.Module, LayerOptions):
             positions: integers, (batch, length), for RoPE. By default they count up from 0, or
                 from where the cache ends.
             deterministic: whether dropout is off. As in `nnx.Dropout`, it is on until `eval()`.
+            mask: true where a query may see a key, within what the other options allow. It
+                broadcasts to (batch, heads, length, keys). A cache has `max_length` keys.
+            bias: added to every layer's scores. It broadcasts like `mask`.
+            lengths: integers, (batch,). Each row's later tokens are padding: no real token sees
+                them, and a cache does not keep them.
         """
         x, arithmetic = specs.cast_input(
             x, self.precision, self.dtype, features=self.features, is_sequence=True
@@ -176,8 +221,8 @@ class _Blocks(nnx.Module, LayerOptions):
                     "decode=True needs a cache: call init_cache((batch, max_length, features))"
                 )
             cache = Cache(*(self.cache[name][...] for name in Cache._fields))
-        weights = BlockWeights(*(getattr(self, name).read() for name in BlockWeights._fields))
-        args = BlockSpec.of(self), weights, x, Tokens(segment_ids, positions)
+        tokens = Tokens(segment_ids, positions, mask=mask, bias=bias, lengths=lengths)
+        args = BlockSpec.of(self), self._weights(), x, tokens
         y, cache = self._run(*args, dropout_keys=keys, cache=cache, precision=arithmetic)
         if self.cache is not None and cache is not None:
             for name, value in cache._asdict().items():
@@ -230,9 +275,10 @@ class Transformer(_Blocks):
     rngs: dataclasses.InitVar[nnx.Rngs]
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
-        specs.check_stack(self)
+        check_stack(self)
         self._build((self.num_layers,), self.mlp_features, rngs)
-        self.final_norm = self._norm(()) if self.norm_first else nnx.data(None)
+        final_norm = _NormWeights("final_norm", (self.features,), self)
+        self.final_norm = final_norm if self.norm_first else nnx.data(None)
 
     def _run(self, *args: Any, **options: Any) -> tuple[jax.Array, Cache | None]:
         norm = None if self.final_norm is None else self.final_norm.read()

@@ -1,9 +1,8 @@
-"""The options and the weights of a transformer block, apart from any Flax API."""
+"""The checked options and the weights of a transformer block, apart from any Flax API."""
 
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
@@ -12,20 +11,27 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from ..core.dot import Arithmetic
-from ..kernels.specs import Activation, NormKind
 from ..ops.activation import check_activation
+from ..ops.lora import Kernel
 from ..ops.norm import check_kind
-from ..precision import AUTO, PrecisionLike, check_dtype, check_precision, layer_dtype
+from ..ops.rope import check_frequencies
+from ..precision import AUTO, PrecisionLike, layer_dtype
 from .hooks import refuse_if_patched
+from .options import (
+    BlockOptions,
+    LayerOptions,
+    as_positive,
+    as_rate,
+    check_count,
+    check_flags,
+    check_mlp,
+)
 
-Window: TypeAlias = tuple[int | None, int | None]
 Shape: TypeAlias = tuple[int, int]
-# Whether the backward pass recomputes each block, or a checkpoint policy for what it keeps.
-Remat: TypeAlias = bool | Callable[..., Any]
 
 
 class Linear(NamedTuple):
-    kernel: jax.Array  # (inputs, outputs)
+    kernel: Kernel  # (inputs, outputs)
     bias: jax.Array | None = None  # (outputs,)
 
 
@@ -43,32 +49,8 @@ class BlockWeights(NamedTuple):
     mlp_norm: Norm | None
     mlp_up: Linear  # If gated, its outputs are the gate and then what the gate multiplies.
     mlp_down: Linear
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
-
-
-def check_flags(options: object, *names: str) -> None:
-    """Text such as "false" would count as true."""
-    for name in names:
-        if not isinstance(value := getattr(options, name), bool | np.bool_) and value not in (0, 1):
-            raise ValueError(f"{name} must be True or False; got {value!r}")
-
-
-def check_remat(remat: Remat) -> None:
-    if not (callable(remat) or remat in (False, True)):
-        raise ValueError(
-            "remat must be True, False or a policy such as "
-            f"jax.checkpoint_policies.dots_saveable; got {remat!r}"
-        )
-
-
-def kernel_init(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Flax's default, for a shape (inputs, outputs) after any axis for the layer."""
-    init = jax.nn.initializers.lecun_normal(batch_axis=tuple(range(len(shape) - 2)))
-    return init(key, shape, jnp.float32)
+    query_norm: Norm | None = None  # With `qk_norm`. Its scale has the size of a head.
+    key_norm: Norm | None = None
 
 
 def mlp_shapes(features: int, mlp_features: int, gated: bool) -> tuple[Shape, Shape]:
@@ -77,61 +59,26 @@ def mlp_shapes(features: int, mlp_features: int, gated: bool) -> tuple[Shape, Sh
     return (features, mlp_features * (2 if gated else 1)), (mlp_features, features)
 
 
-def check_mlp(layer: Any) -> None:
-    """Checks the options that an `MLP` shares with the blocks."""
-    check_count("mlp_features", layer.mlp_features)
-    check_activation(layer.activation)
-    check_flags(layer, "gated", "use_bias")
-    check_precision(layer.precision)
-    check_dtype(layer.dtype)
+def _is_list(value: object) -> bool:
+    return isinstance(value, tuple | list)
 
 
-@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class BlockOptions:
-    """What a block computes. `BlockSpec` and the linen and NNX layers all inherit these fields.
-
-    Attributes:
-        num_kv_heads: fewer heads for keys and values, each serving a group of query heads.
-        norm: "layer" or "rms".
-        norm_first: whether each norm comes before its part, rather than after the residual sum.
-        epsilon: what the norms add to the variance.
-        activation: "gelu", which is the exact one, "gelu_tanh", "relu" or "silu".
-        gated: whether the activation gates a second projection, as in SwiGLU and GeGLU.
-        rope_theta: the base of rotary position embeddings, such as 10000. None is no RoPE.
-        causal: whether a token sees only itself and those before it.
-        window: `(left, right)`, how many tokens on either side each one sees.
-        dropout_rate: for the outputs of attention and of the MLP.
-        attention_dropout_rate: for attention's weights.
-    """
-
-    num_kv_heads: int | None = None
-    norm: NormKind = "layer"
-    norm_first: bool = False
-    epsilon: float = 1e-6
-    activation: Activation = "gelu"
-    gated: bool = False
-    rope_theta: float | None = None
-    causal: bool = False
-    window: Window | None = None
-    dropout_rate: float = 0.0
-    attention_dropout_rate: float = 0.0
+def _is_window_list(window: Any) -> bool:
+    """A list of windows holds no bare number, so `[2, 2]` is one window."""
+    return _is_list(window) and not any(isinstance(side, numbers.Number) for side in window)
 
 
-@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class LayerOptions(BlockOptions):
-    """A block's options as a Flax layer, which also makes the parameters and keeps the cache.
-
-    Attributes:
-        use_bias: whether the projections and the layer norms have biases.
-        decode: whether to keep keys and values, and attend to those of earlier calls.
-        precision: a mode or a policy.
-        dtype: of the activations and the result. None is the mode's. Parameters are fp32.
-    """
-
-    use_bias: bool = True
-    decode: bool = False
-    precision: PrecisionLike = None
-    dtype: DTypeLike | None = None
+def _as_window(window: Any) -> tuple[int | None, ...] | None:
+    if window is None:
+        return None
+    if not _is_list(window) or len(window) != 2:
+        raise ValueError(
+            "window must be (left, right), the numbers of tokens that each one sees on either "
+            f"side, such as (128, 0), or a list of such pairs and Nones; got {window!r}"
+        )
+    for side in window:
+        check_count("each side of window", 0 if side is None else side, least=0)
+    return tuple(window)
 
 
 @dataclasses.dataclass(unsafe_hash=True)  # Frozen, it could not share a base with Flax's layers.
@@ -151,29 +98,50 @@ class BlockSpec(BlockOptions):
             )
         check_kind(self.norm)
         check_activation(self.activation)
-        for name in "epsilon", *(["rope_theta"] if self.rope_theta is not None else []):
-            self._set_number(name, "above 0", lambda x: 0 < x < math.inf)
-        for name in "dropout_rate", "attention_dropout_rate", "attention_output_dropout_rate":
-            if name != "attention_output_dropout_rate" or getattr(self, name) is not None:
-                self._set_number(name, "from 0 to 1", lambda x: 0 <= x <= 1)
-        check_flags(self, "norm_first", "gated", "causal")
-        if self.window is not None:
-            if not isinstance(self.window, tuple | list) or len(self.window) != 2:
-                raise ValueError(
-                    "window must be (left, right), the numbers of tokens that each one sees on "
-                    f"either side, such as (128, 0); got {self.window!r}"
-                )
-            for side in self.window:
-                check_count("each side of window", 0 if side is None else side, least=0)
-            self.window = tuple(self.window)  # type: ignore[assignment]
+        check_flags(self, "norm_first", "gated", "causal", "qk_norm")
+        if not isinstance(self.tensor_axis, str | None):
+            raise ValueError(f"tensor_axis must name one mesh axis; got {self.tensor_axis!r}")
+        # Numbers become Python's and lists become tuples, so that the spec can be hashed.
+        self.epsilon = as_positive("epsilon", self.epsilon)
+        for name in "dropout_rate", "attention_dropout_rate":
+            setattr(self, name, as_rate(name, getattr(self, name)))
+        optional = {"attention_scale": as_positive, "soft_cap": as_positive}
+        for name, convert in (optional | {"attention_output_dropout_rate": as_rate}).items():
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, convert(name, value))
+        self._check_lists()
+        if self.head_dim is not None:
+            check_count("head_dim", self.head_dim)
+            self._check_rope(self.head_dim, f"head_dim={self.head_dim} gives each head")
 
-    def _set_number(self, name: str, rule: str, holds: Callable[[float], bool]) -> None:
-        """Checks a field, and makes a Python float of it so that the spec can be hashed."""
-        value = getattr(self, name)
-        is_number = isinstance(value, numbers.Real | jax.Array) and not isinstance(value, bool)
-        if not (is_number and holds(float(value))):
-            raise ValueError(f"{name} must be a number {rule}; got {value!r}")
-        setattr(self, name, float(value))
+    def _check_lists(self) -> None:
+        window: Any = self.window
+        theta: Any = self.rope_theta
+        for name, value in ("window", window), ("rope_theta", theta):
+            if _is_list(value) and not value:
+                raise ValueError(f"{name} is an empty list; give one entry or more, or None")
+        windows: Any = tuple(map(_as_window, window if _is_window_list(window) else [window]))
+        thetas = tuple(
+            None if each is None else as_positive("rope_theta", each)
+            for each in (theta if _is_list(theta) else [theta])
+        )
+        self.window = windows if len(set(windows)) > 1 else windows[0]
+        self.rope_theta = thetas if len(set(thetas)) > 1 else thetas[0]
+        if self.rope_frequencies is not None:
+            self.rope_frequencies = check_frequencies("rope_frequencies", self.rope_frequencies)
+            if self.rope_theta is not None:
+                raise ValueError("rope_frequencies takes the place of rope_theta; give only one")
+
+    def _check_rope(self, dim: int, source: str) -> None:
+        if self.rope_theta is not None and dim % 2:
+            raise ValueError(
+                f"rope_theta turns pairs of features, but {source} {dim}, an odd number"
+            )
+        if self.rope_frequencies is not None and 2 * np.size(self.rope_frequencies) > dim:
+            raise ValueError(
+                f"rope_frequencies turns {np.size(self.rope_frequencies)} pairs of features, "
+                f"but {source} only {dim} features"
+            )
 
     @classmethod
     def of(cls, layer: object) -> Self:
@@ -190,28 +158,60 @@ class BlockSpec(BlockOptions):
         rates = self.dropout_rate, self.attention_dropout_rate, self.attention_output_dropout_rate
         return any(rates)
 
-    def head_dim(self, features: int) -> int:
-        """The size of each head, for a model of this width."""
+    @property
+    def has_rope(self) -> bool:
+        return self.rope_theta is not None or self.rope_frequencies is not None
+
+    def _lists(self) -> dict[str, Any]:
+        """The options that differ from layer to layer."""
+        is_list = {"window": _is_window_list(self.window), "rope_theta": _is_list(self.rope_theta)}
+        return {name: getattr(self, name) for name in is_list if is_list[name]}
+
+    @property
+    def period(self) -> int:
+        """After how many layers the options repeat."""
+        return math.lcm(*map(len, self._lists().values()))
+
+    def for_layer(self, layer: int) -> Self:
+        """One layer's options, with no list among them."""
+        own = {name: values[layer % len(values)] for name, values in self._lists().items()}
+        return dataclasses.replace(self, **own)
+
+    def check_layers(self, count: int) -> None:
+        for name, values in self._lists().items():
+            if len(values) > count:
+                raise ValueError(f"{name} lists {len(values)} layers, but the model has {count}")
+
+    def head_size(self, features: int) -> int:
+        """`head_dim` or its default, for a model of this width."""
         check_count("features", features)
+        if self.head_dim is not None:
+            return self.head_dim
         if features % self.num_heads:
             raise ValueError(
-                f"the {features} features must be a multiple of num_heads={self.num_heads}"
+                f"the {features} features must be a multiple of num_heads={self.num_heads}, "
+                "unless you give head_dim"
             )
         dim = features // self.num_heads
-        if self.rope_theta is not None and dim % 2:
-            raise ValueError(
-                f"rope_theta turns pairs of features, but {features} features in "
-                f"num_heads={self.num_heads} heads give each head {dim}, an odd number"
-            )
+        self._check_rope(
+            dim, f"{features} features in num_heads={self.num_heads} heads give each head"
+        )
         return dim
+
+    def norm_sizes(self, features: int) -> dict[str, int]:
+        """Of each `Norm` in `BlockWeights`."""
+        of_heads = dict.fromkeys(
+            ["query_norm", "key_norm"] * self.qk_norm, self.head_size(features)
+        )
+        return {"attention_norm": features, "mlp_norm": features, **of_heads}
 
     def kernel_shapes(self, features: int, mlp_features: int) -> dict[str, Shape]:
         """(inputs, outputs) of each `Linear` in `BlockWeights`."""
-        qkv = (self.num_heads + 2 * self.key_heads) * self.head_dim(features)
+        dim = self.head_size(features)
         up, down = mlp_shapes(features, mlp_features, self.gated)
         return {
-            "qkv": (features, qkv),
-            "attention_output": (features, features),
+            "qkv": (features, (self.num_heads + 2 * self.key_heads) * dim),
+            "attention_output": (self.num_heads * dim, features),
             "mlp_up": up,
             "mlp_down": down,
         }
@@ -224,23 +224,21 @@ class BlockSpec(BlockOptions):
             )
 
 
+def norm_has_bias(layer: LayerOptions, name: str) -> bool:
+    """QK-norm is always an RMSNorm."""
+    return layer.use_bias and layer.norm == "layer" and name not in ("query_norm", "key_norm")
+
+
 def check_layer(layer: LayerOptions) -> None:
     """Checks the options of a block or a stack where it is built."""
     check_mlp(layer)
     check_flags(layer, "decode")
     spec = BlockSpec.of(layer)
+    spec.check_layers(getattr(layer, "num_layers", 1))
     for field in dataclasses.fields(BlockOptions):  # A list would make the layer unhashable.
         object.__setattr__(layer, field.name, getattr(spec, field.name))
     if layer.decode:
         spec.check_decoding()
-
-
-def check_stack(layer: Any) -> None:
-    """Checks the options that only a stack has."""
-    check_count("num_layers", layer.num_layers)
-    check_remat(layer.remat)
-    if layer.unroll is not None:
-        check_flags(layer, "unroll")
 
 
 def resolve_dtype(

@@ -11,12 +11,16 @@ from jax import lax
 
 from ..core.dot import Arithmetic
 from ..numerics import dropout
+from ..ops.lora import Adapted
 from ..ops.norm import norm
 from ..precision import PrecisionLike
 from ..runtime.card import default_card
-from .block import BlockKeys, Tokens, after_attention, project_qkv, run_block
-from .cache import Cache, admit, attend_with_cache
-from .spec import BlockSpec, BlockWeights, Linear, Norm, Remat, check_remat
+from .block import BlockKeys, block_step
+from .cache import Cache
+from .options import Remat, check_remat
+from .parallel import settle_tensor_axis
+from .spec import BlockSpec, BlockWeights, Linear, Norm
+from .tokens import Tokens, check_tokens
 
 _NO_TOKENS = Tokens()
 
@@ -51,13 +55,7 @@ def _block(
     spec: BlockSpec, precision: Arithmetic, stream: _Stream, layer: _Layer, tokens: Tokens
 ) -> _Stream:
     (x, residual, cache), (weights, keys, number) = stream, layer
-    if cache is None:
-        return _Stream(*run_block(spec, weights, x, residual, tokens, keys, precision), None)
-    with jax.named_scope("attention"):
-        qkv = project_qkv(spec, weights.qkv, x, tokens.positions, precision)
-        key: Any = None if keys is None else keys[0]
-        attended, cache = attend_with_cache(spec, qkv, cache, jnp.asarray(number), key, precision)
-    return _Stream(*after_attention(spec, weights, attended, residual, keys, precision), cache)
+    return _Stream(*block_step(spec, weights, x, residual, tokens, keys, precision, cache, number))
 
 
 @functools.lru_cache(maxsize=32)
@@ -73,60 +71,33 @@ def _normalized(spec: BlockSpec, x: jax.Array, weights: Norm | None) -> jax.Arra
     return x if weights is None else norm(x, *weights, kind=spec.norm, epsilon=spec.epsilon)
 
 
-def _checked(name: str, ids: jax.Array | None, x: jax.Array) -> jax.Array | None:
-    """`ids` as (batch or 1, length)."""
-    if ids is None:
-        return None
-    ids, (batch, length, _) = jnp.asarray(ids), x.shape
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"{name} must hold integers; got {ids.dtype}")
-    if ids.shape not in ((batch, length), (1, length), (length,)):
-        raise ValueError(f"{name} must be (batch, length) = {(batch, length)}; got {ids.shape}")
-    return jnp.atleast_2d(ids)
-
-
-def _check_positions_are_used(spec: BlockSpec, tokens: Tokens) -> None:
-    if tokens.positions is not None and spec.rope_theta is None:
-        raise ValueError(
-            "positions are for RoPE, and this layer has no rope_theta. Give it one, or add "
-            "position embeddings to x and leave positions out"
-        )
-
-
-def _begin(x: jax.Array, tokens: Tokens, cache: Cache | None) -> tuple[Tokens, Cache | None]:
-    segment_ids = _checked("segment_ids", tokens.segment_ids, x)
-    positions = _checked("positions", tokens.positions, x)
-    if segment_ids is not None:
-        segment_ids = jnp.broadcast_to(segment_ids, x.shape[:2])
-    if cache is not None:
-        cache = admit(cache, x, segment_ids)
-        if positions is None:
-            positions = cache.filled + jnp.arange(x.shape[1])[None]
-    return Tokens(segment_ids, positions, tokens.keep), cache
-
-
-def _end(stream: _Stream) -> tuple[jax.Array, Cache | None]:
+def _end(stream: _Stream, tokens: Tokens) -> tuple[jax.Array, Cache | None]:
     x, _, cache = stream
-    return x, None if cache is None else cache._replace(filled=cache.filled + x.shape[1])
+    if cache is None:
+        return x, None
+    filled = cache.filled + (x.shape[1] if tokens.lengths is None else tokens.lengths)
+    # Under jit a full cache cannot raise, and the row would lose its last tokens in silence.
+    fits = (filled <= cache.room)[:, None, None]
+    return jnp.where(fits, x, jnp.nan), cache._replace(filled=filled)
 
 
 def _keys_by_layer(
-    keys: jax.Array | None, specs: Sequence[BlockSpec], x: jax.Array, cache: Cache | None
+    keys: jax.Array | None, spec: BlockSpec, layers: int, x: jax.Array, cache: Cache | None
 ) -> Sequence[BlockKeys | None]:
     """Each layer's three keys, or the words that it would draw from them."""
     if keys is None:
-        return [None] * len(specs)
+        return [None] * layers
     if cache is not None:
         return list(keys)
     batch, length, _ = x.shape
-    scores = batch, max(spec.num_heads for spec in specs), length, length
+    scores = batch, spec.num_heads, length, length
     shapes = scores, x.shape, x.shape
     drawn = (dropout.draw_ahead(keys[:, i], shape) for i, shape in enumerate(shapes))
     return list(zip(*drawn, strict=True))
 
 
 def _run_unrolled(
-    specs: Sequence[BlockSpec],
+    spec: BlockSpec,
     layers: Sequence[BlockWeights],
     scopes: Sequence[str | None],
     x: jax.Array,
@@ -139,22 +110,24 @@ def _run_unrolled(
     precision: Arithmetic,
 ) -> tuple[jax.Array, Cache | None]:
     """`run_stack` with a cache, and with each block under the named scope given for it."""
-    tokens, cache = _begin(x, tokens, cache)
+    spec.check_layers(len(layers))
+    spec = settle_tensor_axis(spec, layers[0], x)
+    tokens, cache = check_tokens(spec, tokens, x, cache)
     stream = _Stream(x, x, cache)
-    if specs[0].norm_first:
-        stream = stream._replace(x=_normalized(specs[0], x, layers[0].attention_norm))
+    if spec.norm_first:
+        stream = stream._replace(x=_normalized(spec, x, layers[0].attention_norm))
         following = [*(layer.attention_norm for layer in layers[1:]), final_norm]
         layers = list(map(_with_following_norms, layers, following))
     block = _jitted_block(remat)
-    keys = _keys_by_layer(dropout_keys, specs, x, cache)
-    for i, (spec, weights, scope) in enumerate(zip(specs, layers, scopes, strict=True)):
+    keys = _keys_by_layer(dropout_keys, spec, len(layers), x, cache)
+    for i, (weights, scope) in enumerate(zip(layers, scopes, strict=True)):
         layer = _Layer(weights, keys[i], None if cache is None else i)
         own_tokens = tokens if i == len(layers) - 1 else tokens._replace(keep=None)
         with jax.named_scope(scope) if scope else contextlib.nullcontext():
-            stream = block(spec, precision, stream, layer, own_tokens)
-    if not specs[0].norm_first:
-        stream = stream._replace(x=_normalized(specs[-1], stream.x, final_norm))
-    return _end(stream)
+            stream = block(spec.for_layer(i), precision, stream, layer, own_tokens)
+    if not spec.norm_first:
+        stream = stream._replace(x=_normalized(spec, stream.x, final_norm))
+    return _end(stream, tokens)
 
 
 def _with_following_norms(weights: BlockWeights, next_norm: Norm | None) -> BlockWeights:
@@ -163,7 +136,7 @@ def _with_following_norms(weights: BlockWeights, next_norm: Norm | None) -> Bloc
 
 
 def run_stack(
-    specs: BlockSpec | Sequence[BlockSpec],
+    spec: BlockSpec,
     layers: Sequence[BlockWeights],
     x: jax.Array,
     tokens: Tokens = _NO_TOKENS,
@@ -176,10 +149,10 @@ def run_stack(
     """Blocks that each have their own arrays, unrolled under the scopes `layer_0`, `layer_1`...
 
     Args:
-        specs: the options of all blocks, or of each. They must agree in all about norms.
+        spec: their options. A list for `window` or `rope_theta` repeats over the layers.
         layers: each block's weights.
         x: (batch, length, features), in the activations' dtype.
-        tokens: segments and positions. `keep` takes effect in the last block.
+        tokens: segments, positions, a mask and a bias. `keep` takes effect in the last block.
         final_norm: a norm after the last block.
         dropout_keys: (layers, 3). None drops nothing.
         remat: whether the backward pass recomputes each block, or a policy for what it keeps.
@@ -188,11 +161,8 @@ def run_stack(
     Returns:
         (batch, length, features), or only the tokens in `tokens.keep`.
     """
-    specs = [specs] * len(layers) if isinstance(specs, BlockSpec) else specs
-    if len({(spec.norm, spec.norm_first, spec.epsilon) for spec in specs}) != 1:
-        raise ValueError("a stack needs blocks that agree in norm, norm_first and epsilon")
     return _run_unrolled(
-        specs,
+        spec,
         layers,
         [f"layer_{i}" for i in range(len(layers))],
         x,
@@ -216,9 +186,8 @@ def run_lone_block(
     precision: Arithmetic,
 ) -> tuple[jax.Array, Cache | None]:
     """A stack of one, with no final norm and no scope of its own."""
-    _check_positions_are_used(spec, tokens)
     return _run_unrolled(
-        [spec],
+        spec,
         [weights],
         [None],
         x,
@@ -252,6 +221,12 @@ def _gathered(weight: jax.Array) -> jax.Array:
     return lax.with_sharding_constraint(weight, jax.NamedSharding(mesh, jax.P()))
 
 
+def _unstacked(stacked: Any) -> list[Any]:
+    """The gradient of one unstack is one concatenation. That of each index is a padded array."""
+    leaves, tree = jax.tree.flatten(stacked)
+    return [jax.tree.unflatten(tree, own) for own in zip(*map(jnp.unstack, leaves), strict=True)]
+
+
 def run_stacked(
     spec: BlockSpec,
     stacked: BlockWeights,
@@ -269,22 +244,18 @@ def run_stacked(
 
     Either way their scope is `layers`, so that a rule of `with_precision` holds on any device.
     """
-    _check_positions_are_used(spec, tokens)
-    count = len(stacked.qkv.kernel)
+    count = stacked.qkv.kernel.shape[0]
     # Cast inside a loop, the kernels would be among what it saves for the backward pass.
     linears: dict[str, Any] = {
         name: Linear(_with_whole_gradient(own.kernel.astype(x.dtype)), own.bias)
         for name, own in stacked._asdict().items()
-        if isinstance(own, Linear)
+        if isinstance(own, Linear) and not isinstance(own.kernel, Adapted)
     }
     stacked = stacked._replace(**linears)
     if should_unroll(remat) if unroll is None else unroll:
-        # The gradient of one unstack is one concatenation. That of each index is a padded array.
-        leaves, tree = jax.tree.flatten(stacked)
-        layers = zip(*map(jnp.unstack, leaves), strict=True)
         return _run_unrolled(
-            [spec] * count,
-            [jax.tree.unflatten(tree, own) for own in layers],
+            spec,
+            _unstacked(stacked),
             ["layers"] * count,
             x,
             tokens,
@@ -295,7 +266,8 @@ def run_stacked(
             precision=precision,
         )
 
-    tokens, cache = _begin(x, tokens, cache)
+    spec = settle_tensor_axis(spec, stacked, x)
+    tokens, cache = check_tokens(spec, tokens, x, cache)
     stream = _Stream(x, x, cache)
     if spec.norm_first:
         first = jax.tree.map(lambda own: own[0], stacked.attention_norm)
@@ -306,12 +278,43 @@ def run_stacked(
             final_norm,
         )
         stacked = _with_following_norms(stacked, following)
-    block = _jitted_block(remat)
-
-    def step(stream: _Stream, layer: _Layer) -> tuple[_Stream, None]:
-        layer = layer._replace(weights=jax.tree.map(_gathered, layer.weights))
-        return block(spec, precision, stream, layer, tokens), None
-
+    block = functools.partial(_looped_block, _jitted_block(remat), spec, precision, tokens)
     each = _Layer(stacked, dropout_keys, None if cache is None else jnp.arange(count))
     with jax.named_scope("layers"):
-        return _end(lax.scan(step, stream, each)[0])
+        return _end(_loop(block, stream, each, count, spec.period), tokens)
+
+
+def _looped_block(
+    block: Callable[..., _Stream],
+    spec: BlockSpec,
+    precision: Arithmetic,
+    tokens: Tokens,
+    stream: _Stream,
+    layer: _Layer,
+    place: int,
+) -> _Stream:
+    if spec.tensor_axis is None:  # Otherwise the block says how its weights are split.
+        layer = layer._replace(weights=jax.tree.map(_gathered, layer.weights))
+    return block(spec.for_layer(place), precision, stream, layer, tokens)
+
+
+def _loop(
+    block: Callable[[_Stream, _Layer, int], _Stream],
+    stream: _Stream,
+    each: _Layer,
+    count: int,
+    period: int,
+) -> _Stream:
+    """Each turn runs one period of layers. Those of a last, partial period follow the loop."""
+    if period == 1:
+        return lax.scan(lambda stream, layer: (block(stream, layer, 0), None), stream, each)[0]
+
+    def run(stream: _Stream, layers: _Layer) -> _Stream:
+        for place, layer in enumerate(_unstacked(layers)):
+            stream = block(stream, layer, place)
+        return stream
+
+    if looped := count - count % period:
+        turns = jax.tree.map(lambda x: x[:looped].reshape(-1, period, *x.shape[1:]), each)
+        stream = lax.scan(lambda stream, layers: (run(stream, layers), None), stream, turns)[0]
+    return run(stream, jax.tree.map(lambda x: x[looped:], each)) if looped < count else stream

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 
 from ..core import fusion
 from ..core.axes import Axes
-from ..core.dot import Arithmetic, dot_general
+from ..core.dot import Arithmetic
 from ..core.primitive import vary_alike
 from ..dispatch.select import KernelTable
 from ..dispatch.table import DENSE, FP8_DENSE
 from ..kernels.protocols import LinearKernels
 from ..kernels.specs import LinearCall
 from ..precision import Mode, PrecisionLike, widen
+from . import lora
+from .lora import Kernel
 from .rows import as_rows, check_shapes
-
-MATMUL = (((1,), (0,)), ((), ()))
 
 
 def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
@@ -33,7 +33,7 @@ def _sharding_of(x: jax.Array) -> jax.sharding.NamedSharding | None:
 
 class _Inputs(NamedTuple):
     x: jax.Array  # (rows, inputs)
-    kernel: jax.Array  # (inputs, outputs)
+    kernel: Kernel  # (inputs, outputs)
     bias: jax.Array | None  # (outputs,)
 
 
@@ -47,7 +47,10 @@ class _Dense(fusion.FusedOp[LinearKernels]):
 
     def axes(self, inputs: _Inputs) -> Axes:
         return Axes(
-            inputs={"x": "bk", "kernel": "kn", "bias": "+n"}, context="", output="bn", saved=""
+            inputs={"x": "bk", "kernel": lora.labels(inputs.kernel, "kn"), "bias": "+n"},
+            context="",
+            output="bn",
+            saved="",
         )
 
     def describe(self, inputs: _Inputs, context: tuple[()]) -> LinearCall:
@@ -57,13 +60,14 @@ class _Dense(fusion.FusedOp[LinearKernels]):
     def reference(
         self, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, tuple[()]]:
-        out = dot_general(inputs.x, inputs.kernel, MATMUL, self.arithmetic)
+        out = lora.product(inputs.x, inputs.kernel, self.arithmetic)
         return out if inputs.bias is None else add_bias(out, inputs.bias), ()
 
     def forward(
         self, kernels: LinearKernels, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, tuple[()]]:
-        return kernels.linear(*inputs, self.arithmetic.policy.forward), ()
+        kernel = lora.merged(inputs.kernel, self.arithmetic)
+        return kernels.linear(inputs.x, kernel, inputs.bias, self.arithmetic.policy.forward), ()
 
     def backward(
         self,
@@ -74,17 +78,24 @@ class _Dense(fusion.FusedOp[LinearKernels]):
         cotangent: jax.Array,
     ) -> _Inputs:
         (x, kernel, bias), policy = inputs, self.arithmetic.policy
-        x_grad = kernels.input_grad(cotangent, kernel, policy.input_grad)
+        plain = lora.merged_again(kernel, cotangent, self.arithmetic)
+        x_grad, bias_grad = kernels.input_grad(cotangent, plain, policy.input_grad), None
         if bias is None:
-            (kernel_grad,) = kernels.weight_grads([(x, cotangent)], policy.weight_grad)
-            return _Inputs(x_grad, kernel_grad, None)
-        kernel_grad, bias_grad = kernels.weight_and_bias_grads(x, cotangent, policy.weight_grad)
-        return _Inputs(x_grad, kernel_grad, bias_grad.astype(bias.dtype))
+            (grad,) = kernels.weight_grads([(x, cotangent)], policy.weight_grad)
+        elif isinstance(kernel, lora.Adapted):  # Apart, so that a frozen base's GEMM can go.
+            (grad,) = kernels.weight_grads([(x, cotangent)], policy.weight_grad)
+            bias_grad = cotangent.sum(axis=0, dtype=jnp.float32).astype(bias.dtype)
+        else:
+            grad, sums = kernels.weight_and_bias_grads(x, cotangent, policy.weight_grad)
+            bias_grad = sums.astype(bias.dtype)
+        return _Inputs(
+            x_grad, lora.gradient(kernel, grad, x, cotangent, self.arithmetic), bias_grad
+        )
 
 
 def dense(
     x: jax.Array,
-    kernel: jax.Array,
+    kernel: Kernel,
     bias: jax.Array | None = None,
     *,
     precision: PrecisionLike | Arithmetic = None,
@@ -102,5 +113,5 @@ def dense(
     """
     width = kernel.shape[-1:]
     check_shapes(x, kernel=(kernel, x.shape[-1:] + width), bias=(bias, width))
-    inputs = _Inputs(as_rows(x), kernel.astype(x.dtype), bias)
+    inputs = _Inputs(as_rows(x), lora.cast(kernel, x.dtype), bias)
     return fusion.run(_Dense(Arithmetic.of(precision, x)), inputs).reshape(x.shape[:-1] + width)

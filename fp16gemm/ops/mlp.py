@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 
 from ..core import fusion
 from ..core.axes import Axes
-from ..core.dot import Arithmetic, dot_general
+from ..core.dot import Arithmetic
 from ..dispatch import table as tables
 from ..dispatch.select import KernelTable
 from ..kernels.cuda.fp8.fp8_tiles import Operand, Side, reference_tiles
@@ -18,8 +19,10 @@ from ..kernels.specs import Activation, LinearCall
 from ..numerics.fp8 import RUN
 from ..numerics.shapes import is_symbolic
 from ..precision import Mode, PrecisionLike, widen
+from . import lora
 from .activation import ACTIVATIONS, check_activation
-from .dense import MATMUL
+from .dense import dense
+from .lora import Adapted, Kernel
 from .rows import as_rows, check_shapes
 
 Saved: TypeAlias = tuple[Any, ...]
@@ -27,9 +30,22 @@ Saved: TypeAlias = tuple[Any, ...]
 
 class _Inputs(NamedTuple):
     x: jax.Array  # (rows, features)
-    up_kernel: jax.Array  # (features, inner), or twice as wide with a gate.
+    up_kernel: (
+        Kernel  # (features, inner). With a gate, (features, 2 · inner) or (features, 2, inner).
+    )
     up_bias: jax.Array | None  # As wide as `up_kernel`.
-    down_kernel: jax.Array  # (inner, outputs)
+    down_kernel: Kernel  # (inner, outputs)
+
+
+def _axes(inputs: _Inputs, columns: str, inner: str) -> Axes:
+    """Given the labels of the first product's columns, and of the hidden layer's."""
+    labels = {
+        "x": "b",
+        "up_kernel": lora.labels(inputs.up_kernel, "_" + columns),
+        "up_bias": columns,
+        "down_kernel": lora.labels(inputs.down_kernel, inner),
+    }
+    return Axes(labels, context="", output="b", saved="b" + columns)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,17 +65,22 @@ class _Mlp(fusion.FusedOp[LinearKernels]):
         return tables.FP8_MLP if self.has_fp8 else tables.MLP
 
     def axes(self, inputs: _Inputs) -> Axes:
-        labels = {"x": "b", "up_kernel": "_i", "up_bias": "i", "down_kernel": "i"}
-        return Axes(labels, context="", output="b", saved="bi")
+        return _axes(inputs, "i", "i")
 
     def describe(self, inputs: _Inputs, context: tuple[()]) -> LinearCall:
-        x, kernels = inputs.x, (inputs.up_kernel.shape, inputs.down_kernel.shape)
+        x, (features, *columns) = inputs.x, inputs.up_kernel.shape
+        kernels = (features, math.prod(columns)), inputs.down_kernel.shape
         return LinearCall(
             self.arithmetic.policy, x.dtype, x.shape[0], kernels, self.activation, self.gated
         )
 
-    def product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        return dot_general(x, kernel, MATMUL, self.arithmetic)
+    def product(self, x: jax.Array, kernel: Kernel) -> jax.Array:
+        return lora.product(x, kernel, self.arithmetic)
+
+    def merged(self, inputs: _Inputs) -> tuple[Any, ...]:
+        """The inputs as the kernels take them."""
+        x, up, bias, down = inputs
+        return x, lora.merged(up, self.arithmetic), bias, lora.merged(down, self.arithmetic)
 
     def reference(
         self, inputs: _Inputs, context: tuple[()], saves: bool
@@ -75,7 +96,7 @@ class _Mlp(fusion.FusedOp[LinearKernels]):
     def forward(
         self, kernels: LinearKernels, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, Saved]:
-        (x, up, bias, down), mode = inputs, self.arithmetic.policy.forward
+        (x, up, bias, down), mode = self.merged(inputs), self.arithmetic.policy.forward
         hidden, slope = kernels.linear_activation(x, up, bias, self.activation, mode, saves)
         return kernels.linear(hidden, down, None, mode), (hidden, slope) if saves else ()
 
@@ -84,7 +105,8 @@ class _Mlp(fusion.FusedOp[LinearKernels]):
     ) -> tuple[Any, Any, Any]:
         """The hidden layer, and the gradients of the first product and of its bias."""
         (hidden, slope), mode = saved, self.arithmetic.policy.input_grad
-        grad, bias_grad = kernels.activation_input_grad(cotangent, inputs.down_kernel, slope, mode)
+        down = lora.merged_again(inputs.down_kernel, cotangent, self.arithmetic)
+        grad, bias_grad = kernels.activation_input_grad(cotangent, down, slope, mode)
         return hidden, grad, bias_grad
 
     def backward(
@@ -95,13 +117,16 @@ class _Mlp(fusion.FusedOp[LinearKernels]):
         saved: Saved,
         cotangent: jax.Array,
     ) -> _Inputs:
-        (x, up, bias, _), policy = inputs, self.arithmetic.policy
+        (x, up, bias, down), policy = inputs, self.arithmetic.policy
         hidden, inner_grad, bias_grad = self.inner_grads(kernels, inputs, saved, cotangent)
         pairs = (x, inner_grad), (hidden, cotangent)
         up_grad, down_grad = kernels.weight_grads(pairs, policy.weight_grad)
-        x_grad = kernels.input_grad(inner_grad, up, policy.input_grad)
+        plain = lora.merged_again(up, inner_grad, self.arithmetic)
         return _Inputs(
-            x_grad, up_grad, None if bias is None else bias_grad.astype(bias.dtype), down_grad
+            kernels.input_grad(inner_grad, plain, policy.input_grad),
+            lora.gradient(up, up_grad, x, inner_grad, self.arithmetic),
+            None if bias is None else bias_grad.astype(bias.dtype),
+            lora.gradient(down, down_grad, hidden, cotangent, self.arithmetic),
         )
 
 
@@ -117,22 +142,24 @@ class _GatedMlp(_Mlp):
 
     def axes(self, inputs: _Inputs) -> Axes:
         """Cutting the inner axis would part the gates from what they multiply."""
-        labels = {"x": "b", "up_kernel": "", "up_bias": "", "down_kernel": ""}
-        return Axes(labels, context="", output="b", saved="b")
+        return _axes(inputs, "", "")
+
+    def halves(self, both: jax.Array) -> Sequence[jax.Array]:
+        return jnp.split(both, 2, axis=-1)
 
     def reference(
         self, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, Saved]:
         x, up, bias, down = inputs
         both = self.product(x, up)
-        gate, value = jnp.split(_widen_and_add(both, bias), 2, axis=-1)
+        gate, value = self.halves(_widen_and_add(both, bias))
         hidden = (ACTIVATIONS[self.activation](gate) * value).astype(x.dtype)
         return self.product(hidden, down), (both,) if saves else ()
 
     def forward(
         self, kernels: LinearKernels, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, Saved]:
-        (x, up, bias, down), mode = inputs, self.arithmetic.policy.forward
+        (x, up, bias, down), mode = self.merged(inputs), self.arithmetic.policy.forward
         hidden, both = kernels.linear_gate(x, up, bias, self.activation, mode, saves)
         return kernels.linear(hidden, down, None, mode), (both,) if saves else ()
 
@@ -140,9 +167,50 @@ class _GatedMlp(_Mlp):
         self, kernels: LinearKernels, inputs: _Inputs, saved: Saved, cotangent: jax.Array
     ) -> tuple[Any, Any, Any]:
         mode = self.arithmetic.policy.input_grad
+        down = lora.merged_again(inputs.down_kernel, cotangent, self.arithmetic)
         return kernels.gate_input_grad(
-            cotangent, inputs.down_kernel, saved[0], inputs.up_bias, self.activation, mode
+            cotangent, down, saved[0], inputs.up_bias, self.activation, mode
         )
+
+
+def _joined(tree: Any) -> Any:
+    """Each (..., 2, inner) as (..., 2 · inner). An adapter's `a` has no such axes."""
+    if isinstance(tree, Adapted):
+        return Adapted(_joined(tree.base), tree.a, _joined(tree.b))
+    return jax.tree.map(lambda x: jax.lax.collapse(x, x.ndim - 2), tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class _StackedGatedMlp(_GatedMlp):
+    """Gates and values are stacked, as (..., 2, inner), so that a mesh can cut the inner axis."""
+
+    def axes(self, inputs: _Inputs) -> Axes:
+        return _axes(inputs, "_i", "i")
+
+    def halves(self, both: jax.Array) -> Sequence[jax.Array]:
+        return jnp.unstack(both, axis=1)
+
+    def _as_joined(self, inputs: _Inputs) -> _Inputs:
+        return inputs._replace(up_kernel=_joined(inputs.up_kernel), up_bias=_joined(inputs.up_bias))
+
+    def forward(
+        self, kernels: LinearKernels, inputs: _Inputs, context: tuple[()], saves: bool
+    ) -> tuple[jax.Array, Saved]:
+        out, saved = super().forward(kernels, self._as_joined(inputs), context, saves)
+        return out, tuple(both.reshape(len(both), 2, -1) for both in saved)
+
+    def backward(
+        self,
+        kernels: LinearKernels,
+        inputs: _Inputs,
+        context: tuple[()],
+        saved: Saved,
+        cotangent: jax.Array,
+    ) -> _Inputs:
+        grads = super().backward(
+            kernels, self._as_joined(inputs), context, _joined(saved), cotangent
+        )
+        return jax.tree.map(lambda grad, like: grad.reshape(like.shape), grads, inputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,8 +219,8 @@ class _RoundedMlp(_Mlp):
 
     def suits(self, inputs: _Inputs) -> bool:
         """Whether fp8's kernels would take the call, and each device would get whole tiles."""
-        arrays = inputs.x, inputs.up_kernel, inputs.down_kernel
-        if any(is_symbolic(x.shape) for x in arrays):
+        arrays: Any = inputs.x, inputs.up_kernel, inputs.down_kernel
+        if any(isinstance(x, Adapted) or is_symbolic(x.shape) for x in arrays):
             return False
         call = self.describe(inputs, ())
         if self.table.refusal(call) or any(self.table.entries[0].unsupported(call)):
@@ -198,9 +266,9 @@ def _widen_and_add(x: jax.Array, bias: jax.Array | None) -> jax.Array:
 
 def mlp(
     x: jax.Array,
-    up_kernel: jax.Array,
+    up_kernel: Kernel,
     up_bias: jax.Array | None,
-    down_kernel: jax.Array,
+    down_kernel: Kernel,
     *,
     activation: Activation = "gelu",
     gated: bool = False,
@@ -210,7 +278,8 @@ def mlp(
 
     Args:
         x: (..., features). Kernels need it in the mode's dtype.
-        up_kernel: (features, inner), or with `gated` (features, 2 · inner).
+        up_kernel: (features, inner), or with `gated` (features, 2 · inner). To split a gated one
+            over a mesh, give it as (features, 2, inner).
         up_bias: as wide as `up_kernel`, or None.
         down_kernel: (inner, outputs). Both kernels are cast to `x`'s dtype.
         activation: "gelu", which is the exact one, "gelu_tanh", "relu" or "silu".
@@ -220,18 +289,28 @@ def mlp(
     Returns:
         (..., outputs), in `x`'s dtype.
     """
-    inner, width = up_kernel.shape[-1] // (1 + gated), down_kernel.shape[-1:]
-    up_width = (inner * (1 + gated),)
+    is_stacked = gated and len(up_kernel.shape) == 3
+    inner, width = up_kernel.shape[-1] // (1 + gated - is_stacked), down_kernel.shape[-1:]
+    up_width = (2, inner) if is_stacked else (inner * (1 + gated),)
     check_shapes(
         x,
         up_kernel=(up_kernel, x.shape[-1:] + up_width),
         up_bias=(up_bias, up_width),
         down_kernel=(down_kernel, (inner, *width)),
     )
-    inputs = _Inputs(as_rows(x), up_kernel.astype(x.dtype), up_bias, down_kernel.astype(x.dtype))
+    up_kernel, down_kernel = lora.cast(up_kernel, x.dtype), lora.cast(down_kernel, x.dtype)
+    inputs = _Inputs(as_rows(x), up_kernel, up_bias, down_kernel)
     options = Arithmetic.of(precision, x), check_activation(activation)
-    kind = _GatedMlp if gated else _RoundedMlp if _RoundedMlp(*options).suits(inputs) else _Mlp
-    op = kind(*options)
+    op = _Mlp(*options)
+    if gated:
+        op = (_StackedGatedMlp if is_stacked else _GatedMlp)(*options)
+    elif op.has_fp8 and isinstance(up_kernel, Adapted):
+        # Fused, the hidden layer's gradient would exist only in fp8, which adapters cannot read.
+        before = _widen_and_add(dense(inputs.x, up_kernel, precision=op.arithmetic), up_bias)
+        hidden = ACTIVATIONS[activation](before).astype(x.dtype)
+        return dense(hidden, down_kernel, precision=op.arithmetic).reshape(x.shape[:-1] + width)
+    elif _RoundedMlp(*options).suits(inputs):
+        op = _RoundedMlp(*options)
     return fusion.run(op, inputs).reshape(x.shape[:-1] + width)
 
 

@@ -165,8 +165,16 @@ def add_norm(
     """The border between two parts of a transformer, in one pass over memory.
 
     Args:
+        x: (..., features), a part's output.
+        residual: like `x`, or None before the first part.
+        scale, bias: the norm's, each (features,) or None.
+        kind: "layer" or "rms".
         norm_first: whether the residual stream goes around the norm, rather than through it.
-        kind, dtype: as in `norm`. The other arguments are as in `add_layer_norm`.
+        input_bias: (features,), the bias of the layer that made `x`.
+        epsilon: added to the variance.
+        dropout_rate: the share of `x` to drop.
+        dropout_rng: the key that decides which.
+        dtype: of the next part's input, by default `x`'s.
 
     Returns:
         The next part's input, `norm(total)` for `total = dropout(x + input_bias) + residual`, and

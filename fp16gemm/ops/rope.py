@@ -1,88 +1,217 @@
-"""Rotary position embeddings (RoPE), applied to the output of a fused QKV projection."""
+"""Rotary position embeddings (RoPE), in one pass with the QK-norm that may come before them."""
 
 import dataclasses
+import math
+import numbers
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ..core import fusion
 from ..core.axes import Axes
 from ..dispatch.table import ROPE
 from ..kernels.protocols import RopeKernels
-from ..kernels.specs import RopeCall
+from ..kernels.specs import Angles, RopeCall, RopeSpec
 from ..precision import widen
 
 
-class _Angles(NamedTuple):
-    cosines: jax.Array  # (batch or 1, length, dim / 2)
-    sines: jax.Array
+class _Inputs(NamedTuple):
+    x: jax.Array  # (batch, length, heads, dim) or, packed, (batch, length, heads · dim).
+    scales: jax.Array | None  # The norm's: (1, dim), or (2, dim) for queries and then keys.
+
+
+def _turn(heads: jax.Array, angles: Angles) -> jax.Array:
+    cos, sin = (each[:, :, None, None] for each in angles)
+    half = sin.shape[-1]
+    if 2 * half < heads.shape[-1]:
+        turning, rest = jnp.split(heads, [2 * half], axis=-1)
+        return jnp.concatenate([_turn(turning, angles), rest], axis=-1)
+    pairs = heads.reshape(*heads.shape[:3], 2, half)
+    # With no split and no concatenation, XLA makes one pass of this, and of its gradient.
+    signs = np.array([-1, 1], pairs.dtype).reshape(1, 1, 1, 2, 1)
+    return (pairs * cos + jnp.flip(pairs, axis=3) * (sin * signs)).reshape(heads.shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Rope(fusion.ModelessOp[RopeKernels]):
-    """A rotation's gradient is the opposite rotation, so it saves nothing."""
+    """It saves nothing: a rotation's gradient is the opposite one, and a head's norm is cheap."""
 
-    turned_heads: int  # The queries' and the keys'.
+    spec: RopeSpec
 
     table = ROPE
 
-    def axes(self, qkv: jax.Array) -> Axes:
-        return Axes(inputs="b", context="B", output="b", saved="")
+    def axes(self, inputs: _Inputs) -> Axes:
+        label = "b_h" if inputs.x.ndim == 4 else "b"  # Packed heads are not all treated alike.
+        return Axes({"x": label, "scales": ""}, context="B", output=label, saved="")
 
-    def describe(self, qkv: jax.Array, angles: _Angles) -> RopeCall:
-        return RopeCall(2 * angles.sines.shape[-1], qkv.dtype)
+    def describe(self, inputs: _Inputs, angles: Angles | None) -> RopeCall:
+        rotated = 0 if angles is None else 2 * angles.sines.shape[-1]
+        return RopeCall(self.spec, inputs.x.dtype, rotated, inputs.scales is not None)
+
+    def _heads(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:2], math.prod(x.shape[2:]) // self.spec.dim, self.spec.dim)
 
     def reference(
-        self, qkv: jax.Array, angles: _Angles, saves: bool
+        self, inputs: _Inputs, angles: Angles | None, saves: bool
     ) -> tuple[jax.Array, tuple[()]]:
-        cos, sin = (each[:, :, None, None] for each in angles)
-        half = sin.shape[-1]
-        pairs = widen(qkv).reshape(*qkv.shape[:2], qkv.shape[2] // (2 * half), 2, half)
-        # With no split and no concatenation, XLA makes one pass of this, and of its gradient.
-        signs = np.array([-1, 1], pairs.dtype).reshape(1, 1, 1, 2, 1)
-        turned = pairs * cos + jnp.flip(pairs, axis=3) * (sin * signs)
-        is_turned = np.arange(pairs.shape[2]).reshape(1, 1, -1, 1, 1) < self.turned_heads
-        return jnp.where(is_turned, turned, pairs).astype(qkv.dtype).reshape(qkv.shape), ()
+        (x, scales), spec = inputs, self.spec
+        out = heads = self._heads(widen(x))
+        if scales is not None:
+            if spec.query_heads is not None:  # Then the keys' scale for all other heads.
+                counts = np.array([spec.query_heads, heads.shape[2] - spec.query_heads])
+                scales = jnp.repeat(scales, counts, axis=0, total_repeat_length=heads.shape[2])
+            inverse = jax.lax.rsqrt(jnp.square(heads).mean(axis=-1, keepdims=True) + spec.epsilon)
+            out = heads * inverse * scales[None, None].astype(heads.dtype)
+        if angles is not None:
+            out = _turn(out, angles)
+        if spec.turned_heads is not None:
+            is_turned = np.arange(heads.shape[2]).reshape(1, 1, -1, 1) < spec.turned_heads
+            out = jnp.where(is_turned, out, heads)
+        return out.astype(x.dtype).reshape(x.shape), ()
 
     def forward(
-        self, kernels: RopeKernels, qkv: jax.Array, angles: _Angles, saves: bool
+        self, kernels: RopeKernels, inputs: _Inputs, angles: Angles | None, saves: bool
     ) -> tuple[jax.Array, tuple[()]]:
-        return kernels.rotate(qkv, *angles, self.turned_heads, backwards=False), ()
+        x, scales = inputs
+        return kernels.forward(self.spec, self._heads(x), scales, angles).reshape(x.shape), ()
 
     def backward(
         self,
         kernels: RopeKernels,
-        qkv: jax.Array,
-        angles: _Angles,
+        inputs: _Inputs,
+        angles: Angles | None,
         saved: tuple[()],
         cotangent: jax.Array,
-    ) -> jax.Array:
-        return kernels.rotate(cotangent, *angles, self.turned_heads, backwards=True)
+    ) -> _Inputs:
+        x, scales = inputs
+        grad, scale_grads = kernels.backward(
+            self.spec, self._heads(x), scales, angles, self._heads(cotangent)
+        )
+        return _Inputs(grad.reshape(x.shape), scale_grads)
+
+
+def rope_frequencies(theta: float, dim: int) -> np.ndarray:
+    """Pair i of a head of `dim` features turns by `theta^(-2i/dim)` for each position."""
+    return theta ** (-np.arange(dim // 2) / (dim // 2))
+
+
+def _run(
+    spec: RopeSpec, inputs: _Inputs, positions: jax.Array | None, frequencies: ArrayLike | None
+) -> jax.Array:
+    x, angles = inputs.x, None
+    if frequencies is None and inputs.scales is None:
+        return x
+    if frequencies is not None:
+        dtype = jnp.promote_types(x.dtype, jnp.float32)
+        positions = jnp.arange(x.shape[1])[None] if positions is None else positions
+        radians = positions.astype(dtype)[..., None] * np.asarray(frequencies, dtype)[None, None]
+        angles = Angles(jnp.cos(radians), jnp.sin(radians))
+    return fusion.run(_Rope(spec), inputs, angles)
+
+
+def rotate_heads(
+    x: jax.Array,
+    positions: jax.Array | None,
+    frequencies: ArrayLike | None,
+    scale: jax.Array | None,
+    epsilon: float,
+) -> jax.Array:
+    """`rope` for checked arguments. With no `frequencies` it only normalises."""
+    inputs = _Inputs(x, None if scale is None else scale[None])
+    return _run(RopeSpec(x.shape[-1], epsilon), inputs, positions, frequencies)
 
 
 def rotate_packed(
-    qkv: jax.Array, positions: jax.Array, *, heads: int, key_heads: int, theta: float
+    qkv: jax.Array,
+    positions: jax.Array | None,
+    frequencies: ArrayLike | None,
+    heads: int,
+    key_heads: int,
+    scales: jax.Array | None = None,
+    epsilon: float = 1e-6,
 ) -> jax.Array:
-    """Turns each query and key by angles that grow with its position, and leaves the values.
-
-    Features i and i + dim/2 of a head form a pair, which turns by `position · theta^(-2i/dim)`.
-    That is the "rotate half" layout of transformers' Llama and ModernBERT. The sums are in fp32.
+    """`rotate_heads` on the queries and keys of one fused projection. The values stay.
 
     Args:
         qkv: (batch, length, (heads + 2 · key_heads) · dim): all queries, all keys, all values.
         positions: integers, (batch or 1, length).
+        frequencies: as in `rope`, or None.
         heads: the queries' heads.
         key_heads: the keys' and the values'.
-        theta: the base of the wavelengths.
+        scales: (2, dim), of the queries' norm and of the keys'. None is no norm.
+        epsilon: the norms'.
+    """
+    spec = RopeSpec(qkv.shape[-1] // (heads + 2 * key_heads), epsilon, heads, heads + key_heads)
+    return _run(spec, _Inputs(qkv, scales), positions, frequencies)
+
+
+def check_frequencies(name: str, frequencies: object) -> tuple[float, ...]:
+    """Checked Python floats, which can be hashed."""
+    if any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(frequencies)):
+        raise ValueError(f"{name} cannot be traced; compute them with NumPy")
+    values = np.asarray(frequencies)
+    is_real = jnp.issubdtype(values.dtype, jnp.floating) or values.dtype.kind == "i"
+    if not (is_real and values.ndim == 1 and values.size and np.isfinite(values).all()):
+        raise ValueError(
+            f"{name} must be finite numbers, one for each pair of features that turns; "
+            f"got {values.dtype} of shape {values.shape}"
+        )
+    return tuple(map(float, values))
+
+
+def rope(
+    x: jax.Array,
+    positions: ArrayLike | None = None,
+    *,
+    theta: float | None = None,
+    frequencies: ArrayLike | None = None,
+    norm_scale: jax.Array | None = None,
+    epsilon: float = 1e-6,
+) -> jax.Array:
+    """Turns each head of queries or keys by angles that grow with its position, in fp32.
+
+    With n frequencies, features i and i + n form a pair, and those from 2n on stay as they are.
+    That is the "rotate half" layout of transformers' Llama and ModernBERT.
+
+    Args:
+        x: (batch, length, heads, dim).
+        positions: (batch, length) or (length,). By default 0, 1, 2...
+        theta: the base of the wavelengths, 10000 by default. All features then turn.
+        frequencies: in place of `theta`, each pair's radians per position, as constants.
+        norm_scale: (dim,). With it, each head first goes through an RMSNorm: QK-norm.
+        epsilon: what that norm adds to the mean square.
 
     Returns:
-        An array like `qkv`.
+        An array like `x`.
     """
-    half = qkv.shape[-1] // (2 * (heads + 2 * key_heads))
-    dtype = jnp.promote_types(qkv.dtype, jnp.float32)
-    frequencies = (theta ** (-np.arange(half) / half)).astype(dtype)
-    radians = positions.astype(dtype)[..., None] * frequencies[None, None]
-    angles = _Angles(jnp.cos(radians), jnp.sin(radians))
-    return fusion.run(_Rope(heads + key_heads), qkv, angles)
+    x = jnp.asarray(x)
+    if x.ndim != 4 or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(
+            f"x must be floats of shape (batch, length, heads, dim); got {jax.typeof(x)}"
+        )
+    batch, length, _, dim = x.shape
+    if frequencies is None:
+        theta = 10_000.0 if theta is None else theta
+        if not (isinstance(theta, numbers.Real) and 0 < theta < math.inf):
+            raise ValueError(f"theta must be a number above 0; got {theta!r}")
+        if dim % 2:
+            raise ValueError(
+                f"RoPE turns pairs of features, but each head has {dim}, an odd number"
+            )
+        frequencies = rope_frequencies(theta, dim)
+    elif theta is not None:
+        raise ValueError("frequencies takes the place of theta; give only one")
+    elif 2 * (pairs := len(check_frequencies("frequencies", frequencies))) > dim:
+        raise ValueError(f"frequencies turns {pairs} pairs, but each head has only {dim} features")
+    if positions is not None:
+        positions = jnp.atleast_2d(jnp.asarray(positions))
+        if positions.shape not in ((batch, length), (1, length)):
+            raise ValueError(
+                f"positions must be (batch, length) = {(batch, length)}; got {positions.shape}"
+            )
+    if norm_scale is not None and norm_scale.shape != (dim,):
+        raise ValueError(f"norm_scale must be (dim,) = {(dim,)}; got {norm_scale.shape}")
+    return rotate_heads(x, positions, frequencies, norm_scale, float(epsilon))

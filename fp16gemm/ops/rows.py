@@ -1,5 +1,7 @@
 """What the operations on rows share: each takes (..., features), and kernels take a matrix."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -17,7 +19,7 @@ def can_merge(x: jax.Array, first_of_second: int) -> bool:
     return not any(axes for i, axes in enumerate(split) if i not in (0, first_of_second))
 
 
-def check_shapes(x: jax.Array, **expected: tuple[jax.Array | None, tuple[int, ...]]) -> None:
+def check_shapes(x: jax.Array, **expected: tuple[Any, tuple[int, ...]]) -> None:
     """Checks `x`, and each named `(array, shape)` whose array is given."""
     if x.ndim == 0 or not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x must be a float array of shape (..., features); got {jax.typeof(x)}")

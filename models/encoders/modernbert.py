@@ -123,10 +123,10 @@ class ModernBertConfig(EncoderConfig):
         layer = 4 * width * width + 3 * width * inner + 2 * width
         return (self.vocab_size + 2) * width + self.num_layers * layer + width * width
 
-    def block(self, layer: int) -> BlockSpec:
-        is_global = layer % self.global_attn_every_n_layers == 0
-        if self.layer_types:
-            is_global = self.layer_types[layer] == _GLOBAL
+    def block(self) -> BlockSpec:
+        every = self.global_attn_every_n_layers
+        is_global = [kind == _GLOBAL for kind in self.layer_types]
+        is_global = is_global or [layer % every == 0 for layer in range(self.num_layers)]
         side = self.local_attention // 2
         return BlockSpec(
             self.num_heads,
@@ -134,8 +134,10 @@ class ModernBertConfig(EncoderConfig):
             epsilon=self.layer_norm_eps,
             activation=activation_name(self.activation),
             gated=True,
-            rope_theta=self.global_rope_theta if is_global else self.local_rope_theta,
-            window=None if is_global else (side, side),
+            rope_theta=[
+                self.global_rope_theta if own else self.local_rope_theta for own in is_global
+            ],
+            window=[None if own else (side, side) for own in is_global],
             dropout_rate=self.hidden_dropout,
             attention_dropout_rate=self.attention_dropout,
             attention_output_dropout_rate=self.attention_dropout,
@@ -183,7 +185,7 @@ class ModernBert(Encoder):
         config, layers = self.config, range(self.config.num_layers)
         embedding_key, keys = self.dropout_keys(train)
         return run_stack(
-            [config.block(i) for i in layers],
+            config.block(),
             [_LayerWeights(config, self.policy, name=f"layer_{i}")(i == 0) for i in layers],
             _Embeddings(config, self.policy, name="embeddings")(batch, embedding_key),
             Tokens(inputs.segment_ids(batch), batch.get("positions"), keep),

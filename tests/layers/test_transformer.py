@@ -42,6 +42,16 @@ MODELS = {
         {"norm_first": True, "use_bias": False, "gated": True, "rope_theta": 10, "window": (2, 1)},
         (SEGMENTS, POSITIONS),
     ),
+    "qwen": (LLAMA | {"head_dim": 64, "qk_norm": True, "epsilon": 0.01}, ()),
+    "layers that differ": (
+        {"window": [(2, 1), None], "rope_theta": [None, 10.0], "attention_scale": 0.3}
+        | {"qk_norm": True, "unroll": True},
+        (SEGMENTS, POSITIONS),
+    ),
+    "soft cap": ({"soft_cap": 0.5, "attention_scale": 0.2, "causal": True}, ()),
+    "partial rope": ({"head_dim": 32, "rope_frequencies": np.geomspace(1, 0.01, 8)}, ()),
+    "lora": ({"lora_rank": 2, "lora_alpha": 0.5}, ()),
+    "gated lora": (LLAMA | {"lora_rank": 1, "unroll": True}, ()),
     "open window": ({"window": (None, 1)}, ()),
     "the rest": (
         {"norm": "rms", "activation": "relu", "gated": True, "num_kv_heads": 1, "remat": True}
@@ -122,7 +132,7 @@ def test_layers_may_differ_and_only_kept_tokens_come_back():
     )
     keep = np.array([[6, 0], [3, 3]])
     found = stack.run_stack(
-        [BlockSpec(4, norm_first=True, **own) for own in options],
+        BlockSpec(4, norm_first=True, rope_theta=[100, 10], window=[None, (1, 1)]),
         [weights._replace(attention_norm=None), weights],
         jnp.asarray(X),
         Tokens(keep=keep),
@@ -135,6 +145,36 @@ def test_layers_may_differ_and_only_kept_tokens_come_back():
     x = reference.block(params, x, norm_first=True, num_heads=4, **options[1])
     expected = reference.normalize(params["mlp_norm"], x)
     assert_close(found, np.take_along_axis(expected, keep[..., None], axis=1))
+
+
+def test_a_loop_takes_a_list_that_does_not_divide_its_layers():
+    options = SIZES | {"num_layers": 3, "window": [(1, 0), None], "norm_first": True}
+    layer = linen.Transformer(**options, unroll=False, precision="fp32")
+    params = seeded(layer)
+    expected = jax.jit(lambda: reference.transformer(params["params"], X, **options))()
+    assert_close(jax.jit(layer.apply)(params, X), expected)
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+@pytest.mark.sampled(1)
+def test_a_mask_a_bias_and_lengths_reach_every_layer(unroll):
+    options = SIZES | {"num_layers": 2, "window": (4, 4)}
+    layer = linen.Transformer(**options, unroll=unroll, precision="fp32")
+    mask = (_rng.random((BATCH, 1, LENGTH, LENGTH)) < 0.6) | np.eye(LENGTH, dtype=bool)
+    params = seeded(layer)["params"], np.float32(_rng.normal(size=(4, LENGTH, LENGTH)))
+    lengths = np.array([7, 4])
+    ids = np.int32(np.arange(LENGTH) < lengths[:, None])
+
+    def ours(params, x):
+        return layer.apply({"params": params[0]}, x, mask=mask, bias=params[1], lengths=lengths)
+
+    def theirs(params, x):
+        return reference.transformer(params[0], x, ids, mask=mask, bias=params[1], **options)
+
+    expected = value_and_grads(theirs, params)
+    assert_close(value_and_grads(ours, params), expected)
+    model = as_nnx("Transformer", params[0], **options, precision="fp32")
+    assert_close(model(X, mask=mask, bias=params[1], lengths=lengths), expected[0])
 
 
 def test_every_gemm_gets_its_mode_and_activations_get_its_dtype():
@@ -156,8 +196,8 @@ def test_every_gemm_gets_its_mode_and_activations_get_its_dtype():
 
 @pytest.mark.parametrize("unroll", [False, True])
 def test_a_stack_traces_its_block_once(unroll, monkeypatch):
-    calls, run_block = [], stack.run_block
-    monkeypatch.setattr(stack, "run_block", lambda *args: calls.append(1) or run_block(*args))
+    calls, block_step = [], stack.block_step
+    monkeypatch.setattr(stack, "block_step", lambda *args: calls.append(1) or block_step(*args))
 
     def count_products(layers):
         layer = linen.Transformer(layers, 2, 40 + unroll, unroll=unroll)  # A shape new to jit.
@@ -258,6 +298,35 @@ def test_decoding_equals_the_full_pass(name, options):
         layer.apply({"params": params}, X, mutable="cache")
 
 
+@pytest.mark.parametrize("unroll", [False, True])
+@pytest.mark.sampled(1)
+def test_ragged_prompts_need_no_left_padding(unroll):
+    options = SIZES | LLAMA | {"num_layers": 2, "window": [(2, 0), None], "qk_norm": True}
+    layer = linen.Transformer(**options, decode=True, unroll=unroll)
+    params = seeded(layer)["params"]
+    bias = np.float32(np.sin(np.arange(LENGTH)))
+    expected = jax.jit(lambda: reference.transformer(params, X, bias=bias, **options))()
+    cache = jax.jit(lambda: layer.init(KEY, X)["cache"])()
+
+    @jax.jit
+    def step(cache, x, lengths):
+        variables = {"params": params, "cache": cache}
+        y, state = layer.apply(variables, x, lengths=lengths, bias=bias, mutable="cache")
+        return y, state["cache"]
+
+    done = np.zeros(2, int)
+    for lengths in [4, 1], [2, 2], [0, 3], [1, 1]:  # Padding runs past the first row's room.
+        x = np.full((2, 4, WIDTH), 9, np.float32)
+        for row, (start, n) in enumerate(zip(done, lengths, strict=True)):
+            x[row, :n] = X[row, start : start + n]
+        y, cache = step(cache, x, np.array(lengths))
+        for row, (start, n) in enumerate(zip(done, lengths, strict=True)):
+            np.testing.assert_allclose(y[row, :n], expected[row, start : start + n], atol=1e-4)
+        done += lengths
+    y, _ = step(cache, x, np.array([1, 0]))
+    assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -273,6 +342,22 @@ def test_decoding_equals_the_full_pass(name, options):
         ({"dropout_rate": 10}, "dropout_rate must be a number from 0 to 1"),
         ({"decode": True}, "decode=True needs causal=True"),
         ({"dtype": jnp.int32}, "dtype must be a float type"),
+        ({"window": [128, None, None]}, r"window must be \(left, right\)"),
+        ({"window": [(1, 1), None]}, "window lists 2 layers, but the model has 1"),
+        ({"rope_theta": []}, "rope_theta is an empty list"),
+        ({"rope_theta": 10, "rope_frequencies": [1.0]}, "takes the place of rope_theta"),
+        ({"rope_frequencies": [[1.0]]}, "rope_frequencies must be finite numbers"),
+        ({"rope_frequencies": [1.0, 0.5], "head_dim": 2}, "head_dim=2 gives each head only 2"),
+        ({"rope_theta": 10, "head_dim": 3}, "head_dim=3 gives each head 3, an odd number"),
+        ({"head_dim": 0}, "head_dim must be a whole number"),
+        ({"soft_cap": 0}, "soft_cap must be a number above 0"),
+        ({"attention_scale": "1"}, "attention_scale must be a number above 0"),
+        ({"qk_norm": "rms"}, "qk_norm must be True or False"),
+        ({"lora_rank": 0}, "lora_rank must be a whole number"),
+        ({"lora_alpha": 16}, "lora_alpha=16 scales adapters, so it needs lora_rank"),
+        ({"param_dtype": jnp.int8}, "param_dtype must be a float type"),
+        ({"kernel_init": 0.02}, "kernel_init must be an initializer"),
+        ({"tensor_axis": 2}, "tensor_axis must name one mesh axis"),
         ({"remat": "none"}, "remat must be True, False or a policy"),
         ({"unroll": 2}, "unroll must be True or False; got 2"),
         ({"causal": "false"}, "causal must be True or False; got 'false'"),
@@ -307,3 +392,18 @@ def test_a_bad_input_is_named(args, message):
 def test_positions_that_nothing_would_read_are_refused():
     with pytest.raises(ValueError, match="positions are for RoPE"):
         jax.eval_shape(linen.Transformer(1, **SIZES).init, KEY, X, None, POSITIONS)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"mask": SEGMENTS > 0}, r"mask of shape \(2, 7\) may start with the batch"),
+        ({"mask": np.ones((5, 5), bool)}, "mask of shape .* does not broadcast"),
+        ({"bias": np.ones((7, 7), bool)}, "pass those as mask"),
+        ({"lengths": np.array([8, 1])}, "lengths count this call's tokens, from 0 to 7"),
+        ({"lengths": SEGMENTS}, r"lengths must be \(batch,\)"),
+    ],
+)
+def test_a_bad_keyword_is_named(keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.eval_shape(lambda: linen.TransformerBlock(**SIZES).init(KEY, X, **keywords))

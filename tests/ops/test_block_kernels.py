@@ -1,16 +1,15 @@
 """The blocks, RoPE and the loss on each kernel family, against plain JAX in fp32."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from fp16gemm import explain, linear_cross_entropy, linen
+from fp16gemm import explain, linear_cross_entropy, linen, mlp, rope
 from fp16gemm.ops import cross_entropy
-from fp16gemm.ops.rope import rotate_packed
+from fp16gemm.ops.lora import Adapted
+from fp16gemm.ops.rope import rope_frequencies, rotate_packed
 from tests.layers.test_transformer import KEY, MODELS
 from tests.support import reference_blocks as reference
 from tests.support.families import HOPPER, MMA, MMA_ON_CPU, REFERENCE, family, on  # noqa: F401
@@ -40,9 +39,85 @@ def test_rope(family, dtype, rows, tolerance):
         turned = reference.rope(heads[:, :, :6], positions, 1e4)
         return jnp.concatenate([turned, heads[:, :, 6:]], axis=2).reshape(qkv.shape)
 
-    ours = functools.partial(rotate_packed, positions=positions, heads=4, key_heads=2, theta=1e4)
-    found = family.value_and_grads(ours, qkv)
+    frequencies = rope_frequencies(1e4, 32)
+    found = family.value_and_grads(lambda x: rotate_packed(x, positions, frequencies, 4, 2), qkv)
     assert_close(found, value_and_grads(expected, np.float32(qkv)), tolerance)
+
+
+@on(REFERENCE, MMA_ON_CPU, MMA)
+@pytest.mark.parametrize(("dim", "pairs"), [(48, 16), (128, 64), (16, 0)])
+@pytest.mark.sampled(1)
+def test_qk_norm_and_rope_are_one_pass(family, dim, pairs):
+    """The second case has more heads than the gradient's blocks take in one turn."""
+    shape = (1, 1100) if pairs == 64 else (3, 7)
+    qkv, scales = normal(0, *shape, 8 * dim, dtype="float16"), normal(1, 2, dim)
+    positions = np.random.default_rng(0).integers(0, 50, shape)
+    frequencies = np.geomspace(1, 0.01, pairs) if pairs else None
+
+    def expected(qkv, scales):
+        *parts, value = jnp.split(qkv.reshape(*shape, 8, dim), [4, 6], axis=2)
+        for i in 0, 1:
+            parts[i] = reference.normalize({"scale": scales[i]}, parts[i], "rms", 0.1)
+            parts[i] = reference.rope(parts[i], positions, None, frequencies) if pairs else parts[i]
+        return jnp.concatenate([*parts, value], axis=2).reshape(qkv.shape)
+
+    def ours(qkv, scales):
+        return rotate_packed(qkv, positions, frequencies, 4, 2, scales, 0.1)
+
+    assert len(explain(ours, qkv, scales).operations) == 1
+    found = family.value_and_grads(ours, qkv, scales)
+    assert_close(found, value_and_grads(expected, np.float32(qkv), scales), 1e-3)
+
+
+@on(REFERENCE, MMA_ON_CPU, MMA)
+@pytest.mark.parametrize("options", [{"theta": 50}, {"frequencies": np.geomspace(1, 0.1, 8)}])
+@pytest.mark.sampled(1)
+def test_rope_of_heads_on_their_own(family, options):
+    args = [normal(0, 2, 5, 3, 32)] + [normal(1, 32)] * ("theta" in options)
+
+    def expected(x, scale=None):
+        x = x if scale is None else reference.normalize({"scale": scale}, x, "rms")
+        return reference.rope(x, np.arange(5)[None], **options)
+
+    found = family.value_and_grads(lambda x, s=None: rope(x, norm_scale=s, **options), *args)
+    assert_close(found, value_and_grads(expected, *args), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"theta": 0}, "theta must be a number above 0"),
+        ({"theta": 10, "frequencies": [1.0]}, "give only one"),
+        ({"frequencies": [1.0] * 3}, "turns 3 pairs, but each head has only 4"),
+        ({"positions": [1, 2]}, r"positions must be \(batch, length\)"),
+        ({"norm_scale": np.ones(3)}, r"norm_scale must be \(dim,\)"),
+    ],
+)
+def test_rope_names_a_bad_argument(options, message):
+    with pytest.raises(ValueError, match=message):
+        rope(np.ones((1, 3, 2, 4), np.float32), **options)
+
+
+@on(REFERENCE, MMA_ON_CPU, MMA, HOPPER)
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.sampled(1)
+def test_adapters_train_on_an_mlp_whose_kernels_are_frozen(family, gated):
+    """The gated one has its gates and values stacked, as a mesh needs them."""
+    columns = (2, 256) if gated else (256,)
+    up, down = normal(1, 128, *columns) / 8, normal(2, 256, 128) / 16
+    shapes = (128, 4), (4, *columns), (256, 4), (4, 128)
+    args = [normal(0, 128, 128), *(normal(3 + i, *shape) / 4 for i, shape in enumerate(shapes))]
+
+    def ours(x, *thin):
+        kernels = Adapted(up, *thin[:2]), None, Adapted(down, *thin[2:])
+        return mlp(jnp.float16(x), *kernels, gated=gated, precision="fp16_acc32")
+
+    def expected(x, up_a, up_b, down_a, down_b):
+        first = {"kernel": up.reshape(128, -1), "lora_a": up_a, "lora_b": up_b.reshape(4, -1)}
+        second = {"kernel": down, "lora_a": down_a, "lora_b": down_b}
+        return reference.mlp(first, second, x, gated=gated, lora_rank=4)
+
+    assert_close(family.value_and_grads(ours, *args), value_and_grads(expected, *args), 3e-3)
 
 
 @on(MMA_ON_CPU, MMA)
@@ -69,7 +144,11 @@ def test_cross_entropy(family, classes, monkeypatch):
     ("family", "model"),
     [
         pytest.param(*own.values, model, marks=own.marks)
-        for own, models in [(MMA_ON_CPU, ["llama"]), (MMA, ON_KERNELS), (HOPPER, ON_KERNELS)]
+        for own, models in [
+            (MMA_ON_CPU, ["qwen", "lora"]),
+            (MMA, ON_KERNELS),
+            (HOPPER, ON_KERNELS),
+        ]
         for model in models
     ],
     indirect=["family"],

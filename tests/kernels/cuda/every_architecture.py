@@ -21,6 +21,7 @@ from fp16gemm.kernels.cuda.cross_entropy import cross_entropy
 from fp16gemm.kernels.cuda.gemm import matmul
 from fp16gemm.kernels.cuda.gemm import tiling as gemm_tiling
 from fp16gemm.kernels.cuda.rope import rope
+from fp16gemm.kernels.specs import Angles, RopeSpec
 from fp16gemm.numerics.shapes import Gemm
 from fp16gemm.ops.norm import add_norm, norm
 from fp16gemm.runtime import launch, nvrtc, tuning
@@ -175,10 +176,12 @@ def test_activations(check, card, activation):
 @BOTH_CARDS
 @pytest.mark.parametrize("classes", [32768, 30522])
 def test_rope_and_the_loss(check, card, classes):
-    def kernels(logits, qkv, angles):
+    def kernels(logits, qkv, angles, scales):
         labels = jnp.zeros(len(logits), jnp.int32)
-        turned = rope.rotate(qkv, angles, angles, 4, backwards=False)
+        spec, angles = RopeSpec(64, 1e-6, 2, 4), Angles(angles, angles)
+        turned = [rope.forward(spec, qkv, own, angles) for own in (None, scales)]
+        turned += rope.backward(spec, qkv, scales, angles, qkv)
         return turned, cross_entropy.forward(logits, labels)
 
     angles = array(1, 100, 32, dtype=jnp.float32)
-    check(card, kernels, array(100, classes), array(2, 100, 384), angles)
+    check(card, kernels, array(100, classes), array(2, 100, 6, 64), angles, array(2, 64))

@@ -120,7 +120,7 @@ def test_modernberts_older_and_newer_fields_mean_the_same():
     del fields["rope_parameters"], fields["layer_types"]
     older = {"global_rope_theta": 50.0, "local_rope_theta": 5.0, "global_attn_every_n_layers": 2}
     config = FAMILIES["modernbert"].config.from_transformers(fields | older)
-    blocks = [(block.rope_theta, block.window) for block in map(config.block, range(3))]
+    blocks = [(block.rope_theta, block.window) for block in map(config.block().for_layer, range(3))]
     assert blocks == [(50, None), (5, (3, 3)), (50, None)]
 
 

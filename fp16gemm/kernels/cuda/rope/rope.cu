@@ -1,33 +1,25 @@
-// Rotary position embeddings on packed queries, keys and values. A thread takes eight pairs.
+// Rotary position embeddings, after an RMSNorm of each head if there are scales.
 //
-// Constants: BATCH, LENGTH; HEADS, of all three kinds, of which the first TURNED are queries and
-// keys; HALF, half a head's size, a multiple of 8; SIGN, which is -1 to turn back.
-#include "rows.cuh"
+// Constants: those of rope.cuh, and SIGN, which is -1 to turn back.
+#include "rope.cuh"
 
-struct Arguments {
-  Array<const qkv_t> qkv;      // (BATCH * LENGTH, HEADS, 2, HALF)
-  Array<const float> cosines;  // (BATCH or 1, LENGTH, HALF)
-  Array<const float> sines;    // Likewise.
-  Array<qkv_t> out;            // Like `qkv`.
+struct Arguments : RopeArguments {
+  Array<x_t> out;  // Like `x`.
 };
 
 DEVICE void run(const Arguments& args) {
-  constexpr int CHUNKS = HALF / 8;
   const i64 item = i64(block_from_the_end()) * THREADS + threadIdx.x;
-  if (item >= i64(BATCH) * LENGTH * HEADS * CHUNKS) return;
-  const int head = item / CHUNKS % HEADS, token = item / (CHUNKS * HEADS);
-  const Columns<HALF, false> columns{8 * int(item % CHUNKS)};
-  Eight first = columns.load(args.qkv.at(token, head, 0));
-  Eight second = columns.load(args.qkv.at(token, head, 1));
-  if (head < TURNED) {
-    const Eight cosines = columns.load(args.cosines.at(token / LENGTH, token % LENGTH));
-    const Eight sines = columns.load(args.sines.at(token / LENGTH, token % LENGTH));
-    FOR_EIGHT(e) {
-      const float x = first[e], y = second[e], sine = SIGN * sines[e];
-      first[e] = x * cosines[e] - y * sine;
-      second[e] = y * cosines[e] + x * sine;
-    }
+  const bool is_real = item < ITEMS;
+  if (!HAS_SCALES && !is_real) return;  // With a norm, they must still reach the shuffles.
+  const Share own(is_real ? item : 0);
+  Eight values[2];
+  own.load(values, args.x.at(own.token, own.head));
+  if (HAS_SCALES) {
+    Eight scales[2];
+    own.load(scales, args.scales.at(own.head >= QUERIES));
+    const float inverse = rsqrtf(head_mean(values, values) + EPSILON);
+    if (own.head < TURNED) FOR_HALVES(h) FOR_EIGHT(e) values[h][e] *= inverse * scales[h][e];
   }
-  columns.store(args.out.at(token, head, 0), first);
-  columns.store(args.out.at(token, head, 1), second);
+  own.turn(args, values, SIGN);
+  if (is_real) own.store(args.out, values);
 }
