@@ -15,7 +15,10 @@ from jax.interpreters import partial_eval
 from .fusion import fused_p
 from .primitive import dot_p
 
-dots_saveable = jax.checkpoint_policies.dots_saveable
+
+def dots_saveable(primitive: Any, *operands: Any, **params: Any) -> bool:
+    """A `policy` for `jax.checkpoint` that saves the result of every matmul, as JAX's own does."""
+    return jax.checkpoint_policies.dots_saveable(primitive, *operands, **params)
 
 
 def _dots(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
