@@ -15,7 +15,7 @@ from .textfile import TextFile, file_type
 
 # The plain name of a column that says which sentence a word is in.
 _SENTENCE_COLUMN = re.compile(
-    r"(sentence|sent|utterance|sequence|seq|document|doc)[_.]?(#|id|idx|index|no|nr|num|number)?\.?"
+    r"(sentence|sent|utterance|document|doc)[_.]?(#|id|idx|index|no|nr|num|number)?\.?"
 )
 _TAG = re.compile(r"O|[BIESLUM][-_].+")
 _LIST_OF_WORDS = ('["', "['")
@@ -76,15 +76,17 @@ class TaggedTable:
     def __init__(
         self, path: Path, options: ReadOptions, columns: Sequence[str], with_tags: bool
     ) -> None:
-        self._table, self._with_tags = Table(path, options), with_tags
+        self._table = Table(path, options, keeps_line_ends=not with_tags)
+        self._with_tags = with_tags
         self._columns = list(columns if with_tags else columns[:1])
         sample = list(itertools.islice(self._rows(self._columns), _SAMPLE_ROWS))
         self._is_word_a_row = _mostly([_is_one_word(row.values[0]) for row in sample])
         self._id_columns = [
             name
-            for name in sample[0].names
+            for name, cell in zip(sample[0].names, sample[0].cells, strict=False)
             if _SENTENCE_COLUMN.fullmatch(plain_name(name))
             and plain_name(name) not in map(plain_name, columns)
+            and cell not in (None, "")
         ]
         if self._is_word_a_row and not self._id_columns:
             words = [row for row in sample if any(row.values)]

@@ -52,10 +52,13 @@ class TextFile:
         path: The file.
         encoding: Its encoding, unless it starts with a byte-order mark. By default, that is
             detected from its first MiB.
+        keeps_line_ends: Leave "\\r\\n" and "\\r" as they are, in place of turning them into "\\n".
     """
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
-        self.path = path
+    def __init__(
+        self, path: Path, encoding: str | None = None, keeps_line_ends: bool = False
+    ) -> None:
+        self.path, self._newline = path, "" if keeps_line_ends else None
         if not path.exists():
             raise InputError(f"{path}: no such file")
         if not path.is_file():
@@ -76,12 +79,15 @@ class TextFile:
             log.warning("%s is not UTF-8; reading it as %s (see --encoding)", path, name)
 
     def lines(self, verbatim: bool = False) -> Iterator[str]:
-        """Yield each line, with any line end turned into "\\n".
+        """Yield each line, with its end.
 
         Args:
             verbatim: Leave separate accents as they are, in place of composing them (NFC).
         """
-        with self._open() as stream, io.TextIOWrapper(stream, self.encoding) as text:
+        with (
+            self._open() as stream,
+            io.TextIOWrapper(stream, self.encoding, newline=self._newline) as text,
+        ):
             number = 0
             while line := self._next_line(text, number := number + 1):
                 line = line.removeprefix("\ufeff")  # joined files have marks on later lines too

@@ -3,7 +3,7 @@
 from .arrow_rows import find_shards
 from .quoting import QUOTINGS
 from .reader import TABLE_TYPES, ReadOptions, Table
-from .row import NoSuchColumn, Row, Value, as_text, locate, plain_name
+from .row import NoSuchColumn, Row, Value, as_text, cell_text, locate, plain_name
 
 __all__ = [
     "QUOTINGS",
@@ -14,6 +14,7 @@ __all__ = [
     "Table",
     "Value",
     "as_text",
+    "cell_text",
     "find_shards",
     "locate",
     "plain_name",

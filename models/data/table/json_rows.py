@@ -1,8 +1,9 @@
-"""The rows of a JSON Lines file, or of one JSON array of objects."""
+"""The rows of a JSON Lines file, of one JSON array of objects, or of SQuAD's JSON."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ...errors import InputError
 from ..textfile import TextFile
@@ -41,13 +42,41 @@ def _values(file: TextFile) -> Iterator[tuple[str, object]]:
     for number, line in lines:
         if not line.strip() or CODE_FENCE.fullmatch(line):
             continue
-        if not _ARRAY_START.match(line):
-            yield f"line {number}", _parse(line.strip(), file, number)
-            continue
-        rest = "".join(text for _, text in lines if not CODE_FENCE.fullmatch(text))
-        array = _parse(line + rest, file, number)
-        assert isinstance(array, list)
-        yield from ((f"record {i}", value) for i, value in enumerate(array, 1))
+        if _ARRAY_START.match(line) or line.strip() == "{":  # one value, on all the lines left
+            line += "".join(text for _, text in lines if not CODE_FENCE.fullmatch(text))
+        value = _parse(line.strip(), file, number)
+        if isinstance(value, list) and _ARRAY_START.match(line):
+            yield from ((f"record {i}", row) for i, row in enumerate(value, 1))
+        elif _is_squad(value):
+            yield from ((f"question {i}", row) for i, row in enumerate(_questions(value, file), 1))
+        else:
+            yield f"line {number}", value
+
+
+def _is_squad(value: Any) -> bool:
+    items = value.get("data") if isinstance(value, dict) else None
+    first = items[0] if isinstance(items, list) and items else None
+    return isinstance(first, dict) and (
+        "paragraphs" in first or {"question", "context"} <= {*first}
+    )
+
+
+def _questions(squad: Any, file: TextFile) -> Iterator[object]:
+    """A row for each question, with its paragraph's context and its article's title."""
+    for number, article in enumerate(squad["data"], 1):
+        try:
+            if "paragraphs" not in article:  # rows already, as transformers' examples take them
+                yield article
+                continue
+            title = {"title": article["title"]} if "title" in article else {}
+            for paragraph in article["paragraphs"]:
+                for question in paragraph["qas"]:
+                    yield title | question | {"context": paragraph["context"]}
+        except (KeyError, TypeError):
+            raise InputError(
+                f"{file.path}, article {number}: in SQuAD's JSON, each of the paragraphs has a "
+                "context and a list qas of its questions"
+            ) from None
 
 
 def _parse(text: str, file: TextFile, first_line: int) -> object:

@@ -40,7 +40,7 @@ class Shape(NamedTuple):
         return most >= self.named and fewest <= self.width
 
     def split(self, line: str) -> list[str]:
-        return line.removesuffix("\n").split(self.separator)
+        return line.rstrip("\r\n").split(self.separator)
 
 
 class QuotedRow(NamedTuple):

@@ -34,13 +34,21 @@ class Table:
         path: A CSV, TSV, JSON Lines, Parquet or Arrow file, or a folder or a `*` pattern of
             Parquet or Arrow shards.
         options: How to read a text file.
+        keeps_line_ends: Leave a "\\r\\n" inside a quoted text as it is, so that offsets count it.
     """
 
-    def __init__(self, path: str | os.PathLike[str], options: ReadOptions | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        options: ReadOptions | None = None,
+        keeps_line_ends: bool = False,
+    ) -> None:
         self.path = Path(path)
         self._options = options or ReadOptions()
         self._shards = find_shards(self.path)
-        self._file = None if self._shards else TextFile(self.path, self._options.encoding)
+        self._file = (
+            None if self._shards else TextFile(self.path, self._options.encoding, keeps_line_ends)
+        )
         self._delimited: dict[tuple[str, ...], DelimitedFile] = {}
 
     def __str__(self) -> str:
@@ -120,7 +128,9 @@ class Table:
                 yield from arrow_rows(shard, columns, prefix, wide)
         elif not (start := _start(file)):
             raise InputError(f"{self} is empty")
-        elif file_type(self.path) in JSON_TYPES or (start == '{"' and not options.header):
+        elif file_type(self.path) in JSON_TYPES or (
+            start in ('{"', "{\n", "{\r") and not options.header
+        ):
             yield from json_rows(file, columns)
         else:
             if key not in self._delimited:

@@ -75,6 +75,7 @@ def test_words_without_tags_are_enough_to_predict(tmp_path, name):
     ("content", "cause"),
     [
         ("text,label\nAnn,B-PER\n\nRome,B-LOC\n", "nothing says where a sentence ends"),
+        ("sentence_id,text,label\n,Ann,B-PER\n,Rome,B-LOC\n", "nothing says where"),
         (
             "sentence_id,text,label\n1,Ann,B-PER\n1,Lee,\n",
             "line 3: a row needs one word and its tag",
@@ -123,3 +124,8 @@ def test_a_txt_file_with_a_header_is_a_table(tmp_path, content):
 def test_a_lists_words_keep_their_places():
     words = find_words(JoinedWords(["mira", "\n", "saw", "quito", "New York"]))
     assert [word.span() for word in words] == [(0, 4), (7, 10), (11, 16), (17, 25)]
+
+
+def test_a_taggers_text_has_the_line_ends_that_other_readers_find_in_it(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b'text\r\n"Ann\r\nLee"\r\nin Rome\r\n')
+    assert predicted(tmp_path / "a.csv") == ["Ann\r\nLee", "in Rome"]
