@@ -244,7 +244,7 @@ class SavedModel:
         # Older checkpoints hold constants such as 0, 1, 2, ..., which are no weights.
         constants = ("embeddings.position_ids", "embeddings.token_type_ids")
         tensors = {
-            self.family.tensors.current(name): value
+            self.family.tensors.current(self.config.usual_name(name)): value
             for name, value in tensors.items()
             if not name.endswith(constants)
         }

@@ -2,10 +2,12 @@
 
     python scripts/record_transformers.py tests/data/transformers.tar.xz
 
-Needs torch and transformers 5, and uses nothing of fp16gemm. Nothing is downloaded: the texts are
-drawn from ranges of Unicode, the tokenizers are trained on them, and the weights are random.
+Needs torch, sentencepiece and transformers 5, and uses nothing of fp16gemm. Nothing is downloaded:
+the texts are drawn from Unicode, the tokenizers are trained on them, and the weights are random.
+What the archive already holds is kept, since a tokenizer's training does not repeat.
 """
 
+import io
 import json
 import random
 import shutil
@@ -14,6 +16,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import safetensors.torch
+import sentencepiece
 import tokenizers
 import torch
 import transformers
@@ -64,7 +68,9 @@ def trained(kind: str, special: list[str]) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer(models.Unigram())
         tokenizer.normalizer = normalizers.NFKC()
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
-        trainer = trainers.UnigramTrainer(unk_token="<unk>", **options)
+        trainer = trainers.UnigramTrainer(
+            unk_token=special[1 if special is BERT_TOKENS else 3], **options
+        )
     texts = [text.lower().replace("teapot", "tea pot") for text in mixed_texts(300, seed=0)]
     tokenizer.train_from_iterator(texts + mixed_texts(30, seed=1), trainer)
     start, end = special[2:4] if special is BERT_TOKENS else (special[0], special[2])
@@ -76,15 +82,35 @@ def trained(kind: str, special: list[str]) -> tokenizers.Tokenizer:
     return tokenizer
 
 
+def sentencepiece_model() -> bytes:
+    """An `spm.model` with DeBERTa's special tokens, and a short table of characters to replace."""
+    rules = {"\t": " ", "\n": " ", "\r": " ", "\xa0": " ", "\ufb01": "fi", "ａ": "a"}
+    with tempfile.NamedTemporaryFile("w") as table:
+        for old, new in rules.items():
+            print(f"{ord(old):X}", " ".join(f"{ord(x):X}" for x in new), sep="\t", file=table)
+        table.flush()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(text.replace("\0", "") for text in mixed_texts(300, seed=0)),
+            model_writer=(model := io.BytesIO()),
+            vocab_size=300,
+            normalization_rule_tsv=table.name,
+            **{"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3, "pad_piece": "[PAD]"},
+            **{"bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"},
+            minloglevel=2,
+        )
+    return model.getvalue().replace(table.name.encode(), b"r" * len(table.name))
+
+
 def tokenizer_layouts() -> dict[str, tuple[str, dict[str, object]]]:
     """For each way of saving a tokenizer, the model's type and the files."""
-    wordpiece, bpe, modern, unigram = (
+    wordpiece, bpe, modern, unigram, bert_unigram = (
         json.loads(trained(kind, special).to_str())
         for kind, special in [
             ("wordpiece", BERT_TOKENS),
             ("bpe", ROBERTA_TOKENS),
             ("bpe", BERT_TOKENS),
             ("unigram", ROBERTA_TOKENS),
+            ("unigram", BERT_TOKENS),
         ]
     )
     vocabulary = sorted(wordpiece["model"]["vocab"], key=wordpiece["model"]["vocab"].get)
@@ -97,6 +123,11 @@ def tokenizer_layouts() -> dict[str, tuple[str, dict[str, object]]]:
         str(size): {"content": "Teapot", "single_word": True, "normalized": False},
         str(size + 1): {"content": "<url>", "special": True, "lstrip": True, "normalized": False},
     }
+    # CamemBERT's vocabulary starts with tokens that it never uses, and has <unk> twice.
+    unused = ["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>", "<s>", "</s>"]
+    pieces = [*([token, 0.0] for token in unused), *unigram["model"]["vocab"][4:]]
+    camembert = unigram | {"added_tokens": [], "model": unigram["model"] | {"vocab": pieces}}
+    mpnet_lines = "\n".join([*ROBERTA_TOKENS, "[UNK]", *vocabulary[5:]]) + "\n"
     config, whole = "tokenizer_config.json", "tokenizer.json"
     return {
         "vocab_txt": ("bert", {"vocab.txt": lines}),
@@ -143,6 +174,17 @@ def tokenizer_layouts() -> dict[str, tuple[str, dict[str, object]]]:
         "vocab_json": ("roberta", {"vocab.json": bpe["model"]["vocab"], "merges.txt": merges}),
         "xlm-roberta": ("xlm-roberta", {whole: unigram}),
         "modernbert": ("modernbert", {whole: modern, config: named}),
+        "mpnet": ("mpnet", {"vocab.txt": mpnet_lines}),
+        "electra": ("electra", {whole: wordpiece}),
+        "camembert": (
+            "camembert",
+            {whole: camembert, config: {"additional_special_tokens": unused[0:3:2]}},
+        ),
+        "deberta_spm": ("deberta-v2", {"spm.model": sentencepiece_model()}),
+        "deberta_uncased": (
+            "deberta-v2",
+            {whole: bert_unigram, config: {"do_lower_case": True}},
+        ),
     }
 
 
@@ -151,6 +193,8 @@ def record_tokenizers(root: Path) -> None:
     write(root / "texts.json", texts)
     for name, (model_type, files) in tokenizer_layouts().items():
         folder = root / "tokenizers" / name
+        if folder.exists():
+            continue
         for file, content in (files | {"config.json": {"model_type": model_type}}).items():
             write(folder / file, content)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -163,6 +207,16 @@ def record_tokenizers(root: Path) -> None:
         write(folder / "expected.json", expected)
 
 
+def record_offsets(root: Path) -> None:
+    """Each token's characters, for a tokenizer of each kind."""
+    texts, recorded = mixed_texts(60, seed=2), {}
+    for name in "vocab_txt", "vocab_txt_crlf_cased", "roberta", "modernbert", "deberta_spm":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(root / "tokenizers" / name)
+        encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)
+        recorded[name] = encoded["offset_mapping"]
+    write(root / "offsets.json", recorded)
+
+
 def model_configs() -> dict[str, tuple[str, str, dict[str, object]]]:
     """For each recorded variant: its family, its tokenizer's layout, and what is unusual in it."""
     shape = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -171,7 +225,16 @@ def model_configs() -> dict[str, tuple[str, str, dict[str, object]]]:
     modern |= {"bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
     biases = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
     distil = shape | {"hidden_dim": 24, "max_position_embeddings": 66, "activation": "relu"}
+    deberta = bert | {"relative_attention": True, "pos_att_type": "p2c|c2p"}
+    v3 = {"position_buckets": 8, "max_relative_positions": 24, "position_biased_input": False}
+    v3 |= {"share_att_key": True, "norm_rel_ebd": "layer_norm", "num_hidden_layers": 2}
+    v2 = {"conv_kernel_size": 3, "max_relative_positions": 6, "type_vocab_size": 2}
     return {
+        "mpnet": ("mpnet", "mpnet", bert | {"num_hidden_layers": 2, "hidden_act": "relu"}),
+        "electra": ("electra", "electra", bert | {"embedding_size": 8, "hidden_act": "relu"}),
+        "camembert": ("camembert", "camembert", bert),
+        "deberta-v2": ("deberta-v2", "deberta_uncased", deberta | v2),
+        "deberta-v3": ("deberta-v2", "deberta_spm", deberta | v3 | {"pooler_hidden_act": "tanh"}),
         "bert": ("bert", "vocab_txt", bert | {"hidden_act": "gelu_new", "layer_norm_eps": 0.1}),
         "distilbert": ("distilbert", "vocab_txt", distil),
         "roberta": ("roberta", "roberta", bert | {"type_vocab_size": 1, "hidden_act": "silu"}),
@@ -197,28 +260,36 @@ def record_models(root: Path) -> None:
         "mlm": transformers.AutoModelForMaskedLM,
         "sequence": transformers.AutoModelForSequenceClassification,
         "token": transformers.AutoModelForTokenClassification,
+        "answer": transformers.AutoModelForQuestionAnswering,
     }
     texts = ["a cab, bad Ace!", "бав гд 一丁 é, dab " * 2 + "e", "E", "abc de 012 ed cba"]
     for name, (model_type, layout, options) in model_configs().items():
         tokenizer = transformers.AutoTokenizer.from_pretrained(root / "tokenizers" / layout)
         for head, auto_class in heads.items():
-            labels = {} if head == "mlm" else {"id2label": dict(enumerate(TAGS))}
+            if (folder := root / "models" / name / head).exists():
+                continue
+            labels = {} if head in ("mlm", "answer") else {"id2label": dict(enumerate(TAGS))}
             config = transformers.AutoConfig.for_model(
                 model_type, vocab_size=len(tokenizer), **options, **labels
             )
-            model, folder = auto_class.from_config(config).eval(), root / "models" / name / head
+            model = auto_class.from_config(config).eval()
             torch.manual_seed(0)
             for parameter in model.parameters():  # in eighths, which compress well
                 parameter.data = torch.round(4 * torch.randn_like(parameter)) / 8
             model.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
 
-            pairs = texts[::-1] if head == "sequence" else None
+            pairs = texts[::-1] if head in ("sequence", "answer") else None
             inputs = tokenizer(texts, pairs, padding=True, truncation=True, max_length=64)
             with torch.no_grad():
-                logits = model(**inputs.convert_to_tensors("pt")).logits[..., :8]
+                outputs = model(**inputs.convert_to_tensors("pt"))
+            logits = torch.stack(outputs[:2], -1) if head == "answer" else outputs.logits[..., :8]
             expected = {"texts": texts, "pairs": pairs, "logits": logits.tolist()}
             expected |= {key: value.tolist() for key, value in inputs.items()}
+            if head == "sequence" and model_type in ("mpnet", "deberta-v2"):
+                model(**inputs).logits[:, 0].sum().backward()
+                gradients = {key: x.grad for key, x in model.named_parameters()}
+                safetensors.torch.save_file(gradients, folder / "gradients.safetensors")
             if head == "token" and name == "bert":
                 pipeline = transformers.pipeline("ner", model=model, tokenizer=tokenizer)
                 expected["entities"] = pipeline(texts, aggregation_strategy="first")
@@ -227,8 +298,9 @@ def record_models(root: Path) -> None:
 
 def write(path: Path, content: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    text = content if isinstance(content, str) else json.dumps(content, default=float)
-    path.write_bytes(text.encode())
+    if not isinstance(content, str | bytes):
+        content = json.dumps(content, default=float)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -238,7 +310,11 @@ def without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:
 def main() -> None:
     root = Path(tempfile.mkdtemp())
     try:
+        if Path(sys.argv[1]).exists():
+            with tarfile.open(sys.argv[1]) as archive:
+                archive.extractall(root, filter="data")
         record_tokenizers(root)
+        record_offsets(root)
         record_models(root)
         write(root / "version.txt", f"transformers {transformers.__version__}\n")
         with tarfile.open(sys.argv[1], "w:xz") as archive:

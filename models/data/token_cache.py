@@ -50,13 +50,15 @@ def cache_root(chosen: str | None) -> Path:
     return Path(chosen) if chosen else cache_folder()
 
 
-def learn_tokenizer(documents: Documents, size: int, root: Path) -> Tokenizer:
+def learn_tokenizer(documents: Documents, size: int, root: Path, pad_id: int = 0) -> Tokenizer:
     def build(folder: Path) -> dict[str, object]:
         texts = (piece.text for piece in _with_progress(documents.pieces(), "vocabulary"))
         return {"vocabulary": learn_vocabulary(texts, size)}
 
     folder = _entry(root / "vocabularies", [documents.identity(), size], build)
-    return Tokenizer.from_vocabulary(read_json(folder / "entry.json")["vocabulary"])
+    padding, *vocabulary = read_json(folder / "entry.json")["vocabulary"]
+    vocabulary.insert(pad_id, padding)
+    return Tokenizer.from_vocabulary(vocabulary)
 
 
 def tokenize(documents: Documents, tokenizer: Tokenizer, root: Path) -> TokenStream:

@@ -25,7 +25,7 @@ class JoinedWords(str):
 def find_words(text: str) -> list[re.Match[str]]:
     """BERT's words: each punctuation mark and each Chinese character is one of its own."""
     if not isinstance(text, JoinedWords):
-        return list(_word_pattern().finditer(text))
+        return list(word_pattern().finditer(text))
     found, start = [], 0
     for word in text.words:
         first, end = start + len(word) - len(word.lstrip()), start + len(word.rstrip())
@@ -50,7 +50,7 @@ def spaced_as_found(words: Sequence[re.Match[str]]) -> list[str]:
 
 
 @functools.cache
-def _word_pattern() -> re.Pattern[str]:
+def word_pattern() -> re.Pattern[str]:
     marks = [c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "P"]
     alone = re.escape("".join(marks) + "$+<=>^`|~") + CHINESE  # BERT counts those signs too
     return re.compile(rf"[{alone}]|[^\s{alone}]+")

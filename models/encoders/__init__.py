@@ -1,6 +1,6 @@
 """The model families. A new one is a file in this folder and an entry in `FAMILIES`."""
 
-from . import bert, distilbert, modernbert, roberta
+from . import bert, deberta, distilbert, electra, modernbert, mpnet, roberta
 from .family import Family
 
 # By transformers' `model_type`.
@@ -11,6 +11,10 @@ FAMILIES: dict[str, Family] = {
         distilbert.DISTILBERT,
         roberta.ROBERTA,
         roberta.XLM_ROBERTA,
+        roberta.CAMEMBERT,
         modernbert.MODERNBERT,
+        mpnet.MPNET,
+        electra.ELECTRA,
+        deberta.DEBERTA,
     )
 }

@@ -44,7 +44,6 @@ class BertConfig(EncoderConfig):
 class Embeddings(Part):
     @nn.compact
     def __call__(self, batch: Batch, key: jax.Array | None) -> jax.Array:
-        """The first layer's input, (rows, length, width). `key` is for dropout, or None."""
         config = self.config
         inputs.check_batch(batch, config.max_positions)
         x = inputs.look_up(self.table("word", config.vocab_size), batch["token_ids"])
@@ -61,7 +60,7 @@ class Embeddings(Part):
         return table[None, : batch["token_ids"].shape[1]]
 
 
-class _LayerWeights(Part):
+class LayerWeights(Part):
     @nn.compact
     def __call__(self) -> BlockWeights:
         width, inner = self.config.hidden_size, self.config.intermediate_size
@@ -88,6 +87,13 @@ class Bert(Encoder):
             attention_dropout_rate=self.config.attention_dropout,
         )
 
+    def embed(self, batch: Batch, key: jax.Array | None) -> jax.Array:
+        """The first layer's input, (rows, length, width). `key` is for dropout, or None."""
+        return self.embeddings_class(self.config, self.policy, name="embeddings")(batch, key)
+
+    def tokens(self, batch: Batch, keep: jax.Array | None) -> Tokens:
+        return Tokens(inputs.segment_ids(batch), keep=keep)
+
     @nn.compact
     def __call__(
         self, batch: Batch, *, train: bool = False, keep: jax.Array | None = None
@@ -96,9 +102,9 @@ class Bert(Encoder):
         embedding_key, keys = self.dropout_keys(train)
         return run_stack(
             self.block(),
-            [_LayerWeights(config, policy, name=f"layer_{i}")() for i in range(config.num_layers)],
-            self.embeddings_class(config, policy, name="embeddings")(batch, embedding_key),
-            Tokens(inputs.segment_ids(batch), keep=keep),
+            [LayerWeights(config, policy, name=f"layer_{i}")() for i in range(config.num_layers)],
+            self.embed(batch, embedding_key),
+            self.tokens(batch, keep),
             dropout_keys=keys,
             remat=config.remat,
             precision=policy,

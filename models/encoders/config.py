@@ -28,7 +28,9 @@ _UNSUPPORTED = {
     "pruned_heads": "layers with fewer heads are unsupported",
     "is_decoder": "only encoders are supported",
     "is_causal": "only encoders are supported",
+    "is_encoder_decoder": "only encoders are supported",
     "add_cross_attention": "only encoders are supported",
+    "per_layer_config": "layers that differ from each other are unsupported",
 }
 
 
@@ -68,6 +70,7 @@ class EncoderConfig:
     names: ClassVar[Mapping[str, str]]  # each field's name in config.json
     fixed: ClassVar[Mapping[str, object]] = {}  # fields there that may have only this value
     aliases: ClassVar[Mapping[str, str]] = {}  # other names there, which beat the usual ones
+    learned_pad_id: ClassVar[int] = 0  # where a vocabulary that is learned here has its padding
 
     @classmethod
     def from_scratch(cls, **shape: Any) -> Self:
@@ -102,6 +105,15 @@ class EncoderConfig:
         own = {theirs: getattr(self, ours) for ours, theirs in self.names.items()}
         return json.loads(self.other_fields) | {"model_type": self.model_type, **self.fixed, **own}
 
+    def usual_name(self, tensor: str) -> str:
+        """A checkpoint's tensor under the name that it has in most of the family's."""
+        return tensor
+
+    @property
+    def word_size(self) -> int:
+        """The width of the embedding tables."""
+        return self.hidden_size
+
     @property
     def classifier_dropout_rate(self) -> float:
         return self.hidden_dropout if self.classifier_dropout is None else self.classifier_dropout
@@ -109,7 +121,8 @@ class EncoderConfig:
     def count_parameters(self) -> int:
         """Without a head's last layer. Tracing the model would be too slow for an absurd one."""
         width, inner = self.hidden_size, self.intermediate_size
-        embeddings = (self.vocab_size + self.max_positions + self.type_vocab_size + 2) * width
+        rows = self.vocab_size + self.max_positions + self.type_vocab_size + 2
+        embeddings = rows * self.word_size
         layer = 4 * width * width + 2 * width * inner + 9 * width + inner
         return embeddings + self.num_layers * layer + width * width + width
 
@@ -121,12 +134,14 @@ def activation_name(name: str) -> Activation:
 
 def _check_field(key: str, value: object, default: object) -> None:
     """A field's default tells what kind of value it takes."""
+    if key in ("conv_act", "pooler_hidden_act") and value == "tanh":  # which no MLP has
+        return
     if key.endswith(("activation", "_act")):
         valid, wanted = value in tuple(_ACTIVATIONS), f"one of {', '.join(_ACTIVATIONS)}"
     elif isinstance(default, bool | str):
         valid, wanted = type(value) is type(default), f"like {json.dumps(default)}"
     elif isinstance(default, int):
-        lowest = 0 if key.endswith("_id") else 1
+        lowest = min(default, 0 if key.endswith("_id") else 1)
         valid, wanted = type(value) is int and value >= lowest, f"a whole number from {lowest}"
     else:
         highest = 1 if "dropout" in key else math.inf

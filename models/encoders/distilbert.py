@@ -12,7 +12,7 @@ from fp16gemm.functional import BlockSpec
 from . import bert
 from .config import EncoderConfig
 from .family import Family
-from .modules import MaskedLM, SequenceClassifier, TokenClassifier
+from .modules import MaskedLM, SequenceClassifier, SpanFinder, TokenClassifier
 from .tensor_names import TensorNames
 
 
@@ -21,6 +21,7 @@ class DistilBertConfig(EncoderConfig):
     num_layers: int = 6
     type_vocab_size: int = 0
     classifier_dropout: float | None = 0.2
+    qa_dropout: float = 0.1
 
     model_type = "distilbert"
     # sinusoidal_pos_embds only says how the position table began. The checkpoint holds the table.
@@ -35,6 +36,7 @@ class DistilBertConfig(EncoderConfig):
         "attention_dropout": "attention_dropout",
         "activation": "activation",
         "classifier_dropout": "seq_classif_dropout",
+        "qa_dropout": "qa_dropout",
         "initializer_range": "initializer_range",
     }
     aliases: ClassVar[Mapping[str, str]] = {
@@ -76,11 +78,24 @@ class DistilBertForTagging(TokenClassifier):
         return self.dropped(x, train, self.config.hidden_dropout)
 
 
+class DistilBertForAnswers(SpanFinder):
+    config: DistilBertConfig
+    encoder_class = DistilBert
+
+    def features(self, x: jax.Array, train: bool) -> jax.Array:
+        return self.dropped(x, train, self.config.qa_dropout)
+
+
 DISTILBERT = Family(
     architecture="DistilBert",
     config=DistilBertConfig,
     encoder=DistilBert,
-    heads=(DistilBertForMaskedLM, DistilBertForClassification, DistilBertForTagging),
+    heads=(
+        DistilBertForMaskedLM,
+        DistilBertForClassification,
+        DistilBertForTagging,
+        DistilBertForAnswers,
+    ),
     tensors=TensorNames(
         prefix="distilbert",
         encoder=bert.TENSORS.encoder,

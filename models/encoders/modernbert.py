@@ -17,7 +17,7 @@ from . import inputs
 from .config import EncoderConfig, activation_name
 from .family import Family
 from .inputs import Batch
-from .modules import Encoder, MaskedLM, Part, SequenceClassifier, TokenClassifier
+from .modules import Encoder, MaskedLM, Part, SequenceClassifier, SpanFinder, TokenClassifier
 from .tensor_names import TensorNames
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
@@ -97,7 +97,9 @@ class ModernBertConfig(EncoderConfig):
         if isinstance(side := fields.get("sliding_window"), int):
             fields["local_attention"] = 2 * side
         for kind, rope in (fields.get("rope_parameters") or {}).items():
-            plain = isinstance(rope, dict) and rope.get("rope_type", "default") == "default"
+            plain = isinstance(rope, dict) and all(
+                key == "rope_theta" or value in ("default", None) for key, value in rope.items()
+            )
             if kind not in (_GLOBAL, _LOCAL) or not plain:
                 raise InputError(
                     f"config.json has rope_parameters with {kind}: {rope!r}; "
@@ -242,11 +244,25 @@ class ModernBertForTagging(TokenClassifier):
         return self.dropped(_transform(self, self.config, x), train)
 
 
+class ModernBertForAnswers(SpanFinder):
+    config: ModernBertConfig
+    encoder_class = ModernBert
+    tensors = ModernBertForTagging.tensors
+
+    def features(self, x: jax.Array, train: bool) -> jax.Array:
+        return self.dropped(_transform(self, self.config, x), train)
+
+
 MODERNBERT = Family(
     architecture="ModernBert",
     config=ModernBertConfig,
     encoder=ModernBert,
-    heads=(ModernBertForMaskedLM, ModernBertForClassification, ModernBertForTagging),
+    heads=(
+        ModernBertForMaskedLM,
+        ModernBertForClassification,
+        ModernBertForTagging,
+        ModernBertForAnswers,
+    ),
     tensors=TensorNames(
         prefix="model",
         encoder={

@@ -42,9 +42,9 @@ class Part(nn.Module):
     def normal(self, scale: float = 1.0) -> nn.initializers.Initializer:
         return nn.initializers.truncated_normal(stddev=scale * self.config.initializer_range)
 
-    def table(self, name: str, rows: int) -> jax.Array:
+    def table(self, name: str, rows: int, width: int | None = None) -> jax.Array:
         """An embedding table. It stays fp32, so that repeated tokens' gradients sum in fp32."""
-        return self.param(name, self.normal(), (rows, self.config.hidden_size), jnp.float32)
+        return self.param(name, self.normal(), (rows, width or self.config.word_size), jnp.float32)
 
     def linear(
         self, name: str, inputs: int, outputs: int, use_bias: bool = True, scale: float = 1.0
@@ -56,16 +56,16 @@ class Part(nn.Module):
             return Linear(kernel)
         return Linear(kernel, scope.param("bias", nn.initializers.zeros, (outputs,), jnp.float32))
 
-    def norm_weights(self, name: str, use_bias: bool = True) -> Norm:
+    def norm_weights(self, name: str, use_bias: bool = True, width: int | None = None) -> Norm:
         """The scale and bias of a LayerNorm."""
-        scope, shape = self.scope.push(name), (self.config.hidden_size,)  # type: ignore[union-attr]
+        scope, shape = self.scope.push(name), (width or self.config.hidden_size,)  # type: ignore[union-attr]
         scale = scope.param("scale", nn.initializers.ones, shape, jnp.float32)
         if not use_bias:
             return Norm(scale)
         return Norm(scale, scope.param("bias", nn.initializers.zeros, shape, jnp.float32))
 
     def norm(self, name: str, x: jax.Array, use_bias: bool = True) -> jax.Array:
-        weights = self.norm_weights(name, use_bias)
+        weights = self.norm_weights(name, use_bias, x.shape[-1])
         return fp16gemm.add_layer_norm(x, None, *weights, epsilon=self.config.layer_norm_eps)
 
     def dense(
@@ -76,7 +76,8 @@ class Part(nn.Module):
         return fp16gemm.linen.Dense(features, use_bias, kernel_init=self.normal(), **options)
 
     def activate(self, x: jax.Array, activation: str) -> jax.Array:
-        return _ACTIVATIONS[activation_name(activation)](widen(x)).astype(self.dtype)
+        function = jnp.tanh if activation == "tanh" else _ACTIVATIONS[activation_name(activation)]
+        return function(widen(x)).astype(self.dtype)
 
     def drop(self, x: jax.Array, key: jax.Array | None, rate: float) -> jax.Array:
         rate = 0.0 if key is None else rate
@@ -138,11 +139,13 @@ class MaskedLM(Head):
     suffix = "ForMaskedLM"
     marker = "transform"
     decoder: ClassVar[str]  # the module of a checkpoint that repeats the word table and the bias
+    fixed_activation: ClassVar[str | None] = None  # in place of the one that the layers use
 
     def transform(self, x: jax.Array) -> jax.Array:
         """What comes between the encoder and the decoder."""
-        x = self.dense("transform", self.config.hidden_size)(x)
-        return self.norm("transform_norm", self.activate(x, self.config.activation))
+        x = self.dense("transform", self.config.word_size)(x)
+        activation = self.fixed_activation or self.config.activation
+        return self.norm("transform_norm", self.activate(x, activation))
 
     def has_decoder_bias(self) -> bool:
         return True
@@ -158,7 +161,7 @@ class MaskedLM(Head):
         words = encoder.variables["params"]["embeddings"]["word"].astype(self.dtype)
         # Tensor cores need aligned rows, and 30,522 logits are not.
         size = round_up(config.vocab_size, 256)
-        words = pad_to(words, (size, config.hidden_size))
+        words = pad_to(words, (size, config.word_size))
         bias = jnp.zeros(config.vocab_size, jnp.float32)
         if self.has_decoder_bias():
             bias = self.param("decoder_bias", nn.initializers.zeros, bias.shape, jnp.float32)
@@ -221,4 +224,20 @@ class TokenClassifier(Classifier):
     @nn.compact
     def __call__(self, batch: Batch, *, train: bool = False) -> jax.Array:
         """Logits in at least fp32, (rows, length, labels)."""
+        return self.logits(self.features(self.encoder()(batch, train=train), train))
+
+
+class SpanFinder(Classifier):
+    """Two logits for each token: that an answer starts there, and that it ends there."""
+
+    suffix = "ForQuestionAnswering"
+    tensors: ClassVar[Mapping[str, str]] = {"classifier": "qa_outputs"}
+
+    def features(self, x: jax.Array, train: bool) -> jax.Array:
+        """What comes between the encoder and the last layer."""
+        return x
+
+    @nn.compact
+    def __call__(self, batch: Batch, *, train: bool = False) -> jax.Array:
+        """Logits in at least fp32, (rows, length, 2)."""
         return self.logits(self.features(self.encoder()(batch, train=train), train))

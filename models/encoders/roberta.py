@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-RoBERTa: BERT's layers, with positions that count on from the padding token."""
+"""RoBERTa, XLM-RoBERTa and CamemBERT: BERT, with positions counted from the padding token."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from ..data.vocabulary import SPECIAL_TOKENS
 from . import bert, inputs
 from .config import EncoderConfig
 from .family import Family
@@ -32,7 +31,7 @@ class RobertaConfig(EncoderConfig):
 
     @classmethod
     def from_scratch(cls, **shape: Any) -> Self:
-        return cls(**shape, pad_token_id=SPECIAL_TOKENS.index("[PAD]"))
+        return cls(**shape, pad_token_id=cls.learned_pad_id)
 
     @classmethod
     def from_transformers(cls, fields: Mapping[str, Any]) -> Self:
@@ -50,6 +49,11 @@ class XLMRobertaConfig(RobertaConfig):
     vocab_size: int = 30522
 
     model_type = "xlm-roberta"
+
+
+@dataclasses.dataclass(frozen=True)
+class CamembertConfig(XLMRobertaConfig):
+    model_type = "camembert"
 
 
 class RobertaEmbeddings(bert.Embeddings):
@@ -72,15 +76,12 @@ class Roberta(bert.Bert):
 class RobertaForMaskedLM(MaskedLM):
     encoder_class = Roberta
     decoder = "lm_head.decoder"
+    fixed_activation = "gelu"
     tensors: ClassVar[Mapping[str, str]] = {
         "transform": "lm_head.dense",
         "transform_norm": "lm_head.layer_norm",
         "decoder_bias": "lm_head.bias",
     }
-
-    def transform(self, x: jax.Array) -> jax.Array:
-        x = self.dense("transform", self.config.hidden_size)(x)
-        return self.norm("transform_norm", self.activate(x, "gelu"))  # whatever the layers use
 
 
 class RobertaForClassification(SequenceClassifier):
@@ -110,4 +111,8 @@ XLM_ROBERTA = dataclasses.replace(
     architecture="XLMRoberta",
     config=XLMRobertaConfig,
     tokenizer_class="XLMRobertaTokenizer",
+)
+
+CAMEMBERT = dataclasses.replace(
+    ROBERTA, architecture="Camembert", config=CamembertConfig, tokenizer_class="CamembertTokenizer"
 )

@@ -34,12 +34,14 @@ class TensorNames:
         encoder: the name of each module or table outside the layers, by its path with slashes.
         layers: what a layer's tensors start with, before its number.
         layer: the names of each module in a layer; three for a fused QKV that they keep apart.
+        has_pooler: whether `pooler` is a part of the bare encoder, and so takes its prefix.
     """
 
     prefix: str
     encoder: Mapping[str, str]
     layers: str
     layer: Mapping[str, tuple[str, ...]]
+    has_pooler: bool = True
 
     @property
     def words(self) -> str:
@@ -49,7 +51,8 @@ class TensorNames:
         """A tensor's name as a model with a head spells it today."""
         name = re.sub(r"(?<=LayerNorm\.)gamma$", "weight", name)
         name = re.sub(r"(?<=LayerNorm\.)beta$", "bias", name)
-        roots = {part.partition(".")[0] for part in (*self.encoder.values(), self.layers, "pooler")}
+        roots = {part.partition(".")[0] for part in (*self.encoder.values(), self.layers)}
+        roots |= {"pooler"} if self.has_pooler else set()
         return f"{self.prefix}.{name}" if name.partition(".")[0] in roots else name
 
     def to_tensors(self, params: Params, model: Model) -> Tensors:

@@ -175,7 +175,8 @@ class Experiment:
             return Tokenizer.restore(self._checkpoint.path)
         if self._pretrained:
             return self._pretrained.tokenizer
-        return learn_tokenizer(files, self.model.config.vocab_size, cache)
+        config = self.model.config
+        return learn_tokenizer(files, config.vocab_size, cache, config.learned_pad_id)
 
     def _check_same_data(self) -> None:
         # The digest misses rows that moved between the training and the evaluation file.

@@ -2,5 +2,6 @@
 
 from .encoding import Tokenizer
 from .files import FILES
+from .offsets import Offsets
 
-__all__ = ["FILES", "Tokenizer"]
+__all__ = ["FILES", "Offsets", "Tokenizer"]

@@ -109,14 +109,11 @@ def _deberta(file: Json, options: Json, ids: dict[str, int]) -> Json:
     if character_map := _character_map(file):
         steps = [character_map, strip, to_space(" {2,}")]
     lower = [{"type": "Lowercase"}] if options.get("do_lower_case") else []
-    split = (
-        [{"type": "Punctuation", "behavior": "Isolated"}] if options.get("split_by_punct") else []
-    )
     metaspace = _metaspace("always" if options.get("add_prefix_space", True) else "first")
     unknown_id = _first_id(file, options["unk_token"], options.get("unk_id", 1))
     return {
         "normalizer": {"type": "Sequence", "normalizers": lower + steps},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*split, metaspace]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [metaspace]},
         "model": {"type": "Unigram", "unk_id": unknown_id, "vocab": file["model"]["vocab"]},
         "post_processor": {
             "type": "BertProcessing",

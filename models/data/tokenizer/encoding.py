@@ -165,7 +165,8 @@ class _Backend:
         except Exception as error:  # before 1.0, the library raises Exception itself
             raise InputError(
                 f"tokenizers {tokenizers.__version__} cannot read this tokenizer.json ({error}); "
-                "if a newer version wrote it, run `pip install --upgrade tokenizers`"
+                "if a newer version wrote it, run `pip install --upgrade tokenizers`, and for a "
+                "step that 1.0 dropped, `pip install 'tokenizers<1'`"
             ) from None
         if not self._compiled:
             self._tokenizer.encode_special_tokens = True

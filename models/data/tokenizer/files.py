@@ -32,7 +32,6 @@ _SWITCHES = (
     "strip_accents",
     "tokenize_chinese_chars",
     "add_prefix_space",
-    "split_by_punct",
     "split_special_tokens",
 )
 # Fields of tokenizer_config.json that change the ids in transformers, unless empty or false.
@@ -42,6 +41,7 @@ _UNSUPPORTED = {
         ("fast_tokenizer_files", "gguf_file", "init_inputs", "vocab", "merges"),
         "the vocabulary is read from the usual files only",
     ),
+    "split_by_punct": "tokenizers 1.0 cannot split at punctuation before SentencePiece",
     "fix_mistral_regex": "put the mended pattern in tokenizer.json",
     "sanitize_control_tokens": "remove those tokens from the texts",
 }

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import tokenizers
-from fp16gemm.models.data.tokenizer import Tokenizer
+from fp16gemm.models.data.tokenizer import Offsets, Tokenizer
 from fp16gemm.models.encoders import FAMILIES
 from fp16gemm.models.errors import InputError
 from fp16gemm.models.tasks.examples import Examples
@@ -56,6 +56,14 @@ def test_an_added_token_is_one_token(tmp_path):
         ("vocab_txt", CONFIG, {"do_lower_case": "false"}, "do_lower_case='false'"),
         ("vocab_txt", CONFIG, {"model_max_length": "512"}, "model_max_length='512'"),
         ("vocab_txt", CONFIG, {"fast_tokenizer_files": ["a.json"]}, "fast_tokenizer_files"),
+        ("vocab_txt", CONFIG, {"do_lower_case": None}, "do_lower_case=null; it must be true or"),
+        ("vocab_txt", CONFIG, {"tokenize_chinese_chars": None}, "tokenize_chinese_chars=null"),
+        ("vocab_txt", CONFIG, {"model_max_length": -1}, "model_max_length=-1"),
+        ("vocab_txt", CONFIG, {"truncation_side": "middle"}, "truncation_side='middle'"),
+        ("vocab_txt", CONFIG, {"model_input_names": "input_ids"}, "model_input_names"),
+        ("vocab_txt", CONFIG, {"unk_token": "<new>"}, "unk_token '<new>' is not in"),
+        ("vocab_txt", CONFIG, {"vocab": {"a": 0}}, "has vocab:"),
+        ("deberta_uncased", CONFIG, {"split_by_punct": True}, "split_by_punct"),
         ("roberta", CONFIG, {}, "a BPE model, and BertTokenizer needs WordPiece"),
         ("generic_wordpiece", WHOLE, {"post_processor": None}, "post_processor"),
         ("generic_wordpiece", WHOLE, {"normalizer": {"type": "Newer"}}, "upgrade tokenizers"),
@@ -104,6 +112,7 @@ def test_split_special_tokens_makes_ones_own_markers_plain_text(tmp_path, split,
     [
         ({}, {}, "film", [8]),
         ({"eos_token": "<url>"}, {}, "<url>", [9]),
+        ({"model_specific_special_tokens": {"url_token": "<url>"}}, {}, "<url>", [9]),
         (
             {"additional_special_tokens": ["<"]},
             {"additional_special_tokens": ["<url>"]},
@@ -119,3 +128,31 @@ def test_files_edited_by_hand(tmp_path, options, special_tokens_map, text, ids):
     (tmp_path / CONFIG).write_text(json.dumps(options))
     (tmp_path / "special_tokens_map.json").write_text(json.dumps(special_tokens_map))
     assert load(tmp_path).encode([text]) == [ids]
+
+
+def test_a_field_that_transformers_no_longer_follows_is_named(tmp_path, caplog):
+    load(changed(RECORDED / "tokenizers" / "vocab_txt", tmp_path, CONFIG, never_split=["a-b"]))
+    assert "never_split" in caplog.text
+
+
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs", b"\n\x05\n\x01"])
+def test_a_damaged_sentencepiece_model_is_refused(tmp_path, content):
+    (tmp_path / "spm.model").write_bytes(content)
+    with pytest.raises(InputError, match=r"spm\.model"):
+        load(tmp_path, "deberta-v2")
+
+
+@pytest.mark.parametrize("layout", read(RECORDED / "offsets.json"))
+def test_each_token_is_found_where_transformers_has_it(layout):
+    def letters(text, start, end):
+        """The libraries differ on which token gets a space or an accent that is dropped."""
+        return [index for index in range(start, end) if text[index].isalnum()]
+
+    folder = RECORDED / "tokenizers" / layout
+    tokenizer = load(folder, read(folder / "config.json")["model_type"])
+    offsets, recorded = Offsets(tokenizer), read(RECORDED / "offsets.json")[layout]
+    for text, expected in zip(read(RECORDED / "texts.json"), recorded, strict=False):
+        (ids,) = tokenizer.encode([text])
+        for token, ours, theirs in zip(ids, offsets(text, ids), expected, strict=True):
+            if tokenizer.tokens[token] != "▁":  # which transformers gives the next letter
+                assert letters(text, *ours) == letters(text, *theirs), text

@@ -107,3 +107,9 @@ class TestCache:
             (tmp_path / "a.txt").write_text(text)
             os.utime(tmp_path / "a.txt", (0, 0))
             assert self.stream(tmp_path / "a.txt").tokens.tolist()[:2] == ids
+
+
+def test_a_learned_vocabulary_has_its_padding_where_the_family_needs_it(tmp_path):
+    (tmp_path / "a.txt").write_text("a b")
+    tokenizer = learn_tokenizer(Corpus([str(tmp_path / "a.txt")], "text"), 20, tmp_path, pad_id=1)
+    assert (tokenizer.pad_id, tokenizer.unknown_id, tokenizer.size) == (1, 0, 20)

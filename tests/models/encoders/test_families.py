@@ -1,5 +1,7 @@
 """Every family against transformers' recorded outputs, and its files honoured or refused."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -46,7 +48,7 @@ def test_a_classifier_on_packed_pairs(variant):
     np.testing.assert_allclose(logits, expected["logits"], **TOLERANCE)
 
 
-@pytest.mark.parametrize("variant", ["distilbert", "roberta", "modernbert"])
+@pytest.mark.parametrize("variant", ["distilbert", "roberta", "modernbert", "deberta-v3"])
 def test_a_tagger_on_packed_texts(variant):
     pretrained, expected = load(variant, "token")
     ids = pretrained.tokenizer.encode(expected["texts"])
@@ -69,8 +71,26 @@ def test_an_export_holds_transformers_own_tensors_and_fields(tmp_path, variant, 
     )
 
 
-def test_every_gemm_of_modernbert_obeys_the_policy():
-    (model, params, *_), expected = load("modernbert", "sequence", "true_fp16")
+@pytest.mark.parametrize(
+    "variant", ["mpnet", "deberta-v3", pytest.param("deberta-v2", marks=pytest.mark.thorough)]
+)
+def test_gradients_through_the_distances_bias(variant):
+    (model, params, *_), expected = load(variant, "sequence")
+    model = model.clone(config=dataclasses.replace(model.config, remat=variant == "deberta-v2"))
+    names = {"token_ids": "input_ids", "token_types": "token_type_ids"}
+    names["attention_mask"] = "attention_mask"
+    batch = {ours: np.array(expected[x]) for ours, x in names.items() if x in expected}
+    gradients = jax.jit(jax.grad(lambda p: model.apply({"params": p}, batch)[:, 0].sum()))(params)
+    ours = FAMILIES[model.config.model_type].tensors.to_tensors(gradients, model)
+    theirs = load_file(RECORDED / "models" / variant / "sequence" / "gradients.safetensors")
+    assert ours.keys() == theirs.keys()
+    for name, gradient in theirs.items():
+        np.testing.assert_allclose(ours[name], gradient, rtol=1e-3, atol=2e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("variant", ["modernbert", "deberta-v3"])
+def test_every_gemm_obeys_the_policy(variant):
+    (model, params, *_), expected = load(variant, "sequence", "true_fp16")
     batch = {"token_ids": np.array(expected["input_ids"])}
     gemms = explain(jax.grad(lambda params: model.apply({"params": params}, batch).sum()), params)
     assert len(gemms) >= 3 * (2 * 6 + 2)
@@ -91,7 +111,16 @@ def test_every_gemm_of_modernbert_obeys_the_policy():
         ("bert", {"problem_type": "ranking"}, "problem_type='ranking'"),
         ("bert", {"id2label": {"0": "no", "1": "yes"}}, "the classifier's 5 output"),
         ("distilbert", {"num_attention_heads": 3}, "no multiple of its 3 heads"),  # beats n_heads
-        ("roberta", {"model_type": "camembert"}, "is a camembert model"),
+        ("bert", {"per_layer_config": {"0": {"hidden_act": "relu"}}}, "per_layer_config"),
+        ("roberta", {"model_type": "deberta"}, "is a deberta model"),
+        ("mpnet", {"relative_attention_num_buckets": 64}, "relative_attention_num_buckets"),
+        ("deberta-v2", {"conv_groups": 2}, "conv_groups"),
+        ("deberta-v2", {"conv_kernel_size": 2}, "conv_kernel_size"),
+        ("deberta-v3", {"embedding_size": 8}, "embedding_size"),
+        ("deberta-v3", {"attention_head_size": 4}, "attention_head_size"),
+        ("deberta-v3", {"pos_att_type": ["c2p", "p2p"]}, "pos_att_type"),
+        ("deberta-v3", {"position_buckets": 1}, "position_buckets"),
+        ("modernbert", {"rope_parameters": {"full_attention": {"type": "linear"}}}, "linear"),
         ("modernbert", {"rope_scaling": {"rope_type": "linear"}}, "rope_scaling"),
         ("modernbert", {"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "yarn"),
         ("modernbert", {"layer_types": ["full_attention"]}, "layer_types"),
@@ -178,3 +207,15 @@ def test_a_revision_is_asked_of_the_hub(monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     SavedModel("someone/model@refs/pr/1")
     assert asked == [("someone/model", "refs/pr/1")] * 2
+
+
+def test_debertas_newer_masked_lm_head_is_the_same_under_other_names(tmp_path, caplog):
+    source = RECORDED / "models" / "deberta-v3" / "mlm"
+    weights = changed(source, tmp_path, legacy=False) / "model.safetensors"
+    renamed = {
+        name.replace("cls.predictions", "lm_predictions.lm_head").replace("transform.", ""): tensor
+        for name, tensor in load_file(weights).items()
+    }
+    save_file(renamed, weights)
+    jax.tree.map(np.testing.assert_equal, *(load_pretrained(x).params for x in (source, tmp_path)))
+    assert not caplog.text
