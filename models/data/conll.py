@@ -1,6 +1,7 @@
 """CoNLL files: a word a line with its tag in a later column, and a blank line after a sentence."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from .textfile import TextFile, file_identity, file_type
 _CONLLU_COLUMNS = tuple("id text lemma label xpos feats head deprel deps misc".split())  # noqa: SIM905
 WORD_NAMES = ("text", "word", "words", "token", "tokens", "form")
 _TAG_NAMES = ("label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags", "pos")
+TAG = re.compile(r"O|[BIESLUM][-_].+")
 _DOCUMENT_START = "-DOCSTART-"
 _SAMPLE_LINES = 200
 
@@ -29,10 +31,18 @@ def split_line(line: str) -> list[str]:
     return [field.strip(" ") for field in line.split("\t" if "\t" in line else " ") if field]
 
 
+def is_numbered(sample: Sequence[list[str]]) -> bool:
+    """Whether the first column counts each sentence's words, from 0 or 1."""
+    numbers = [int(fields[0]) for fields in sample if fields[0].isdecimal() and len(fields[0]) < 9]
+    steps = all(after in (0, 1, before + 1) for before, after in itertools.pairwise([0, *numbers]))
+    return steps and len(numbers) > max(len(sample) / 2, 1)
+
+
 class ConllFile:
     """The word is the first column and the tag the last, unless a header or the options say.
 
-    In a `.conllu` file they are the word's form and its universal part of speech.
+    A column of the words' numbers may come first, or tags such as B-PER. In CoNLL-U, the two are
+    the word's form and its universal part of speech.
 
     Args:
         path: The file.
@@ -45,10 +55,13 @@ class ConllFile:
         self, path: Path, options: ReadOptions, columns: Sequence[str], with_tags: bool = True
     ) -> None:
         self._file = TextFile(path, options.encoding)
-        self._is_conllu = file_type(path) == ".conllu"
-        sample = list(filter(None, first_lines(self._file)))
-        self._has_tabs = any("\t" in line for line in sample)
-        first = split_line(sample[0]) if sample else []
+        lines = list(filter(None, first_lines(self._file)))
+        self._has_tabs = any("\t" in line for line in lines)
+        sample = list(map(split_line, lines))
+        first = sample[0] if sample else []
+        self._is_conllu = file_type(path) == ".conllu" or (
+            len(first) == len(_CONLLU_COLUMNS) and is_numbered(sample) and not options.header
+        )
         in_header = _indices_in_header(first, columns)
         self._header = first if in_header else None
 
@@ -57,8 +70,21 @@ class ConllFile:
         if names and not (in_header and set(columns) <= set(first)):
             self._indices, self._width = locate(names, wanted, str(path)), len(names)
         else:
-            self._indices = (in_header or [0, -1])[: len(wanted)]
+            self._indices = (in_header or self._usual_indices(sample, with_tags))[: len(wanted)]
             self._width = max(len(first), len(wanted))
+
+    def _usual_indices(self, sample: Sequence[list[str]], with_tags: bool) -> list[int]:
+        width = len(sample[0]) if sample else 0
+        if width > 2 and is_numbered(sample):
+            if width > 3 and with_tags:
+                names = ",".join(["id", "text", "label", *[""] * (width - 3)])
+                raise InputError(
+                    f"{self} numbers its words, and has {width - 2} columns after them; "
+                    f"say which holds the tags, as in --columns {names}"
+                )
+            return [1, -1]
+        are_tags = [all(TAG.fullmatch(fields[end]) for fields in sample) for end in (0, -1)]
+        return [-1, 0] if width == 2 and are_tags == [True, False] else [0, -1]
 
     def __str__(self) -> str:
         return str(self._file.path)

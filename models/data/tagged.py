@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import InputError
-from .conll import WORD_NAMES, ConllFile, first_lines, split_line
+from .conll import TAG, WORD_NAMES, ConllFile, first_lines, is_numbered, split_line
 from .head_labels import HeadLabels
 from .list_cells import list_in_cell
 from .table import TABLE_TYPES, ReadOptions, Row, Table, Value, plain_name
@@ -17,7 +17,6 @@ from .textfile import TextFile, file_type
 _SENTENCE_COLUMN = re.compile(
     r"(sentence|sent|utterance|document|doc)[_.]?(#|id|idx|index|no|nr|num|number)?\.?"
 )
-_TAG = re.compile(r"O|[BIESLUM][-_].+")
 _LIST_OF_WORDS = ('["', "['")
 _SAMPLE_ROWS = 200
 
@@ -43,11 +42,13 @@ def has_a_word_a_line(file: TextFile, tags: Sequence[str]) -> bool:
     rows = [fields for line in lines if (fields := split_line(line))]
     if not rows or not _mostly([len(fields) == len(rows[0]) for fields in rows]):
         return False
-    if len(rows[0]) == 1:  # a list of single words has no blank lines between them
-        return "\n\n" in "\n".join(lines).strip()
-    last = [fields[-1] for fields in rows[1:] or rows]  # the first line may be a header
-    known = HeadLabels(tags)
-    return _mostly([known.find(tag) is not None or bool(_TAG.fullmatch(tag)) for tag in last])
+    # A list of single words, or of numbered texts, has no blank lines between its items.
+    has_sentences = "\n\n" in "\n".join(lines).strip()
+    if len(rows[0]) == 1 or (has_sentences and is_numbered(rows)):
+        return has_sentences
+    known, rows = HeadLabels(tags), rows[1:] or rows  # the first line may be a header
+    is_last = [known.find(x[-1]) is not None or bool(TAG.fullmatch(x[-1])) for x in rows]
+    return _mostly(is_last) or (len(rows[0]) == 2 and all(TAG.fullmatch(x[0]) for x in rows))
 
 
 def _is_conll(path: Path, options: ReadOptions, word_column: str) -> bool:

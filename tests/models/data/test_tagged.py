@@ -1,5 +1,6 @@
 """Training, `evaluate` and `predict` find the same sentences in a file, however it holds them."""
 
+import itertools
 import json
 
 import pytest
@@ -15,7 +16,7 @@ SENTENCES = list(zip(WORDS, TAGS, strict=True))
 
 
 def conll(form, before=""):
-    sentences = ("".join(map(form.format, *sentence)) for sentence in SENTENCES)
+    sentences = ("".join(map(form.format, *own, itertools.count(1))) for own in SENTENCES)
     return "\n".join(before + sentence for sentence in sentences)
 
 
@@ -43,6 +44,9 @@ FILES = {
     "comments.tsv": conll("{}\t{}\n", "# comment\n#no space\n# text = a b\n#\n"),
     "comments.conll": conll("{}\t{}\n", "# newdoc\n# sent_id\t7\n"),
     "comments.txt": conll("{} {}\n", "# id = 7\n# a longer note\n"),
+    "numbered.txt": conll("{2}\t{0}\t{1}\n"),
+    "conllu.txt": conll("{2}\t{0}\t_\t{1}" + "\t_" * 6 + "\n", "# text = a\n"),
+    "tags_first.txt": conll("{1}\t{0}\n"),
     "header.tsv": "Token\tNER\tPOS\n" + conll("{}\t{}\tNN\n"),
     "header.txt": "text\tlabel\n" + conll("{}\t{}\n"),
     "kaggle.csv": word_a_row("Sentence #,Text,Label\n", 'Sentence: {},"{}",{}\n', ',"{1}",{2}\n'),
@@ -129,3 +133,13 @@ def test_a_lists_words_keep_their_places():
 def test_a_taggers_text_has_the_line_ends_that_other_readers_find_in_it(tmp_path):
     (tmp_path / "a.csv").write_bytes(b'text\r\n"Ann\r\nLee"\r\nin Rome\r\n')
     assert predicted(tmp_path / "a.csv") == ["Ann\r\nLee", "in Rome"]
+
+
+def test_numbered_words_with_several_columns_after_them_need_names(tmp_path):
+    path = save(tmp_path, "a.iob2", conll("{2}\t{0}\t{1}\t-\n"))
+    with pytest.raises(InputError, match=r"--columns id,text,label,$"):
+        open_tagged(path, ReadOptions(), ["text", "label"])
+    rows = open_tagged(
+        path, ReadOptions(header=("id", "text", "label", "")), ["text", "label"]
+    ).rows()
+    assert [row.values for row in rows] == SENTENCES
