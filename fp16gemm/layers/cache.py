@@ -25,7 +25,7 @@ class Cache(NamedTuple):
 
     def slots(self, length: int) -> jax.Array:
         """Where each of the next tokens goes, (batch, length)."""
-        return self.filled[:, None] + np.arange(length, dtype=np.int32)[None]
+        return self.filled[:, None] + jnp.arange(length, dtype=jnp.int32)[None]
 
 
 def empty_cache(
@@ -78,14 +78,14 @@ def split_like(cache: Cache, x: jax.Array, tensor_axis: str | None) -> Cache:
 
 def last_segment_ids(cache: Cache) -> jax.Array:
     """The id of each row's last token, (batch, 1). Tokens that have none continue its segment."""
-    is_last = np.arange(cache.room, dtype=np.int32)[None] == cache.filled[:, None] - 1
+    is_last = jnp.arange(cache.room, dtype=jnp.int32)[None] == cache.filled[:, None] - 1
     return jnp.where(is_last, cache.segment_ids, 0).sum(axis=1, keepdims=True, dtype=jnp.int32)
 
 
 def _written(held: jax.Array, new: jax.Array, cache: Cache, *layer: jax.Array) -> jax.Array:
     """Padding lands beyond a row's end, where no token looks and the next call overwrites it."""
     sharding = jax.typeof(held).sharding
-    return held.at[*layer, np.arange(len(new))[:, None], cache.slots(new.shape[1])].set(
+    return held.at[*layer, jnp.arange(len(new))[:, None], cache.slots(new.shape[1])].set(
         new.astype(held.dtype),
         mode="drop",
         unique_indices=True,

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from ..core.dot import Arithmetic, ShardingLike, auto_precision_scope
 from ..ops.attention import dot_product_attention
 from ..precision import AUTO, Mode, Policy, PrecisionLike, is_unset, use_precision
+from ..sharding.rule import axes_in_type
 from ..transform.retarget import with_precision
 from ..transform.tracing import is_stateful
 
@@ -83,6 +84,11 @@ def look_up(table: jax.Array, ids: jax.Array, out_sharding: ShardingLike = None)
         table = table.astype(jnp.float32)
     if len(table) == 1:
         return jnp.broadcast_to(table[0], ids.shape + table.shape[1:])
+    if out_sharding is None:  # Under an explicit mesh JAX wants to be told: the rows go as the ids.
+        split = jax.typeof(ids).sharding
+        if any(split.spec.partitions) or axes_in_type(jax.typeof(table))[0]:
+            mesh = jax.typeof(table).sharding.mesh if split.mesh.empty else split.mesh
+            out_sharding = jax.NamedSharding(mesh, split.spec)
     return table.at[ids].get(mode="fill", out_sharding=out_sharding)
 
 

@@ -87,7 +87,7 @@ def check_tokens(
         ids = last_segment_ids(cache) if ids is None else ids
         positions = cache.slots(length) if positions is None else positions
     if lengths is not None:
-        is_real = np.arange(length)[None] < lengths[:, None]
+        is_real = jnp.arange(length)[None] < lengths[:, None]
         ids = jnp.where(is_real, 0 if ids is None else ids.astype(jnp.int32), _PADDING_ID)
     if ids is not None:
         ids = jnp.broadcast_to(ids, (batch, length))

@@ -9,7 +9,7 @@ import optax
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from fp16gemm import linen, nnx, partition_specs
+from fp16gemm import linear_cross_entropy, linen, nnx, partition_specs
 from fp16gemm.layers import parallel
 from tests.sharding.test_sharded_products import KINDS, collectives, make_mesh
 from tests.support.cards import RTX_4090, absent_gpus, needs_nvrtc
@@ -80,6 +80,28 @@ def test_a_split_stack_decodes(kind):
         for start in 0, 3:
             y, cache = step(params | cache, jax.device_put(X[:, start : start + 3], P("data")))
             assert_close(y, np.asarray(expected)[:, start : start + 3], 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["explicit", "auto"])
+@pytest.mark.thorough
+def test_a_tied_language_model_gathers_no_weight(kind, fake_kernels):
+    words, ids = linen.Embed(40, 16), np.arange(28).reshape(4, 7)
+    block = linen.TransformerBlock(4, 24, gated=True, tensor_axis="model", precision="fp32")
+
+    @jax.jit
+    @jax.value_and_grad
+    def step(params, ids):
+        x = block.apply(params[0], words.apply({"params": {"embedding": params[1]}}, ids[:, :-1]))
+        return linear_cross_entropy(x, params[1].T, ids[:, 1:], precision="fp32").mean()
+
+    params, mesh = (filled(jax.eval_shape(block.init, KEY, X)), normal(1, 40, 16)), make_mesh(kind)
+    expected = step(params, ids)
+    specs = (partition_specs(params[0], tensor_axis="model"), P("model")), P("data")
+    with jax.set_mesh(mesh):
+        args = placed(mesh, (params, ids), specs)
+        compiled = step.lower(*args).compile()
+        assert_close(compiled(*args), expected, 1e-4)
+    assert not [own for own in collectives(compiled, "all-gather") if re.search(r"\b40\b", own)]
 
 
 @pytest.mark.parametrize("devices", [2, 3, 8])
