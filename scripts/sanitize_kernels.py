@@ -88,7 +88,7 @@ def pointwise_kernels() -> None:
     run(lambda x: pointwise.times_slope_at(x, "gelu", x), x)
     hidden = run(lambda *a: pointwise.gate(*a, "silu"), x, bias)
     run(lambda x, bias, grad: pointwise.gate_grad(x, bias, "silu", grad), x, bias, hidden)
-    angles = normal(1, 131, 8, dtype=np.float32)
+    angles = normal(1, 131, 2, 8, dtype=np.float32)
     spec, heads, scales = RopeSpec(48, 1e-6, 3, 4), normal(1, 131, 5, 48), normal(2, 48)
     for own in None, scales:
         run(lambda *a: rope.forward(spec, *a), heads, own, Angles(angles, angles))

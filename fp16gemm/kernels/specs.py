@@ -230,16 +230,18 @@ class RopeSpec:
         epsilon: what the norm adds to the mean square.
         query_heads: how many heads come first and take the first scale. None is all.
         turned_heads: how many come first and are normalised and turned. None is all.
+        interleaved: whether a pair is two neighbouring features, or one from each half.
     """
 
     dim: int
     epsilon: float = 1e-6
     query_heads: int | None = None
     turned_heads: int | None = None
+    interleaved: bool = False
 
 
 class Angles(NamedTuple):
-    cosines: jax.Array  # (batch or 1, length, the pairs of features that turn)
+    cosines: jax.Array  # (batch or 1, length, 2 or 1 for a pair's features, the pairs that turn)
     sines: jax.Array
 
 

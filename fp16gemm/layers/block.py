@@ -16,6 +16,7 @@ Two arrays pass from half to half: `x`, the normalised input, and `residual`. In
 they are one value under two names, so that the backward kernel adds their gradients itself.
 """
 
+import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -28,7 +29,7 @@ from ..ops.attention import dot_product_attention, packed_attention
 from ..ops.dense import add_bias, dense
 from ..ops.mlp import mlp
 from ..ops.norm import add_norm
-from ..ops.rope import rope_frequencies, rotate_heads, rotate_packed
+from ..ops.rope import angles_at, rope_frequencies, turn
 from ..precision import PrecisionLike, widen
 from . import parallel
 from .cache import Cache, with_keys
@@ -58,14 +59,13 @@ def _project_qkv(
         scales = jnp.stack([weights.query_norm.scale, weights.key_norm.scale])
     if isinstance(spec.rope_theta, float):
         frequencies = rope_frequencies(spec.rope_theta, spec.head_size(x.shape[-1]))
+    angles: Any = () if frequencies is None else angles_at(qkv, positions, frequencies)
+    turned = functools.partial(turn, epsilon=spec.epsilon)
     if spec.tensor_axis is None:
-        heads = spec.num_heads, spec.key_heads
-        return (rotate_packed(qkv, positions, frequencies, *heads, scales, spec.epsilon),)
-    *turned, value = parallel.split_heads(spec, qkv)
-    for i, own in enumerate(turned):
-        scale = None if scales is None else scales[i]
-        turned[i] = rotate_heads(own, positions, frequencies, scale, spec.epsilon)
-    return *turned, value
+        return (turned(qkv, *angles, scales=scales, packed=(spec.num_heads, spec.key_heads)),)
+    query, key, value = parallel.split_heads(spec, qkv)
+    of_query, of_key = (None, None) if scales is None else jnp.split(scales, 2)
+    return turned(query, *angles, scales=of_query), turned(key, *angles, scales=of_key), value
 
 
 def _unpacked(spec: BlockSpec, qkv: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

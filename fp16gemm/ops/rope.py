@@ -21,18 +21,22 @@ from ..precision import widen
 class _Inputs(NamedTuple):
     x: jax.Array  # (batch, length, heads, dim) or, packed, (batch, length, heads · dim).
     scales: jax.Array | None  # The norm's: (1, dim), or (2, dim) for queries and then keys.
+    angles: Angles | None
 
 
-def _turn(heads: jax.Array, angles: Angles) -> jax.Array:
-    cos, sin = (each[:, :, None, None] for each in angles)
+def _turn(heads: jax.Array, angles: Angles, interleaved: bool) -> jax.Array:
+    cos, sin = (each[:, :, None] for each in angles)
     half = sin.shape[-1]
     if 2 * half < heads.shape[-1]:
         turning, rest = jnp.split(heads, [2 * half], axis=-1)
-        return jnp.concatenate([_turn(turning, angles), rest], axis=-1)
-    pairs = heads.reshape(*heads.shape[:3], 2, half)
+        return jnp.concatenate([_turn(turning, angles, interleaved), rest], axis=-1)
     # With no split and no concatenation, XLA makes one pass of this, and of its gradient.
-    signs = np.array([-1, 1], pairs.dtype).reshape(1, 1, 1, 2, 1)
-    return (pairs * cos + jnp.flip(pairs, axis=3) * (sin * signs)).reshape(heads.shape)
+    sin = sin * np.array([-1, 1], heads.dtype).reshape(1, 1, 1, 2, 1)
+    if interleaved:
+        pairs = heads.reshape(*heads.shape[:3], half, 2)
+        return (pairs * cos.mT + jnp.flip(pairs, axis=4) * sin.mT).reshape(heads.shape)
+    pairs = heads.reshape(*heads.shape[:3], 2, half)
+    return (pairs * cos + jnp.flip(pairs, axis=3) * sin).reshape(heads.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +49,19 @@ class _Rope(fusion.ModelessOp[RopeKernels]):
 
     def axes(self, inputs: _Inputs) -> Axes:
         label = "b_h" if inputs.x.ndim == 4 else "b"  # Packed heads are not all treated alike.
-        return Axes({"x": label, "scales": ""}, context="B", output=label, saved="")
+        return Axes({"x": label, "scales": "", "angles": "B"}, context="", output=label, saved="")
 
-    def describe(self, inputs: _Inputs, angles: Angles | None) -> RopeCall:
-        rotated = 0 if angles is None else 2 * angles.sines.shape[-1]
+    def describe(self, inputs: _Inputs, context: tuple[()]) -> RopeCall:
+        rotated = 0 if inputs.angles is None else 2 * inputs.angles.sines.shape[-1]
         return RopeCall(self.spec, inputs.x.dtype, rotated, inputs.scales is not None)
 
     def _heads(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:2], math.prod(x.shape[2:]) // self.spec.dim, self.spec.dim)
 
     def reference(
-        self, inputs: _Inputs, angles: Angles | None, saves: bool
+        self, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, tuple[()]]:
-        (x, scales), spec = inputs, self.spec
+        (x, scales, angles), spec = inputs, self.spec
         out = heads = self._heads(widen(x))
         if scales is not None:
             if spec.query_heads is not None:  # Then the keys' scale for all other heads.
@@ -66,31 +70,35 @@ class _Rope(fusion.ModelessOp[RopeKernels]):
             inverse = jax.lax.rsqrt(jnp.square(heads).mean(axis=-1, keepdims=True) + spec.epsilon)
             out = heads * inverse * scales[None, None].astype(heads.dtype)
         if angles is not None:
-            out = _turn(out, angles)
+            out = _turn(out, angles, spec.interleaved)
         if spec.turned_heads is not None:
             is_turned = np.arange(heads.shape[2]).reshape(1, 1, -1, 1) < spec.turned_heads
             out = jnp.where(is_turned, out, heads)
         return out.astype(x.dtype).reshape(x.shape), ()
 
     def forward(
-        self, kernels: RopeKernels, inputs: _Inputs, angles: Angles | None, saves: bool
+        self, kernels: RopeKernels, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, tuple[()]]:
-        x, scales = inputs
+        x, scales, angles = inputs
         return kernels.forward(self.spec, self._heads(x), scales, angles).reshape(x.shape), ()
 
     def backward(
         self,
         kernels: RopeKernels,
         inputs: _Inputs,
-        angles: Angles | None,
+        context: tuple[()],
         saved: tuple[()],
         cotangent: jax.Array,
     ) -> _Inputs:
-        x, scales = inputs
+        x, scales, angles = inputs
         grad, scale_grads = kernels.backward(
             self.spec, self._heads(x), scales, angles, self._heads(cotangent)
         )
-        return _Inputs(grad.reshape(x.shape), scale_grads)
+        # Angles are seldom learned, so no kernel makes their gradient. Otherwise this is dropped.
+        _, pullback = jax.vjp(
+            lambda own: self.reference(_Inputs(x, scales, own), (), False)[0], angles
+        )
+        return _Inputs(grad.reshape(x.shape), scale_grads, *pullback(cotangent))
 
 
 def rope_frequencies(theta: float, dim: int) -> np.ndarray:
@@ -98,54 +106,51 @@ def rope_frequencies(theta: float, dim: int) -> np.ndarray:
     return theta ** (-np.arange(dim // 2) / (dim // 2))
 
 
-def _run(
-    spec: RopeSpec, inputs: _Inputs, positions: jax.Array | None, frequencies: ArrayLike | None
-) -> jax.Array:
-    x, angles = inputs.x, None
-    if frequencies is None and inputs.scales is None:
-        return x
-    if frequencies is not None:
-        dtype = jnp.promote_types(x.dtype, jnp.float32)
-        positions = jnp.arange(x.shape[1])[None] if positions is None else positions
-        radians = positions.astype(dtype)[..., None] * np.asarray(frequencies, dtype)[None, None]
-        angles = Angles(jnp.cos(radians), jnp.sin(radians))
-    return fusion.run(_Rope(spec), inputs, angles)
+def angles_at(x: jax.Array, positions: jax.Array | None, frequencies: ArrayLike) -> Angles:
+    """For the tokens of `x`. `positions` is (batch or 1, length), and 0, 1, 2... by default."""
+    dtype = jnp.promote_types(x.dtype, jnp.float32)
+    positions = jnp.arange(x.shape[1])[None] if positions is None else positions
+    radians = positions.astype(dtype)[..., None, None] * np.array(frequencies, dtype, ndmin=4)
+    return Angles(jnp.cos(radians), jnp.sin(radians))
 
 
-def rotate_heads(
+def turn(
     x: jax.Array,
-    positions: jax.Array | None,
-    frequencies: ArrayLike | None,
-    scale: jax.Array | None,
-    epsilon: float,
-) -> jax.Array:
-    """`rope` for checked arguments. With no `frequencies` it only normalises."""
-    inputs = _Inputs(x, None if scale is None else scale[None])
-    return _run(RopeSpec(x.shape[-1], epsilon), inputs, positions, frequencies)
-
-
-def rotate_packed(
-    qkv: jax.Array,
-    positions: jax.Array | None,
-    frequencies: ArrayLike | None,
-    heads: int,
-    key_heads: int,
+    cosines: jax.Array | None = None,
+    sines: jax.Array | None = None,
+    *,
+    interleaved: bool = False,
     scales: jax.Array | None = None,
     epsilon: float = 1e-6,
+    packed: tuple[int, int] | None = None,
 ) -> jax.Array:
-    """`rotate_heads` on the queries and keys of one fused projection. The values stay.
+    """RoPE from tables, for checked arguments. With no tables it only normalises.
+
+    A pair (x₀, x₁) becomes (x₀ cos₀ - x₁ sin₀, x₁ cos₁ + x₀ sin₁), whatever the tables hold.
 
     Args:
-        qkv: (batch, length, (heads + 2 · key_heads) · dim): all queries, all keys, all values.
-        positions: integers, (batch or 1, length).
-        frequencies: as in `rope`, or None.
-        heads: the queries' heads.
-        key_heads: the keys' and the values'.
-        scales: (2, dim), of the queries' norm and of the keys'. None is no norm.
-        epsilon: the norms'.
+        x: (batch, length, heads, dim), or `packed`.
+        cosines, sines: (batch or 1, length, 2 or 1, n). Features from 2n on stay as they are.
+        interleaved: whether the pairs are the features (2i, 2i + 1), rather than (i, i + n).
+        scales: (1, dim), for an RMSNorm of each head first. If `packed`, (2, dim): the queries'
+            and the keys'.
+        epsilon: that norm's.
+        packed: `(heads, key_heads)`, if `x` is (batch, length, (heads + 2 · key_heads) · dim): all
+            queries, all keys, all values. The values stay.
     """
-    spec = RopeSpec(qkv.shape[-1] // (heads + 2 * key_heads), epsilon, heads, heads + key_heads)
-    return _run(spec, _Inputs(qkv, scales), positions, frequencies)
+    if cosines is None or sines is None:
+        angles = None
+        if scales is None:
+            return x
+    else:
+        dtype = jnp.promote_types(x.dtype, jnp.float32)
+        angles = Angles(*jnp.broadcast_arrays(cosines.astype(dtype), sines.astype(dtype)))
+    spec = RopeSpec(x.shape[-1], epsilon, interleaved=interleaved)
+    if packed is not None:
+        heads, key_heads = packed
+        dim = x.shape[-1] // (heads + 2 * key_heads)
+        spec = RopeSpec(dim, epsilon, heads, heads + key_heads, interleaved)
+    return fusion.run(_Rope(spec), _Inputs(x, scales, angles))
 
 
 def check_frequencies(name: str, frequencies: object) -> tuple[float, ...]:
@@ -168,6 +173,7 @@ def rope(
     *,
     theta: float | None = None,
     frequencies: ArrayLike | None = None,
+    interleaved: bool = False,
     norm_scale: jax.Array | None = None,
     epsilon: float = 1e-6,
 ) -> jax.Array:
@@ -181,6 +187,7 @@ def rope(
         positions: (batch, length) or (length,). By default 0, 1, 2...
         theta: the base of the wavelengths, 10000 by default. All features then turn.
         frequencies: in place of `theta`, each pair's radians per position, as constants.
+        interleaved: whether neighbours form the pairs instead, as in GPT-J and Meta's Llama code.
         norm_scale: (dim,). With it, each head first goes through an RMSNorm: QK-norm.
         epsilon: what that norm adds to the mean square.
 
@@ -214,4 +221,6 @@ def rope(
             )
     if norm_scale is not None and norm_scale.shape != (dim,):
         raise ValueError(f"norm_scale must be (dim,) = {(dim,)}; got {norm_scale.shape}")
-    return rotate_heads(x, positions, frequencies, norm_scale, float(epsilon))
+    angles = angles_at(x, positions, frequencies)  # type: ignore[arg-type]
+    scales = None if norm_scale is None else norm_scale[None]
+    return turn(x, *angles, interleaved=interleaved, scales=scales, epsilon=float(epsilon))

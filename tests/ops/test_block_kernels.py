@@ -9,7 +9,7 @@ import pytest
 from fp16gemm import explain, linear_cross_entropy, linen, mlp, rope
 from fp16gemm.ops import cross_entropy
 from fp16gemm.ops.lora import Adapted
-from fp16gemm.ops.rope import rope_frequencies, rotate_packed
+from fp16gemm.ops.rope import angles_at, rope_frequencies, turn
 from tests.layers.test_transformer import KEY, MODELS
 from tests.support import reference_blocks as reference
 from tests.support.families import HOPPER, MMA, MMA_ON_CPU, REFERENCE, family, on  # noqa: F401
@@ -39,8 +39,8 @@ def test_rope(family, dtype, rows, tolerance):
         turned = reference.rope(heads[:, :, :6], positions, 1e4)
         return jnp.concatenate([turned, heads[:, :, 6:]], axis=2).reshape(qkv.shape)
 
-    frequencies = rope_frequencies(1e4, 32)
-    found = family.value_and_grads(lambda x: rotate_packed(x, positions, frequencies, 4, 2), qkv)
+    angles = angles_at(qkv, positions, rope_frequencies(1e4, 32))
+    found = family.value_and_grads(lambda x: turn(x, *angles, packed=(4, 2)), qkv)
     assert_close(found, value_and_grads(expected, np.float32(qkv)), tolerance)
 
 
@@ -62,7 +62,8 @@ def test_qk_norm_and_rope_are_one_pass(family, dim, pairs):
         return jnp.concatenate([*parts, value], axis=2).reshape(qkv.shape)
 
     def ours(qkv, scales):
-        return rotate_packed(qkv, positions, frequencies, 4, 2, scales, 0.1)
+        angles = angles_at(qkv, positions, frequencies) if pairs else ()
+        return turn(qkv, *angles, scales=scales, epsilon=0.1, packed=(4, 2))
 
     assert len(explain(ours, qkv, scales).operations) == 1
     found = family.value_and_grads(ours, qkv, scales)
@@ -81,6 +82,26 @@ def test_rope_of_heads_on_their_own(family, options):
 
     found = family.value_and_grads(lambda x, s=None: rope(x, norm_scale=s, **options), *args)
     assert_close(found, value_and_grads(expected, *args), 1e-5)
+
+
+@on(REFERENCE, MMA_ON_CPU, MMA)
+@pytest.mark.parametrize("interleaved", [True, False])
+@pytest.mark.sampled(1)
+def test_tables_need_not_be_a_rotation_and_get_their_gradient(family, interleaved):
+    args = normal(0, 2, 5, 3, 48), normal(1, 1, 5, 2, 16), normal(2, 2, 5, 2, 16), normal(3, 1, 48)
+    first = np.arange(0, 32, 2) if interleaved else np.arange(16)
+    second = first + (1 if interleaved else 16)
+
+    def expected(x, cos, sin, scales):
+        x = reference.normalize({"scale": scales}, x, "rms")
+        a, b = x[..., first], x[..., second]
+        x = x.at[..., first].set(a * cos[:, :, :1] - b * sin[:, :, :1])
+        return x.at[..., second].set(b * cos[:, :, 1:] + a * sin[:, :, 1:])
+
+    def ours(x, cos, sin, scales):
+        return turn(x, cos, sin, interleaved=interleaved, scales=scales)
+
+    assert_close(family.value_and_grads(ours, *args), value_and_grads(expected, *args), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -183,5 +183,5 @@ def test_rope_and_the_loss(check, card, classes):
         turned += rope.backward(spec, qkv, scales, angles, qkv)
         return turned, cross_entropy.forward(logits, labels)
 
-    angles = array(1, 100, 32, dtype=jnp.float32)
+    angles = array(1, 100, 1, 32, dtype=jnp.float32)
     check(card, kernels, array(100, classes), array(2, 100, 6, 64), angles, array(2, 64))

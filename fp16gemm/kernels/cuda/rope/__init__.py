@@ -18,7 +18,9 @@ def _refusal(call: RopeCall, card: Card) -> str | None:
     return None
 
 
-_OPTIONS = any_value_of("dim", "epsilon", "query_heads", "turned_heads", "rotated", "has_norm")
+_OPTIONS = any_value_of(
+    "dim", "epsilon", "query_heads", "turned_heads", "interleaved", "rotated", "has_norm"
+)
 ROPE = Implementation[RopeCall, RopeKernels](
     "mma", lambda: rope, {"dtype": FLOATS, **_OPTIONS}, _refusal, **EVERY_CARD
 )

@@ -2,7 +2,8 @@
 //
 // Constants: BATCH, LENGTH; HEADS, of which the first QUERIES take the first scale, and the first
 // TURNED are normalised and turned; DIM, a head's size, and ROTATED, how many of its features turn,
-// both multiples of 16; LANES, which is DIM / 16 or, with a norm, the next power of two; EPSILON.
+// both multiples of 16; LANES, which is DIM / 16 or, with a norm, the next power of two; EPSILON;
+// SIDES, 2 if a pair's features have their own angles; INTERLEAVED, if they are neighbours.
 #pragma once
 
 #include "rows.cuh"
@@ -10,7 +11,7 @@
 struct RopeArguments {
   Array<const x_t> x;            // (BATCH * LENGTH, HEADS, DIM)
   Array<const scales_t> scales;  // (1 or 2, DIM)
-  Array<const float> cosines;    // (BATCH or 1, LENGTH, ROTATED / 2)
+  Array<const float> cosines;    // (BATCH or 1, LENGTH, SIDES, ROTATED / 2)
   Array<const float> sines;      // Likewise.
 };
 
@@ -23,7 +24,7 @@ DEVICE bool lane_turns(int lane) { return ROTATED == 16 * LANES || 16 * lane < R
 
 // Where features turn, a thread holds both features of eight pairs.
 DEVICE OwnColumns own_columns(int lane, int half) {
-  return {lane_turns(lane) ? 8 * lane + half * (ROTATED / 2) : 16 * lane + 8 * half};
+  return {lane_turns(lane) && !INTERLEAVED ? 8 * lane + half * (ROTATED / 2) : 16 * lane + 8 * half};
 }
 
 // One thread's share of one head.
@@ -41,16 +42,23 @@ struct Share {
     FOR_HALVES(h) own_columns(lane, h).store(array.at(token, head), values[h]);
   }
 
-  // A `sign` of -1 turns back.
+  // A `sign` of -1 applies the transpose, which turns back.
   DEVICE void turn(const RopeArguments& args, Eight (&values)[2], int sign) const {
     if (head >= TURNED || !lane_turns(lane)) return;
     const Columns<ROTATED / 2, false> columns{8 * lane};
-    const Eight cosines = columns.load(args.cosines.at(token / LENGTH, token % LENGTH));
-    const Eight sines = columns.load(args.sines.at(token / LENGTH, token % LENGTH));
+    Eight cosines[SIDES], sines[SIDES];
+#pragma unroll
+    for (int side = 0; side < SIDES; side++) {
+      cosines[side] = columns.load(args.cosines.at(token / LENGTH, token % LENGTH, side));
+      sines[side] = columns.load(args.sines.at(token / LENGTH, token % LENGTH, side));
+    }
+    constexpr int LAST = SIDES - 1;
     FOR_EIGHT(e) {
-      const float x = values[0][e], y = values[1][e], sine = sign * sines[e];
-      values[0][e] = x * cosines[e] - y * sine;
-      values[1][e] = y * cosines[e] + x * sine;
+      float& first = INTERLEAVED ? values[e / 4][2 * e % 8] : values[0][e];
+      float& second = INTERLEAVED ? values[e / 4][2 * e % 8 + 1] : values[1][e];
+      const float x = first, y = second;
+      first = x * cosines[0][e] - y * (sign > 0 ? sines[0][e] : -sines[LAST][e]);
+      second = y * cosines[LAST][e] + x * (sign > 0 ? sines[LAST][e] : -sines[0][e]);
     }
   }
 };

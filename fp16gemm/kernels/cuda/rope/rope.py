@@ -25,6 +25,8 @@ def _launch(
         "QUERIES": spec.query_heads or heads,
         "TURNED": spec.turned_heads or heads,
         "ROTATED": 0 if sines is None else 2 * sines.shape[-1],
+        "SIDES": 1 if sines is None else sines.shape[2],
+        "INTERLEAVED": spec.interleaved,
         "EPSILON": spec.epsilon,
     }
     inputs = {"x": jax.lax.collapse(x, 0, 2), "scales": scales, "cosines": cosines, "sines": sines}
