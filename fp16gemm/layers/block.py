@@ -96,10 +96,9 @@ def _attend_to_cache(
 ) -> tuple[jax.Array, Cache]:
     """Stores one layer's new keys and values, and attends to all so far."""
     query, key, value = _unpacked(spec, qkv)
-    cache = with_keys(cache, layer, key, value)
-    distance = (
-        cache.slots(query.shape[1])[:, None, :, None] - jnp.arange(cache.room)[None, None, None]
-    )
+    cache = with_keys(cache, layer, key, value, tokens.lengths)
+    slots = cache.slots(query.shape[1])[:, None, :, None]
+    distance = slots - jnp.arange(cache.room)[None, None, None]
     left: Any = None if spec.window is None else spec.window[0]
     seen = (distance >= 0) & (distance <= (cache.room if left is None else left))
     options["mask"] = seen if tokens.mask is None else seen & tokens.mask
@@ -226,7 +225,7 @@ def run_block(
         weights: its weights, with each norm the one that follows that half.
         x: the attention's input, (batch, length, features), in the activations' dtype.
         residual: what the attention's output is added to, likewise.
-        tokens: segments and positions.
+        tokens: segments, positions, a mask and a bias.
         dropout_keys: three of them. None drops nothing.
         precision: a mode or a policy.
 

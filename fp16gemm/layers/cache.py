@@ -82,10 +82,10 @@ def last_segment_ids(cache: Cache) -> jax.Array:
     return jnp.where(is_last, cache.segment_ids, 0).sum(axis=1, keepdims=True, dtype=jnp.int32)
 
 
-def _written(held: jax.Array, new: jax.Array, cache: Cache, *layer: jax.Array) -> jax.Array:
-    """Padding lands beyond a row's end, where no token looks and the next call overwrites it."""
+def _written(held: jax.Array, new: jax.Array, slots: jax.Array, *layer: jax.Array) -> jax.Array:
+    """`held` with each row's new tokens in their slots. Those beyond its room are dropped."""
     sharding = jax.typeof(held).sharding
-    return held.at[*layer, jnp.arange(len(new))[:, None], cache.slots(new.shape[1])].set(
+    return held.at[*layer, jnp.arange(new.shape[0])[:, None], slots].set(
         new.astype(held.dtype),
         mode="drop",
         unique_indices=True,
@@ -95,12 +95,17 @@ def _written(held: jax.Array, new: jax.Array, cache: Cache, *layer: jax.Array) -
 
 def with_segment_ids(cache: Cache, ids: jax.Array) -> Cache:
     """Records the segments of the new tokens."""
-    return cache._replace(segment_ids=_written(cache.segment_ids, ids, cache))
+    return cache._replace(segment_ids=_written(cache.segment_ids, ids, cache.slots(ids.shape[1])))
 
 
-def with_keys(cache: Cache, layer: jax.Array, key: jax.Array, value: jax.Array) -> Cache:
+def with_keys(
+    cache: Cache, layer: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array | None
+) -> Cache:
     """Records one layer's new keys and values, each (batch, length, key_heads, dim)."""
+    slots = cache.slots(key.shape[1])
+    if lengths is not None:  # Padding is dropped: a weight of zero would not hide a NaN in it.
+        slots = jnp.where(slots < (cache.filled + lengths)[:, None], slots, slots + cache.room)
     return cache._replace(
-        keys=_written(cache.keys, key, cache, layer),
-        values=_written(cache.values, value, cache, layer),
+        keys=_written(cache.keys, key, slots, layer),
+        values=_written(cache.values, value, slots, layer),
     )

@@ -53,8 +53,8 @@ def _per_row(lengths: jax.Array | None, x: jax.Array) -> jax.Array | None:
     return jnp.clip(checked, 0, length).astype(jnp.int32)
 
 
-def _per_score(name: str, values: jax.Array | None, batch: int) -> jax.Array | None:
-    """With four axes. Attention checks their sizes."""
+def _per_score(name: str, values: jax.Array | None, batch: int, keys: int) -> jax.Array | None:
+    """With four axes. Attention checks the other sizes."""
     if values is None:
         return None
     values = jnp.asarray(values)
@@ -62,6 +62,11 @@ def _per_score(name: str, values: jax.Array | None, batch: int) -> jax.Array | N
         raise ValueError(
             f"{name} of shape {values.shape} may start with the batch, so give it all four axes: "
             f"(batch, heads, queries, keys). For padding that is {name}[:, None, None, :]"
+        )
+    if values.shape[-1:] not in ((), (1,), (keys,)):
+        raise ValueError(
+            f"{name} of shape {values.shape} must end in the {keys} keys, which in decoding are "
+            "all that the cache has room for"
         )
     return values[(None,) * (4 - values.ndim)]
 
@@ -78,7 +83,9 @@ def check_tokens(
     batch, length, _ = x.shape
     ids = _per_token("segment_ids", tokens.segment_ids, x)
     positions, lengths = _per_token("positions", tokens.positions, x), _per_row(tokens.lengths, x)
-    mask, bias = _per_score("mask", tokens.mask, batch), _per_score("bias", tokens.bias, batch)
+    keys = length if cache is None else cache.room
+    mask = _per_score("mask", tokens.mask, batch, keys)
+    bias = _per_score("bias", tokens.bias, batch, keys)
     if bias is not None and bias.dtype == bool:
         raise TypeError("bias is added to the scores, so it cannot be bools; pass those as mask")
     if cache is not None:
