@@ -11,19 +11,25 @@ import safetensors.numpy
 from fp16gemm import Policy
 from fp16gemm.toolkit import PrecisionLike, resolve
 
-from .data.table import ReadOptions
 from .data.tokenizer import Tokenizer
 from .encoders import FAMILIES
-from .encoders.modules import Classifier, Encoder, MaskedLM, Model, SequenceClassifier
+from .encoders.modules import Classifier, MaskedLM, Model, SequenceClassifier
 from .encoders.tensor_names import Params
 from .errors import InputError, nearest_hint
 from .inference import Predictor
 from .saved_model import SavedModel
 from .storage import new_folder, write_json
 from .tasks import TASKS
-from .tasks.task import DataOptions, Prediction, Scores
+from .tasks.task import Prediction, Scores
 
 __all__ = ["Pretrained", "load_pretrained", "save_pretrained"]
+
+
+class _Default(str):
+    """A column's usual name, which gives way to the name in the model's own run."""
+
+
+_TEXT, _LABEL = _Default("text"), _Default("label")
 
 
 class Pretrained(NamedTuple):
@@ -40,13 +46,15 @@ class Pretrained(NamedTuple):
         pairs: Iterable[str] | None = None,
         *,
         max_length: int | None = None,
+        prompt: str | None = None,
     ) -> list[Prediction]:
         """A prediction for each text, as `fp16gemm predict` writes it.
 
         Args:
             texts: the texts. An empty one gets `{"error": "the text is empty"}`.
             pairs: a second text for each, for a model that reads two.
-            max_length: cut texts to this many tokens; by default, to the most that the model takes.
+            max_length: cut texts to this many tokens; by default, as in the model's training.
+            prompt: what goes before each text: a prompt's name, or its text.
 
         Raises:
             FloatingPointError: if an output is not finite.
@@ -54,7 +62,12 @@ class Pretrained(NamedTuple):
         columns = [_texts("texts", texts), *([] if pairs is None else [_texts("pairs", pairs)])]
         if len(columns[0]) != len(columns[-1]):
             raise InputError(f"there are {len(columns[0])} texts but {len(columns[-1])} pairs")
-        predictor = Predictor(*self[:3], _label_names(self), max_length)
+        given = {} if prompt is None else {"prompt": prompt}
+        predictor = Predictor(*self[:3], _label_names(self), max_length, given)
+        if predictor.needs_pair and pairs is None:
+            raise InputError(
+                "the model was trained on pairs of texts; give the second ones as pairs"
+            )
         return [
             prediction for _, prediction in predictor.predict(zip(*columns, strict=True), tuple)
         ]
@@ -63,24 +76,42 @@ class Pretrained(NamedTuple):
         self,
         data: str | os.PathLike[str],
         *,
-        text_column: str = "text",
+        text_column: str = _TEXT,
         pair_column: str | None = None,
-        label_column: str = "label",
+        label_column: str | Sequence[str] = _LABEL,
         columns: Sequence[str] = (),
         ignore_labels: Sequence[str] = (),
         encoding: str | None = None,
         max_length: int | None = None,
+        task: str | None = None,
+        negative_columns: Sequence[str] = (),
+        label_names: Sequence[str] = (),
+        prompt: str | None = None,
+        pair_prompt: str | None = None,
     ) -> Scores:
-        """The scores that `fp16gemm evaluate` gives on the file `data`, whose flags these are."""
-        options = DataOptions(
-            text_column=text_column,
-            pair_column=pair_column,
-            label_column=label_column,
-            ignore_label=tuple(map(str, _not_one_text("ignore_labels", ignore_labels))),
-            read_options=ReadOptions(encoding, tuple(_not_one_text("columns", columns))),
-        )
-        predictor = Predictor(*self[:3], _label_names(self), max_length)
-        return predictor.evaluate(os.fspath(data), options)
+        """The scores that `fp16gemm evaluate` gives on the file `data`, whose flags these are.
+
+        What is not given is as in the run that trained the model.
+        """
+        settings = {
+            "data": os.fspath(data),
+            "task": task,
+            "text_column": text_column,
+            "pair_column": pair_column,
+            "negative_column": tuple(_not_one_text("negative_columns", negative_columns)),
+            "label_column": label_column if isinstance(label_column, str) else tuple(label_column),
+            "label_names": tuple(_not_one_text("label_names", label_names)),
+            "columns": tuple(_not_one_text("columns", columns)),
+            "ignore_label": tuple(map(str, _not_one_text("ignore_labels", ignore_labels))),
+            "encoding": encoding,
+            "prompt": prompt,
+            "pair_prompt": pair_prompt,
+        }
+        given = {
+            k: x for k, x in settings.items() if x not in (None, ()) and type(x) is not _Default
+        }
+        predictor = Predictor(*self[:3], _label_names(self), max_length, given, evaluating=True)
+        return predictor.evaluate()
 
 
 def load_pretrained(
@@ -111,6 +142,7 @@ def from_saved(
 ) -> Pretrained:
     """`load_pretrained`, for a checkpoint that is already read."""
     head, problem_type = saved.head, saved.problem_type
+    seed = 0 if labels or task else None  # a model that is used as it is must be whole
     if task:
         head, problem_type = TASKS[task].head, TASKS[task].problem_type
         labels = labels or TASKS[task].fixed_labels
@@ -120,8 +152,8 @@ def from_saved(
         labels = labels or (saved.labels if head.suffix == saved.head.suffix else ())
         if not labels:
             raise InputError(f"{saved.name} has no head for the task {task!r}; give its labels")
-    model = saved.family.model(head, saved.config, policy, len(labels), problem_type)
-    return Pretrained(model, saved.fit(model, labels).params(), saved.tokenizer, labels)
+    model = saved.family.model(head, saved.config_for(head), policy, len(labels), problem_type)
+    return Pretrained(model, saved.fit(model, labels, seed).params(), saved.tokenizer, labels)
 
 
 def save_pretrained(folder: str | os.PathLike[str], pretrained: Pretrained) -> None:
@@ -136,10 +168,9 @@ def save_pretrained(folder: str | os.PathLike[str], pretrained: Pretrained) -> N
         (partial / "model.safetensors").write_bytes(weights)
         write_json(partial / "config.json", _config_fields(pretrained))
         tokenizer.save(partial, model.config.max_positions)
-        if isinstance(model, Encoder):  # with another head, it is no sentence model any more
-            for name, text in json.loads(model.config.sentence_files).items():
-                (partial / name).parent.mkdir(exist_ok=True)
-                (partial / name).write_text(text, "utf-8")
+        for name, text in json.loads(model.config.sentence_files).items():
+            (partial / name).parent.mkdir(exist_ok=True)
+            (partial / name).write_text(text, "utf-8")
 
 
 def _config_fields(pretrained: Pretrained) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A model in Hugging Face's format, read without PyTorch and without pickle."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -14,31 +15,28 @@ import numpy as np
 import safetensors.numpy
 from flax import traverse_util
 
+from . import hub, sentence_files
 from .data.head_labels import HeadLabels
 from .data.tokenizer import FILES as TOKENIZER_FILES
 from .data.tokenizer import Tokenizer
 from .encoders import FAMILIES, Family
-from .encoders.modules import Classifier, Head, MaskedLM, Model, SequenceClassifier
+from .encoders.config import EncoderConfig
+from .encoders.modules import Classifier, Encoder, Head, MaskedLM, Model, SequenceClassifier
 from .encoders.tensor_names import Params, Tensors, joined
 from .errors import InputError
+from .origin import Origin
 from .storage import read_json, warn_if_stale
 from .tasks import TASKS
 
 log = logging.getLogger(__name__)
 
 _PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
-_SENTENCE_FILES = (
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-    "*Pooling/config.json",
-)
 _DOWNLOADS = (
     "model*.safetensors",
     "model.safetensors.index.json",
     "adapter_config.json",
     *TOKENIZER_FILES,
-    *_SENTENCE_FILES,
+    *sentence_files.FILES,
 )
 _WEIGHT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 _ONE_TOKEN = {"token_ids": np.zeros((1, 1), np.int32)}
@@ -57,6 +55,7 @@ class SavedModel:
     Attributes:
         head: the family's class for the head that its tensors hold, or its bare encoder.
         labels: that head's labels, in the order of its logits.
+        origin: how it was trained, if that was here.
         problem_type: what a sequence classifier's logits mean, if its config says.
     """
 
@@ -68,7 +67,7 @@ class SavedModel:
         folder = Path(os.path.expanduser(source))  # `Path`'s own raises for an unknown ~user
         local = folder.exists() or self.name.startswith((".", "~")) or folder.is_absolute()
         if not local:
-            folder = _download(self.name, ["config.json"])
+            folder = hub.download(self.name, ["config.json"])
         elif (folder / "model" / "config.json").exists():  # a run's folder
             folder /= "model"
         elif (folder / "metrics.jsonl").exists() and not (folder / "config.json").exists():
@@ -76,6 +75,7 @@ class SavedModel:
                 f"{self.name} is a run with no model/ yet; "
                 f"finish it with `fp16gemm train --resume --out {self.name}`"
             )
+        hub.refuse_adapter(self.name, folder)
         if not (folder / "config.json").exists():
             problem = "is not a model's folder: no config.json" if folder.exists() else "not found"
             raise InputError(f"{self.name} {problem}")
@@ -90,10 +90,13 @@ class SavedModel:
             raise InputError(f"{self.name}: {error}") from None
         weights = fields.get("transformers_weights")
         if not local:  # only now, when nothing in the config is refused
-            folder = _download(self.name, [*_DOWNLOADS, *filter(None, [weights])])
-        if (folder / "adapter_config.json").exists():
-            raise InputError(f"{self.name} has a PEFT adapter; merge it with merge_and_unload")
-        self.config = dataclasses.replace(config, sentence_files=_sentence_files(folder))
+            folder = hub.download(self.name, [*_DOWNLOADS, *filter(None, [weights])])
+            hub.refuse_adapter(self.name, folder)
+        self.config = dataclasses.replace(config, sentence_files=sentence_files.read_files(folder))
+        self.origin = Origin.of(config)
+        if local and not self.origin.task:
+            self.origin = _origin_beside(folder)
+        self._may_lack_files = not local and not hub.knows_steps(self.name, folder)
         self.tokenizer = Tokenizer.load(
             folder, self.family.tokenizer_class, fields.get("tokenizer_class")
         )
@@ -116,6 +119,17 @@ class SavedModel:
                 f"it must be one of {', '.join(_PROBLEM_TYPES)}"
             )
 
+    def config_for(self, head: type[Model]) -> EncoderConfig:
+        """The config of a model with `head`, with as much of this one's past as still holds."""
+        embeds = [issubclass(x, Encoder | MaskedLM) for x in (head, self.head)]
+        if self._may_lack_files and embeds[0] and issubclass(self.head, Encoder):
+            raise InputError(
+                f"{self.name} may have sentence-transformers files that say how it pools, but they "
+                "are not cached and Hugging Face cannot be reached; run this once while online"
+            )
+        origin = self.origin if head.suffix == self.head.suffix or all(embeds) else Origin()
+        return origin.stored_in(sentence_files.suited(self.config, head))
+
     def head_rows(self, head: type[Model], labels: Sequence[str]) -> list[int] | None:
         """Each label's row in the saved classifier, or None if that is for other labels."""
         if head.suffix != self.head.suffix or len(labels) != len(self.labels):
@@ -126,8 +140,8 @@ class SavedModel:
         rows = [row for row in map(HeadLabels(self.labels).find, labels) if row is not None]
         return rows if len(set(rows)) == len(labels) else None
 
-    def fit(self, model: Model, labels: Sequence[str] = (), seed: int = 0) -> Fitted:
-        """Parameters for `model`. What the checkpoint lacks of a head is drawn from `seed`."""
+    def fit(self, model: Model, labels: Sequence[str] = (), seed: int | None = 0) -> Fitted:
+        """Parameters for `model`. What it lacks of a head is drawn from `seed`, or else refused."""
         shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), _ONE_TOKEN))["params"]
         names = self.family.tensors
         tensors, other_classifier = self._tensors_for(type(model), labels)
@@ -139,6 +153,11 @@ class SavedModel:
         if lost := [name for path in in_encoder for name in missing[path]]:
             raise InputError(f"{self.name} lacks {_listed(lost)}")
         untrained = [name for absent in missing.values() for name in absent]
+        if seed is None and any(path[-1] == "kernel" for path in missing):
+            raise InputError(
+                f"{self.name} lacks {_listed(untrained)} of its head, so its outputs would be "
+                "random; fine-tune it with `fp16gemm train`"
+            )
         if replaced := set(untrained) & set(other_classifier):
             log.warning(
                 "%s has a head for other labels or another task; a new one starts untrained",
@@ -262,30 +281,16 @@ def _architectures(fields: dict[str, Any]) -> list[str]:
     return list(map(str, fields.get("architectures") or ()))
 
 
-def _sentence_files(folder: Path) -> str:
-    """The texts of the files that say how sentence-transformers pools, by name, as JSON."""
-    paths = sorted(path for pattern in _SENTENCE_FILES for path in folder.glob(pattern))
-    return json.dumps(
-        {path.relative_to(folder).as_posix(): path.read_text("utf-8", "replace") for path in paths}
-    )
-
-
-def _download(source: str, files: list[str]) -> Path:
-    import huggingface_hub
-
-    name, _, revision = source.partition("@")
-    try:
-        if len(files) == 1:
-            path = huggingface_hub.hf_hub_download(name, files[0], revision=revision or None)
-            return Path(path).parent
-        return Path(
-            huggingface_hub.snapshot_download(name, revision=revision or None, allow_patterns=files)
-        )
-    except Exception as error:  # the classes depend on the hub's version and its HTTP library
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(
-            f"{source} is no folder, and Hugging Face did not give it: {cause}"
-        ) from None
+def _origin_beside(model: Path) -> Origin:
+    """An export of version 0.1.0 does not say how it was made, but its run's folder does."""
+    run = model.absolute().parent
+    if model.absolute().name == "model" and (run / "summary.json").exists():
+        with contextlib.suppress(OSError, InputError, KeyError, TypeError):
+            summary = read_json(run / "summary.json")
+            settings = read_json(run / "settings.json")["run_settings"] | {"task": summary["task"]}
+            step = summary.get("best_step", summary["steps"])
+            return dataclasses.replace(Origin.of_run(settings), step=step)
+    return Origin()
 
 
 def _listed(names: list[str]) -> str:

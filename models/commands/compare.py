@@ -18,7 +18,7 @@ from ..training.experiment import choose_precision, describe_backend, dtypes_for
 from ..training.loop import Stopped
 from ..training.run_folder import RunFolder, fresh_folder_name
 from ..training.settings import add_flags, given_flags, load_settings
-from .console import Parser, run_command
+from .console import Parser, outliving_readers, run_command
 from .train import add_folder_flags, folder_name, train
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ def main(argv: list[str]) -> int:
     return run_command(parser, argv, _command)
 
 
+@outliving_readers()
 def _command(arguments: argparse.Namespace) -> int:
     flags = given_flags(arguments)
     if arguments.resume and not arguments.out:
@@ -123,7 +124,10 @@ def table(results: list[Result]) -> str:
             "held-out loss": "diverged" if "error" in result else shown(loss),
             f"against {reference['name']}": f"{loss / base - 1:+.2%}" if loss and base else "",
             "accuracy": cell(result, "accuracy", ".2%"),
-            **{name: cell(result, name, ".3f") for name in ("f1", "pearson")},
+            **{
+                name: cell(result, name, ".3f")
+                for name in ("f1", "pearson", "spearman", "ndcg@10", "mrr")
+            },
             "skipped steps": str(result["skipped"]),
             "tokens/s": cell(result, "tokens_per_s", ",.0f"),
             "memory, MiB": cell(result, "memory_bytes", ",.0f", 2**20),

@@ -4,9 +4,10 @@ import argparse
 import contextlib
 import io
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
 
@@ -47,6 +48,33 @@ def run_command(
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+
+
+@contextlib.contextmanager
+def outliving_readers() -> Iterator[None]:
+    """Drop output that nobody reads any more. Ctrl-C ends `tee` before a run has saved."""
+    with (
+        contextlib.redirect_stdout(_Droppable(sys.stdout)),  # type: ignore[type-var]
+        contextlib.redirect_stderr(_Droppable(sys.stderr)),  # type: ignore[type-var]
+    ):
+        yield
+
+
+class _Droppable:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:  # a closed pipe, a terminal that has hung up, or a log on a full disk
+            with open(os.devnull, "wb") as nowhere:  # Python flushes once more as it exits
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
 
 
 class _Messages(logging.Handler):

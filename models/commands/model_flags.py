@@ -10,7 +10,6 @@ from ..data.token_cache import cache_root
 from ..inference import Predictor
 from ..pretrained import from_saved
 from ..saved_model import SavedModel
-from ..tasks.task import DataOptions
 from ..training.devices import cache_compilations
 from ..training.experiment import choose_precision, describe_backend, dtypes_for
 from ..training.settings import Settings, add_flags, apply_values, given_flags
@@ -19,8 +18,11 @@ log = logging.getLogger(__name__)
 
 _SETTINGS = (
     "precision",
+    "task",
     "text_column",
     "pair_column",
+    "label_names",
+    "prompt",
     "columns",
     "quoting",
     "encoding",
@@ -44,25 +46,24 @@ def add_model_flags(parser: argparse.ArgumentParser, *more_settings: str) -> Non
         dest="max_length",
         type=int,
         metavar="N",
-        help="cut texts to this many tokens (default: the most that the model takes)",
+        help="cut texts to this many tokens (default: as in its training)",
     )
     add_flags(parser, only=(*_SETTINGS, *more_settings))
 
 
-def data_options(arguments: argparse.Namespace) -> DataOptions:
-    return DataOptions.of(apply_values(Settings(), given_flags(arguments), None))
-
-
 @contextlib.contextmanager
-def loaded_predictor(arguments: argparse.Namespace) -> Iterator[Predictor]:
+def loaded_predictor(
+    arguments: argparse.Namespace, evaluating: bool = False
+) -> Iterator[Predictor]:
     """The model that the flags name, in a context that has the dtypes of its precision."""
     settings = apply_values(Settings(), given_flags(arguments), None)
+    given = {key: getattr(settings, key) for key in settings.given}
     policy = choose_precision(settings.precision).policy
     cache_compilations(cache_root(settings.cache_dir))
     with dtypes_for(policy):
         log.info("precision: %s, back end: %s", policy, describe_backend(policy))
         pretrained = from_saved(SavedModel(arguments.source), policy)
-        predictor = Predictor(*pretrained, arguments.max_length)
+        predictor = Predictor(*pretrained, arguments.max_length, given, evaluating)
         # Rows come and go by the thousand, and each time the collector would walk all of JAX's
         # and the vocabulary's objects too, which takes a third of the host's time.
         gc.freeze()

@@ -16,7 +16,7 @@ from ..data.texts import read_texts
 from ..errors import InputError
 from ..tasks.tagging import Tagging
 from .console import Parser, run_command
-from .model_flags import add_model_flags, data_options, loaded_predictor
+from .model_flags import add_model_flags, loaded_predictor
 from .output_file import Answer, Column, OutputFile, numbered
 
 log = logging.getLogger(__name__)
@@ -36,13 +36,13 @@ def main(argv: list[str]) -> int:
 
 
 def _command(arguments: argparse.Namespace) -> int:
-    options = data_options(arguments)
-    data, output = Path(options.data or ""), None
+    data, output = Path(os.path.expanduser(arguments.data)), None
     if not (data.exists() or "*" in str(data)):  # which must not wait for a download
         raise InputError(f"{data}: no such file")
     if arguments.output:
         output = OutputFile(Path(os.path.expanduser(arguments.output)), data, arguments.overwrite)
     with loaded_predictor(arguments) as predictor:
+        options = predictor.options
         rows = functools.partial(
             read_texts,
             *(data, options.read_options, options.text_columns, options.label_column),

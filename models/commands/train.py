@@ -40,7 +40,7 @@ from ..training.settings import (
     load_settings,
     to_values,
 )
-from .console import Parser, run_command
+from .console import Parser, outliving_readers, run_command
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +65,7 @@ def add_folder_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--overwrite", action="store_true", help="replace the run in --out")
 
 
+@outliving_readers()
 def _command(arguments: argparse.Namespace) -> int:
     join_cluster(arguments)
     out = Path(os.path.expanduser(arguments.out)) if arguments.out else None
@@ -130,7 +131,7 @@ def train(
         loop = Loop(experiment, programs)
         from_all_processes(0)  # all have looked at the folder before process 0 changes it
         if jax.process_index() == 0:
-            folder.begin(experiment.first_step, to_values(settings), overwrite)
+            folder.begin(experiment.first_step, to_values(experiment.settings), overwrite)
         if audit:
             log.info("%s", audit_step(experiment, loop))
         if profile:
@@ -235,6 +236,4 @@ def _report(summary: dict[str, Any]) -> None:
         if summary["real_tokens_per_s"]:
             speed += f" ({summary['real_tokens_per_s']:,.0f} without padding)"
         log.info("%s, %d of %d steps skipped", speed, summary["skipped"], summary["steps"])
-    if summary["skipped"] == summary["steps"]:
-        log.warning("the gradients overflowed in every step, so the weights have not changed")
     log.info("wrote %s", summary["out"])

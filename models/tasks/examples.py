@@ -1,5 +1,6 @@
 """Tokenized texts or pairs, laid out as rows: `[CLS] a [SEP]`, or `[CLS] a [SEP] b [SEP]`."""
 
+import bisect
 import itertools
 from collections.abc import Sequence
 from typing import Self
@@ -118,6 +119,36 @@ class Examples:
         } | ({} if token_labels is None else {"labels": labels})
         batch = {key: value.reshape(-1, row_length) for key, value in flat.items()}
         return batch | {"example_starts": np.where(slots >= 0, first_columns, 0).astype(np.int32)}
+
+
+def pack(lengths: np.ndarray, row_length: int, slots: int) -> np.ndarray:
+    """Deal examples into few rows, by best fit with the longest first.
+
+    Args:
+        lengths: each example's tokens, at most `row_length`.
+        row_length: the tokens that a row holds.
+        slots: the most examples in a row.
+
+    Returns:
+        (rows, slots) indices into `lengths`, with -1 in the empty slots, which come last.
+    """
+    order = np.argsort(-lengths, kind="stable")
+    rows: list[list[int]] = []
+    open_rows: list[tuple[int, int]] = []  # (room, row), sorted
+    for example, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        place = bisect.bisect_left(open_rows, (length, 0))
+        if place < len(open_rows):
+            room, row = open_rows.pop(place)
+        else:
+            room, row = row_length, len(rows)
+            rows.append([])
+        rows[row].append(example)
+        if len(rows[row]) < slots:
+            bisect.insort(open_rows, (room - length, row))
+    matrix = np.full((len(rows), slots), -1)
+    for row, examples in enumerate(rows):
+        matrix[row, : len(examples)] = examples
+    return matrix
 
 
 def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

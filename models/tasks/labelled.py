@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..data.corpus import Piece, split_document
-from ..data.labels import MAX_CLASSES, Classes, without_labels
+from ..data.head_labels import HeadLabels
+from ..data.labels import MAX_CLASSES, Classes, label_key, without_labels
 from ..data.table import Row, Table, Value
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
@@ -22,9 +25,11 @@ from ..encoders.modules import Model, SequenceClassifier
 from ..errors import InputError
 from .examples import NO_LABEL, Examples
 from .runner import Pending, Runner
-from .task import DataOptions, Prediction, Task, draw, split
+from .task import DataOptions, Prediction, Scores, Tally, Task, draw, split
 
 log = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE = 256  # whose targets may have a number for each of many classes
 
 
 class ClassNumbers(Protocol):
@@ -69,19 +74,77 @@ class LabelledTable:
         return without_labels(rows, self.options.ignore_label, self.table)
 
 
+class _NamedNumbers:
+    """A file whose labels 0, 1, 2 and so on stand for `--label-names`."""
+
+    def __init__(self, file: LabelledFile, options: DataOptions) -> None:
+        self._file, self._options = file, options
+        self._names = {name.casefold(): name for name in options.label_names}
+
+    def __str__(self) -> str:
+        return str(self._file)
+
+    def identity(self) -> object:
+        return self._file.identity()
+
+    def stored_names(self) -> Sequence[str]:
+        return [x for x in self._options.label_names if x not in self._options.ignore_label]
+
+    def rows(self) -> Iterator[Row]:
+        for row in self._file.rows():
+            yield row._replace(values=(*row.values[:-1], at_row(self, row, self._named)))
+
+    def _named(self, label: Value) -> Value:
+        return tuple(map(self._name, label)) if isinstance(label, tuple) else self._name(label)
+
+    def _name(self, label: str) -> str:
+        names, number = self._options.label_names, class_number(label)
+        if number is not None and 0 <= number < len(names):
+            return names[number]
+        if label and label.casefold() not in self._names:
+            raise InputError(
+                f"the label {label[:60]!r} is none of the numbers 0 to {len(names) - 1} that "
+                "--label-names names; give a name for each from 0 on, or add --ignore-label"
+            )
+        return self._names.get(label.casefold(), label)
+
+
+def class_number(label: str) -> int | None:
+    """The whole number that a label spells, if it does."""
+    key = label_key(label)
+    return int(key) if key.isascii() and key.removeprefix("-").isdecimal() else None
+
+
 class LabelledTask(Task):
     """A task whose every row has a label. By default, that is one for the row's text or pair."""
 
     head: ClassVar[type[Model]] = SequenceClassifier
-    verbatim: ClassVar[bool] = False  # whether `predict` keeps spaces and separate accents
+    flags: ClassVar[tuple[str, ...]] = ("pair_column", "label_column", "ignore_label", "prompt")
     no_label: ClassVar[float] = NO_LABEL  # the target of a slot that holds no example
     target_dtype: ClassVar[type[np.generic]] = np.int32
 
     def open(self, path: str, options: DataOptions) -> LabelledFile:
         return LabelledTable(path, options)
 
+    def open_named(self, path: str, options: DataOptions) -> LabelledFile:
+        """As `open`, with `--label-names` in place of numbers."""
+        if not options.label_names:
+            return self.open(path, options)
+        # --ignore-label may give a label's number or its name.
+        ignored = [*options.ignore_label]
+        for pair in enumerate(options.label_names):
+            ignored += map(str, pair) if set(map(str, pair)) & set(ignored) else ()
+        options = dataclasses.replace(options, ignore_label=tuple(dict.fromkeys(ignored)))
+        return _NamedNumbers(self.open(path, options), options)
+
     def read(self, options: DataOptions) -> LabelledFiles:
         return LabelledFiles(self, options)
+
+    def for_head(self, head: Sequence[str], labels: Sequence[str]) -> tuple[Task, tuple[str, ...]]:
+        """A file that only numbers a saved head's classes takes over their names."""
+        has_names = all(class_number(name.removeprefix("LABEL_")) is None for name in head)
+        is_numbered = list(labels) == list(map(str, range(len(head))))
+        return self, tuple(head if has_names and is_numbered else labels)
 
     def classes_in(self, label: Value) -> Iterable[str]:
         """The classes that a row's label names. A malformed label is an InputError."""
@@ -97,19 +160,23 @@ class LabelledTask(Task):
     def target(self, label: Value, classes: ClassNumbers) -> ArrayLike:
         """A row's label as `losses` takes it."""
 
-    def baseline(
-        self, targets: np.ndarray, train: np.ndarray, held_out: np.ndarray
-    ) -> dict[str, float]:
+    def balanced_weights(self, labels: np.ndarray, counts: np.ndarray, rows: int) -> np.ndarray:
+        """Each label's weight, so that all classes weigh the same.
+
+        Args:
+            labels: a batch's targets.
+            counts: how often the training file has each class.
+            rows: the rows of that file.
+        """
+        return (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1))[labels.clip(0)]
+
+    def baseline(self, targets: Any, train: np.ndarray, held_out: np.ndarray) -> dict[str, float]:
         """The held-out score of a model that reads no text, given the two sets' indices."""
         return {}
 
     def describe_labels(self, names: Sequence[str]) -> str:
         listed = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
         return f"in {len(names):,} classes ({listed})"
-
-    @abc.abstractmethod
-    def prediction_keys(self, names: Sequence[str]) -> Sequence[str]:
-        """The keys of each prediction that `predict` gives for a head with these labels."""
 
     def predictions(self, logits: np.ndarray, names: Sequence[str]) -> list[Prediction]:
         """What `predict` says of each row of `logits`, (examples, labels)."""
@@ -118,16 +185,39 @@ class LabelledTask(Task):
     def predict(
         self, runner: Runner, rows: Sequence[Sequence[str]], names: Sequence[str]
     ) -> Pending[list[Prediction]]:
-        """A prediction for each row of one text or two."""
         logits = runner.start_texts(rows)
         return lambda: self.predictions(logits(), names)
 
+    def evaluate(
+        self, runner: Runner, options: DataOptions, names: Sequence[str]
+    ) -> tuple[int, Scores]:
+        file = self.open_named(options.data or "", options)
+        classes = HeadLabels(names, file.stored_names())
+        count = 0
+        for row in file.rows():  # a bad last row must not wait for all the others
+            at_row(file, row, self.target, classes)
+            count += 1
+        if classes.by_number:
+            pairs = [f"{n} as {names[n]}" for n in sorted(classes.by_number)]
+            log.info("reading %s%s", ", ".join(pairs[:6]), ", ..." if len(pairs) > 6 else "")
+        tally = jax.jit(self.tally)
+
+        def start(chunk: list[Row]) -> Pending[Tally]:
+            targets = [self.target(row.values[-1], classes) for row in chunk]
+            texts = [options.prompted(row.values[:-1]) for row in chunk]  # type: ignore[arg-type]
+            labels, logits = self.score_rows(runner, texts, targets)
+            return lambda: jax.device_get(tally(logits(), {"labels": labels}))
+
+        def size(row: Row) -> int:
+            return sum(len(v) if isinstance(v, str) else 5 * len(v) for v in row.values[:-1])
+
+        return count, self.scores(runner.in_chunks(file.rows(), size, start, count), names)
+
     def score_rows(
-        self, runner: Runner, rows: Sequence[Row], targets: Sequence[ArrayLike]
+        self, runner: Runner, rows: Sequence[Sequence[Any]], targets: Sequence[ArrayLike]
     ) -> tuple[np.ndarray, Pending[np.ndarray]]:
-        """The labels and the logits that `tally` takes, for a file's rows and their targets."""
-        logits = runner.start_texts([list(map(str, row.values[:-1])) for row in rows])
-        return np.array(targets, self.target_dtype), logits
+        """The labels and the logits that `tally` takes, for rows' texts and their targets."""
+        return np.array(targets, self.target_dtype), runner.start_texts(rows)
 
 
 def at_row(file: object, row: Row, parse: Callable[..., Any], *arguments: object) -> Any:
@@ -144,7 +234,7 @@ class LabelledFiles:
     def __init__(self, task: LabelledTask, options: DataOptions) -> None:
         self.task, self.options = task, options
         self.files = [
-            task.open(path, options) for path in (options.data, options.eval_data) if path
+            task.open_named(path, options) for path in (options.data, options.eval_data) if path
         ]
         self.row_labels: list[Value] = []
         counts: Counter[str] = Counter()
@@ -164,6 +254,9 @@ class LabelledFiles:
                 self.in_training_file = len(self.row_labels)
         self.classes = task.classes(counts, first_seen, self.files[0])
         self.labels = self.classes.names
+        self.class_counts = np.zeros(len(self.labels))
+        for name, count in counts.items():
+            self.class_counts[self.classes.number(name)] += count
         if len(self.row_labels) < 2:
             raise InputError(f"{self} has one row; training and evaluation need one each")
 
@@ -171,18 +264,25 @@ class LabelledFiles:
         return str(self.files[0])
 
     def identity(self) -> object:
-        return [file.identity() for file in self.files]
+        return [self.options.prompt, *(file.identity() for file in self.files)]
 
     def pieces(self) -> Iterator[Piece]:
         for file in self.files:
             for row in file.rows():
-                for text in row.values[:-1]:
-                    yield from split_document(str(text))
+                for text in self.options.prompted(list(map(str, row.values[:-1]))):
+                    yield from split_document(text)
 
-    def targets(self) -> np.ndarray:
-        """Each row's label as the loss takes it."""
+    def targets(self) -> Any:
+        """Each row's label as the loss takes it, in an array or what is indexed like one."""
         known = {label: self.task.target(label, self.classes) for label in set(self.row_labels)}
         return np.array([known[label] for label in self.row_labels], self.task.target_dtype)
+
+    def split(self) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of the rows to train on, and of those that are held out."""
+        count = len(self.row_labels)
+        if self.options.eval_data:
+            return np.arange(self.in_training_file), np.arange(self.in_training_file, count)
+        return split(count, max(round(count * self.options.held_out), 1))
 
     def dataset(self, stream: TokenStream, tokenizer: Tokenizer) -> LabelledDataset:
         texts_each, max_length = len(self.options.text_columns), self.options.seq_len
@@ -190,7 +290,51 @@ class LabelledFiles:
         return LabelledDataset(self, examples, self.targets(), stream.digest)
 
 
-class LabelledDataset:
+class ExampleDataset(abc.ABC):
+    """Batches of examples that are short enough to be packed, several to a row.
+
+    Args:
+        examples: the tokens of each sequence.
+        training: the indices of the sequences to train on. With a second axis, each example has
+            several sequences, which a batch always takes together.
+        held_out: the indices of those to evaluate on.
+        options: the run's.
+    """
+
+    digest: str
+
+    def __init__(
+        self, examples: Examples, training: np.ndarray, held_out: np.ndarray, options: DataOptions
+    ) -> None:
+        self._examples, self._options = examples, options
+        self.training, self.held_out = training, held_out
+        self.lengths, self.size = examples.lengths, len(training)
+        used = np.concatenate([training.ravel(), held_out.ravel()])
+        if truncated := int((examples.lengths < examples.full_lengths)[used].sum()):
+            message = "truncated %d of %d examples to --seq-len %d; the longest has %d tokens"
+            log.warning(message, truncated, len(used), options.seq_len, examples.full_lengths.max())
+        self.facts: dict[str, float] = {"truncated": truncated}
+
+    def chosen(self, step: int) -> np.ndarray:
+        """The indices of a step's sequences."""
+        drawn = draw(self.size, self._options.batch_size, self._options.seed, step)
+        return self.training[drawn].ravel()
+
+    def batch(self, step: int) -> Batch:
+        return self.lay_out(self.chosen(step)[:, None], self._options.seq_len)
+
+    def eval_batches(self) -> Iterator[Batch]:
+        size = self._options.batch_size
+        slots = np.pad(self.held_out.ravel(), (0, -self.held_out.size % size), constant_values=-1)
+        for part in slots.reshape(-1, size, 1):
+            yield self.lay_out(part, self._options.seq_len)
+
+    @abc.abstractmethod
+    def lay_out(self, slots: np.ndarray, row_length: int) -> Batch:
+        """A batch with its `labels`. `slots` is (rows, slots), as for `Examples.lay_out`."""
+
+
+class LabelledDataset(ExampleDataset):
     """Batches of labelled examples.
 
     Args:
@@ -198,47 +342,38 @@ class LabelledDataset:
         examples: their tokens.
         labels: a target for each example.
         tokens_digest: changes when the tokens do.
+        parts: the indices to train on and to hold out, if they are not the files' rows.
     """
 
     def __init__(
-        self, source: LabelledFiles, examples: Examples, labels: np.ndarray, tokens_digest: str
+        self,
+        source: LabelledFiles,
+        examples: Examples,
+        labels: Any,
+        tokens_digest: str,
+        parts: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
-        self._task, self._options, self._names = source.task, source.options, source.labels
-        self._examples, self._labels = examples, labels
-        self.lengths = examples.lengths
-        self.digest = hashlib.sha256(tokens_digest.encode() + labels.tobytes()).hexdigest()
-
-        count, options = len(examples), source.options
-        if truncated := int((examples.lengths < examples.full_lengths).sum()):
-            message = "truncated %d of %d examples to --seq-len %d; the longest has %d tokens"
-            log.warning(message, truncated, count, options.seq_len, examples.full_lengths.max())
-        if options.eval_data:
-            self.training, self.held_out = np.split(np.arange(count), [source.in_training_file])
-        else:
-            self.training, self.held_out = split(count, max(round(count * options.held_out), 1))
-        self.size = len(self.training)
-        self.facts = self._task.baseline(labels, self.training, self.held_out)
-        self.facts["truncated"] = truncated
+        super().__init__(examples, *(parts or source.split()), source.options)
+        self._task, self._names, self._labels = source.task, source.labels, labels
+        self._counts = source.class_counts, source.in_training_file
+        digest = hashlib.sha256(tokens_digest.encode())
+        for start in range(0, len(labels), _ROWS_AT_ONCE):
+            digest.update(labels[np.arange(start, min(start + _ROWS_AT_ONCE, len(labels)))])
+        self.digest = digest.hexdigest()
+        self.facts |= self._task.baseline(labels, self.training, self.held_out)
 
     def __str__(self) -> str:
         labels = self._task.describe_labels(self._names)
         return f"{self.size:,} examples and {len(self.held_out):,} held out, {labels}"
 
-    def chosen(self, step: int) -> np.ndarray:
-        """The indices of a step's examples."""
-        return self.training[draw(self.size, self._options.batch_size, self._options.seed, step)]
-
-    def batch(self, step: int) -> Batch:
-        return self.lay_out(self.chosen(step)[:, None], self._options.seq_len)
-
-    def eval_batches(self) -> Iterator[Batch]:
-        size = self._options.batch_size
-        slots = np.pad(self.held_out, (0, -len(self.held_out) % size), constant_values=-1)
-        for part in slots.reshape(-1, size, 1):
-            yield self.lay_out(part, self._options.seq_len)
-
     def lay_out(self, slots: np.ndarray, row_length: int) -> Batch:
-        """A batch with its `labels`. `slots` is (rows, slots), as for `Examples.lay_out`."""
+        batch = self._with_labels(slots, row_length)
+        if self._options.class_weights == "balanced":
+            weights = self._task.balanced_weights(batch["labels"], *self._counts)
+            batch["label_weights"] = weights.astype(np.float32)
+        return batch
+
+    def _with_labels(self, slots: np.ndarray, row_length: int) -> Batch:
         labels = self._labels[slots]
         labels[slots < 0] = self._task.no_label
         return self._examples.lay_out(slots, row_length) | {"labels": labels}

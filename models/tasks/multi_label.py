@@ -14,12 +14,16 @@ import optax
 from ..data.label_lists import classes_in_cell, flag_count
 from ..data.labels import label_key
 from ..data.table import Row, Value
+from ..encoders.inputs import Batch
+from ..encoders.modules import Model
 from ..errors import InputError
-from .labelled import ClassNumbers, LabelledFile, LabelledTable, LabelledTask
-from .scoring import f1_score
-from .task import DataOptions, Prediction, Scores, shown
+from .labelled import ClassNumbers, LabelledFile, LabelledFiles, LabelledTable, LabelledTask
+from .scoring import class_scores, detection_scores, macro_f1
+from .task import DataOptions, Prediction, Scores, Tally, shown
 
 log = logging.getLogger(__name__)
+
+_FLAGS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
 
 
 class _LabelLists(LabelledTable):
@@ -54,14 +58,76 @@ class _LabelLists(LabelledTable):
             log.warning("%s: %d row(s) with an empty label are in no class", self, without_label)
 
 
+class _ClassColumns(LabelledTable):
+    """Each class has a column, with a 1 where it applies."""
+
+    def __init__(self, path: str, options: DataOptions) -> None:
+        super().__init__(path, options)
+        self.columns = [*options.text_columns, *options.class_columns]
+
+    def stored_names(self) -> Sequence[str]:
+        return self.options.class_columns
+
+    def rows(self) -> Iterator[Row]:
+        names, ignored = self.options.class_columns, set(map(label_key, self.options.ignore_label))
+        left_out, kept = 0, 0
+        for row in self.table.complete_rows(self.columns):
+            cells = [label_key(str(cell)) for cell in row.values[-len(names) :]]
+            if ignored.intersection(cells):
+                left_out += 1
+                continue
+            for name, cell in zip(names, cells, strict=True):
+                if cell.casefold() not in _FLAGS:
+                    raise InputError(
+                        f"{self}, {row.place}: {name!r} is {cell[:60]!r}, not 0 or 1; "
+                        "--ignore-label leaves such rows out"
+                    )
+            applying = (x for x, cell in zip(names, cells, strict=True) if _FLAGS[cell.casefold()])
+            kept += 1
+            yield row._replace(values=(*row.values[: -len(names)], tuple(applying)))
+        if not kept:
+            raise InputError(f"{self}: --ignore-label leaves no rows")
+        if left_out:
+            log.warning("%s: left out %d row(s) for --ignore-label", self, left_out)
+
+
+class _Targets:
+    """Is indexed like an array of (rows, classes), which could be far larger than the file."""
+
+    def __init__(self, files: LabelledFiles) -> None:
+        self._files = files
+
+    def __len__(self) -> int:
+        return len(self._files.row_labels)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        task, labels, classes = self._files.task, self._files.row_labels, self._files.classes
+        targets = [task.target(labels[row], classes) for row in rows.ravel().tolist()]
+        return np.array(targets).reshape(*rows.shape, -1)
+
+
+class _MultiLabelFiles(LabelledFiles):
+    def targets(self) -> _Targets:
+        return _Targets(self)
+
+
 class MultiLabel(LabelledTask):
     name = "multilabel"
     problem_type = "multi_label_classification"
-    main_score = "f1"
+    flags = (*LabelledTask.flags, "label_names", "class_weights", "class_columns")
+    main_scores = ("f1",)
     target_dtype = np.int8
 
     def open(self, path: str, options: DataOptions) -> LabelledFile:
-        return _LabelLists(path, options)
+        if options.class_columns and options.label_names:
+            raise InputError("the columns name the classes, so leave out --label-names")
+        return (_ClassColumns if options.class_columns else _LabelLists)(path, options)
+
+    def read(self, options: DataOptions) -> LabelledFiles:
+        return _MultiLabelFiles(self, options)
+
+    def fits(self, model: Model) -> bool:
+        return getattr(model, "problem_type", None) == self.problem_type
 
     def classes_in(self, label: Value) -> Iterable[str]:
         return label
@@ -78,21 +144,32 @@ class MultiLabel(LabelledTask):
         applies[[classes.number(name) for name in label]] = 1
         return applies
 
+    def balanced_weights(self, labels: np.ndarray, counts: np.ndarray, rows: int) -> np.ndarray:
+        """For each class, the rows that have it weigh as much as those that do not."""
+        return rows / 2 / np.maximum(np.where(labels > 0, counts, rows - counts), 1)
+
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         terms = optax.sigmoid_binary_cross_entropy(logits, labels.astype(logits.dtype))
         return jnp.where(labels >= 0, terms, 0)
 
-    def guess(self, logits: jax.Array) -> jax.Array:
-        return logits > 0
-
-    def metrics(self, guesses: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> Scores:
-        """Accuracy counts the rows with every class right. `f1` pools the classes' counts."""
-        guessed, true = (x[labels >= 0].reshape(-1, len(names)) > 0 for x in (guesses, labels))
-        counts = np.stack([(guessed & true).sum(axis=0), guessed.sum(axis=0), true.sum(axis=0)])
+    def guesses(self, logits: jax.Array, batch: Batch) -> dict[str, jax.Array]:
+        labels = batch["labels"].reshape(-1, logits.shape[-1])
+        is_row = labels[:, :1] >= 0
+        guessed, true = (logits.reshape(labels.shape) > 0) & is_row, labels > 0
         return {
-            "accuracy": float((guessed == true).all(axis=1).mean()),
-            "f1": float(f1_score(*counts.sum(axis=1))),
-            "macro_f1": float(f1_score(*counts).mean()),
+            "classes_sum": jnp.stack([guessed & true, guessed, true]).sum(axis=1),
+            "right_rows_sum": ((guessed == true) & is_row).all(axis=1).sum(),
+            "rows_sum": is_row.sum(),
+        }
+
+    def metrics(self, tally: Tally, names: Sequence[str]) -> Scores:
+        """Accuracy counts the rows with every class right. `f1` pools the classes' counts."""
+        counts = tally["classes_sum"]
+        return {
+            "accuracy": float(tally["right_rows_sum"] / tally["rows_sum"]),
+            "f1": detection_scores(*counts.sum(axis=1))["f1"],
+            "macro_f1": macro_f1(*counts),
+            "classes": class_scores(names, *counts),
         }
 
     def describe(self, summary: Mapping[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,13 @@ import numpy as np
 
 from ..data.head_labels import HeadLabels
 from ..data.table import Value
+from ..encoders.inputs import Batch
+from ..encoders.modules import Model, SequenceClassifier
 from ..errors import InputError
 from .labelled import ClassNumbers, LabelledFile, LabelledTask
-from .task import Prediction, Scores, shown
+from .runner import Runner
+from .scoring import correlation, rank_correlation
+from .task import DataOptions, Prediction, Scores, Tally, shown
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+", re.ASCII)
@@ -23,13 +27,19 @@ _LARGEST = 1e15  # so that a batch's squared errors fit in fp32
 
 class Regression(LabelledTask):
     name = "regress"
-    problem_type = "regression"
+    problem_type: ClassVar[str | None] = "regression"
     fixed_labels = ("LABEL_0",)  # transformers' name for the one output
     no_label = np.nan
     target_dtype = np.float32
 
+    def fits(self, model: Model) -> bool:
+        if not isinstance(model, SequenceClassifier):
+            return False
+        has_one_number = model.num_labels == 1 and "multi" not in (model.problem_type or "")
+        return has_one_number or model.problem_type == "regression"
+
     def classes_in(self, label: Value) -> Iterable[str]:
-        _number(str(label))
+        number_in(str(label))
         return ()
 
     def classes(
@@ -38,7 +48,7 @@ class Regression(LabelledTask):
         return HeadLabels(self.fixed_labels)
 
     def target(self, label: Value, classes: ClassNumbers) -> float:
-        return _number(str(label))
+        return number_in(str(label))
 
     def baseline(
         self, targets: np.ndarray, train: np.ndarray, held_out: np.ndarray
@@ -52,18 +62,15 @@ class Regression(LabelledTask):
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.square(jnp.where(jnp.isnan(labels), 0, logits[..., 0] - labels))
 
-    def count(self, labels: jax.Array) -> jax.Array:
-        return (~jnp.isnan(labels)).sum()
+    def has_label(self, labels: jax.Array) -> jax.Array:
+        return ~jnp.isnan(labels)
 
-    def guess(self, logits: jax.Array) -> jax.Array:
-        return logits[..., 0]
+    def guesses(self, logits: jax.Array, batch: Batch) -> dict[str, jax.Array]:
+        return {"guesses": logits[..., 0], "labels": batch["labels"]}
 
-    def metrics(self, guesses: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> Scores:
-        guesses, labels = guesses[~np.isnan(labels)], labels[~np.isnan(labels)]
-        return {
-            "pearson": _correlation(guesses, labels),
-            "spearman": _correlation(_ranks(guesses), _ranks(labels)),
-        }
+    def metrics(self, tally: Tally, names: Sequence[str]) -> Scores:
+        both = [tally[key][~np.isnan(tally["labels"])] for key in ("guesses", "labels")]
+        return {"pearson": correlation(*both), "spearman": rank_correlation(*both)}
 
     def describe(self, summary: Mapping[str, Any]) -> str:
         correlations = [
@@ -76,6 +83,13 @@ class Regression(LabelledTask):
             f"(of the mean label: {summary['mean_loss']:.3f})"
         )
 
+    def evaluate(
+        self, runner: Runner, options: DataOptions, names: Sequence[str]
+    ) -> tuple[int, Scores]:
+        if len(names) > 1:
+            raise InputError(f"the model predicts {len(names)} numbers, and a label is one")
+        return super().evaluate(runner, options, names)
+
     def prediction_keys(self, names: Sequence[str]) -> Sequence[str]:
         return ("values",) if len(names) > 1 else ("value",)
 
@@ -85,7 +99,7 @@ class Regression(LabelledTask):
         return [{"value": value} for value in logits[:, 0].tolist()]
 
 
-def _number(label: str) -> float:
+def number_in(label: str) -> float:
     text = label.replace("\u2212", "-")  # a typeset minus
     if _MAYBE_THOUSANDS.fullmatch(text):
         raise InputError(
@@ -95,22 +109,9 @@ def _number(label: str) -> float:
         text = text.replace(",", ".")
     if not _NUMBER.fullmatch(text):
         raise InputError(
-            f"the label {label[:60]!r} is not a number, which a regression needs; "
+            f"the label {label[:60]!r} is not a number, which this task needs; "
             "--ignore-label leaves such rows out"
         )
     if abs(value := float(text)) > _LARGEST:
         raise InputError(f"the label {label[:60]} is past {_LARGEST:g}; scale the labels down")
     return value
-
-
-def _correlation(first: np.ndarray, second: np.ndarray) -> float | None:
-    """Pearson's, which is undefined where either side is constant."""
-    if not (np.isfinite(first).all() and np.ptp(first) and np.ptp(second)):
-        return None
-    return float(np.corrcoef(first, second)[0, 1])
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Equal values share the mean of their ranks."""
-    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[groups]

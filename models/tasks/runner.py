@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import jax
@@ -13,10 +14,13 @@ from ..encoders import inputs
 from ..encoders.modules import Model
 from ..encoders.tensor_names import Params
 from ..errors import InputError
-from .examples import Examples
-from .packing import pack
+from ..progress import progress_bar
+from .examples import Examples, pack
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+R = TypeVar("R")
 # Work that the device has begun. Calling it waits for the result, so the host can go on meanwhile.
 Pending: TypeAlias = Callable[[], T]
 # From a bare encoder's hidden states and its batch to one vector for each example.
@@ -26,6 +30,9 @@ _SHORTEST_ROW = 128
 _TOKENS_PER_SLOT = 8
 _TOKENS_PER_BATCH = {"cpu": 2**10}
 _TOKENS_PER_GPU_BATCH = 2**14
+# Rows are read, packed and answered in chunks, so memory does not grow with the file.
+_CHUNK_CHARACTERS = 2**19
+_CHUNK_OUTPUTS = 2**19
 
 
 class Runner:
@@ -40,6 +47,7 @@ class Runner:
 
     Attributes:
         truncated: how many examples were cut to `max_length` so far.
+        batch_tokens: how many tokens a batch should have on this device.
     """
 
     def __init__(
@@ -50,20 +58,52 @@ class Runner:
         max_length: int,
         pool: Pool | None = None,
     ) -> None:
-        self._model, self._tokenizer, self._pool = model, tokenizer, pool
-        self._params = jax.device_put(params)
+        self.model, self.tokenizer, self._pool = model, tokenizer, pool
+        self.params = jax.device_put(params)
         self.max_length = max_length
         self.truncated = 0
-        platform = next(iter(jax.tree.leaves(self._params)[0].devices())).platform
-        self._batch_tokens = _TOKENS_PER_BATCH.get(platform, _TOKENS_PER_GPU_BATCH)
+        platform = next(iter(jax.tree.leaves(self.params)[0].devices())).platform
+        self.batch_tokens = _TOKENS_PER_BATCH.get(platform, _TOKENS_PER_GPU_BATCH)
         self._batch_rows: dict[int, int] = {}  # for each row length
+
+    def in_chunks(
+        self,
+        rows: Iterable[T],
+        size: Callable[[T], int],
+        start: Callable[[list[T]], Pending[R]],
+        total: int | None = None,
+    ) -> Iterator[R]:
+        """Each chunk's result. The host prepares the next chunk while the device works on one.
+
+        Args:
+            rows: what to work on.
+            size: a row's number of characters.
+            start: starts the work on a chunk of rows.
+            total: the number of rows, for the progress bar.
+        """
+        width = getattr(self.model, "num_labels", self.model.config.hidden_size)
+        waiting: list[tuple[int, Pending[R]]] = []
+        with progress_bar(total=total, unit="row", delay=1) as bar:
+            for chunk in _chunks(rows, size, max(_CHUNK_OUTPUTS // max(width, 64), 1)):
+                waiting.append((len(chunk), start(chunk)))
+                if len(waiting) > 1:
+                    count, finish = waiting.pop(0)
+                    yield finish()
+                    bar.update(count)
+            for count, finish in waiting:
+                yield finish()
+                bar.update(count)
+        if self.truncated:
+            log.warning(
+                "truncated %d row(s) to %d tokens (--seq-len)", self.truncated, self.max_length
+            )
 
     def start_texts(self, rows: Sequence[Sequence[str]]) -> Pending[np.ndarray]:
         """The outputs, (rows, width), for rows of one text each or two."""
         if len(rows[0]) == 2:
-            check_pairs(self._model, self._tokenizer)
-        ids = self._tokenizer.encode([text for row in rows for text in row])
-        examples = Examples.from_ids(ids, len(rows[0]), self._tokenizer, self.max_length)
+            check_pairs(self.model, self.tokenizer)
+        ids = self.tokenizer.encode([text for row in rows for text in row])
+        examples = Examples.from_ids(ids, len(rows[0]), self.tokenizer, self.max_length)
         self.truncated += int((examples.lengths < examples.full_lengths).sum())
         batches = [
             (slots, self._start(examples.lay_out(slots, length)))
@@ -84,7 +124,7 @@ class Runner:
         """
         room = self.max_length - 2
         windows = [ids[i : i + room] for ids in texts for i in range(0, max(len(ids), 1), room)]
-        examples = Examples.from_ids(windows, 1, self._tokenizer, self.max_length)
+        examples = Examples.from_ids(windows, 1, self.tokenizer, self.max_length)
         numbers = np.arange(sum(map(len, windows)))  # laid out as labels, to find the tokens again
         batches = []
         for slots, length in self._batches(examples):
@@ -102,7 +142,7 @@ class Runner:
         self, sentences: Sequence[Sequence[str]]
     ) -> tuple[np.ndarray, Pending[np.ndarray]]:
         """Which of all the words have a token, and a tagger's logits at those words' first."""
-        ids = self._tokenizer.encode([word for words in sentences for word in words])
+        ids = self.tokenizer.encode([word for words in sentences for word in words])
         lengths, remaining = np.fromiter(map(len, ids), np.int64), iter(ids)
         texts = [
             list(itertools.chain.from_iterable(itertools.islice(remaining, len(words))))
@@ -114,30 +154,41 @@ class Runner:
     def _batches(self, examples: Examples) -> Iterator[tuple[np.ndarray, int]]:
         """Each batch's slots and row length. Each shape compiles, so there are few."""
         powers = 2 ** np.ceil(np.log2(examples.lengths)).astype(int)
-        row_lengths = np.minimum(
-            np.maximum(powers, _SHORTEST_ROW), self._model.config.max_positions
-        )
+        row_lengths = np.minimum(np.maximum(powers, _SHORTEST_ROW), self.model.config.max_positions)
         for length in np.unique(row_lengths).tolist():
             chosen = np.flatnonzero(row_lengths == length)
             per_row = max(min(length, _SHORTEST_ROW) // _TOKENS_PER_SLOT, 1)
             packed = pack(examples.lengths[chosen], length, per_row)
             slots = np.where(packed >= 0, chosen[packed], -1)
             # A few texts get a small batch. It never shrinks, or a file's end would compile again.
-            wanted = min(1 << (len(slots) - 1).bit_length(), max(self._batch_tokens // length, 1))
+            wanted = min(1 << (len(slots) - 1).bit_length(), max(self.batch_tokens // length, 1))
             rows = self._batch_rows[length] = max(self._batch_rows.get(length, 0), wanted)
             slots = np.pad(slots, ((0, -len(slots) % rows), (0, 0)), constant_values=-1)
             for part in slots.reshape(-1, rows, per_row):
                 yield part, length
 
     def _start(self, batch: inputs.Batch) -> jax.Array:
-        outputs = _forward(self._model, self._pool, self._params, batch)
+        outputs = _forward(self.model, self._pool, self.params, batch)
         outputs.copy_to_host_async()
         return outputs
 
     def _finite(self, outputs: np.ndarray) -> np.ndarray:
         if not np.isfinite(outputs).all():
-            raise not_finite(self._model)
+            raise not_finite(self.model)
         return outputs
+
+
+def _chunks(rows: Iterable[T], size: Callable[[T], int], most_rows: int) -> Iterator[list[T]]:
+    chunk: list[T] = []
+    characters = 0
+    for row in rows:
+        chunk.append(row)
+        characters += size(row)
+        if len(chunk) == most_rows or characters >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
 
 
 def not_finite(model: Model) -> FloatingPointError:

@@ -1,13 +1,60 @@
 """The losses and scores that several tasks share."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 
-def f1_score(right: np.ndarray, guessed: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """From counts of right guesses, all guesses and true cases. It is 0 where there are none."""
-    return 2 * right / np.maximum(guessed + true, 1)
+def class_scores(
+    names: Sequence[str], right: np.ndarray, guessed: np.ndarray, true: np.ndarray
+) -> dict[str, dict[str, Any]]:
+    """The scores of each class that occurs or is guessed, from its three counts."""
+    counts = zip(names, right.tolist(), guessed.tolist(), true.tolist(), strict=True)
+    return {
+        name: detection_scores(*own) | {"count": int(own[2])} for name, *own in counts if any(own)
+    }
+
+
+def detection_scores(right: float, guessed: float, true: float) -> dict[str, float | None]:
+    """From counts of right guesses, all guesses and true cases. Zero over zero is None."""
+    shares = {
+        "precision": (right, guessed),
+        "recall": (right, true),
+        "f1": (2 * right, guessed + true),
+    }
+    return {name: float(part / whole) if whole else None for name, (part, whole) in shares.items()}
+
+
+def class_counts(guesses: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    """(3, classes): each class's right guesses, guesses and true cases."""
+    parts = labels[guesses == labels], guesses, labels
+    return np.stack([np.bincount(x, minlength=classes) for x in parts]).astype(float)
+
+
+def macro_f1(right: np.ndarray, guessed: np.ndarray, true: np.ndarray) -> float | None:
+    """The mean F1 of the classes that occur or are guessed."""
+    seen = guessed + true > 0
+    return float((2 * right[seen] / (guessed + true)[seen]).mean()) if seen.any() else None
+
+
+def correlation(first: np.ndarray, second: np.ndarray) -> float | None:
+    """Pearson's, which is undefined where either side is constant."""
+    if not (np.isfinite(first).all() and np.ptp(first) and np.ptp(second)):
+        return None
+    return float(np.corrcoef(first, second)[0, 1])
+
+
+def rank_correlation(first: np.ndarray, second: np.ndarray) -> float | None:
+    """Spearman's. Equal values share the mean of their ranks."""
+
+    def ranks(values: np.ndarray) -> np.ndarray:
+        _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+        return (np.cumsum(counts) - (counts - 1) / 2)[groups]
+
+    return correlation(ranks(first), ranks(second))
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..data.corpus import Piece, split_document
+from ..data.head_labels import HeadLabels
 from ..data.labels import label_key
 from ..data.table import Row, Value
 from ..data.tagged import open_tagged
@@ -31,14 +34,13 @@ from .labelled import (
     LabelledTask,
 )
 from .runner import Pending, Runner
-from .scoring import f1_score, softmax
-from .task import DataOptions, Prediction, Scores, shown
+from .scoring import class_counts, class_scores, detection_scores, softmax
+from .tag_schemes import check_scheme, entities, marks_entities
+from .task import DataOptions, Prediction, Scores, Tally, shown
 
 log = logging.getLogger(__name__)
 
-OUTSIDE = "O"
 _ONE_TEXT = "a tagger reads one text, not a pair"
-_PREFIXED = re.compile(r"([BIESLU])-(.+)")  # IOB, IOBES and BILOU
 
 
 class _TaggedFiles(LabelledFiles):
@@ -65,16 +67,37 @@ class _TaggedFiles(LabelledFiles):
         labels[word_starts[:-1][word_lengths > 0]] = tags[word_lengths > 0]
 
         bounds = word_starts[np.cumsum([0, *map(len, self.row_labels)])]
-        starts, lengths = bounds[:-1, None], np.diff(bounds)[:, None]
-        examples = Examples(tokens, starts, lengths, tokenizer, self.options.seq_len)
-        return _TaggedDataset(self, examples, labels, stream.digest)
+        starts, ends = bounds[:-1], bounds[1:]
+        # Held-out sentences are read whole, in consecutive windows, as `evaluate` reads them.
+        (training, held_out), room = self.split(), self.options.seq_len - 2
+        windows = np.array(
+            [
+                (start, min(start + room, ends[row]), start > starts[row])
+                for row in held_out
+                for start in range(starts[row], max(ends[row], starts[row] + 1), room)
+            ]
+        )
+        parts = training, len(starts) + np.arange(len(windows))
+        goes_on = np.append(np.zeros(len(starts), bool), windows[:, 2] > 0)
+        starts, ends = np.append(starts, windows[:, 0]), np.append(ends, windows[:, 1])
+        examples = Examples(
+            tokens, starts[:, None], (ends - starts)[:, None], tokenizer, self.options.seq_len
+        )
+        dataset = _TaggedDataset(self, examples, labels, stream.digest, parts)
+        dataset.goes_on = goes_on
+        return dataset
 
 
 class _TaggedDataset(LabelledDataset):
-    """It has a label for each token."""
+    """It has a label for each token, and under "label_places" the example that a token is in."""
 
-    def lay_out(self, slots: np.ndarray, row_length: int) -> Batch:
-        return self._examples.lay_out(slots, row_length, self._labels)
+    goes_on: np.ndarray  # which examples continue the sentence of the one before
+
+    def _with_labels(self, slots: np.ndarray, row_length: int) -> Batch:
+        batch = self._examples.lay_out(slots, row_length, self._labels)
+        places = np.take_along_axis(slots, np.maximum(batch["segment_ids"] - 1, 0), axis=1)
+        batch["labels"][(batch["labels"] == FIRST_TOKEN) & self.goes_on[places]] = NO_LABEL
+        return batch | {"label_places": places.astype(np.int32)}
 
 
 class _WithoutIgnoredTags:
@@ -101,17 +124,18 @@ class Tagging(LabelledTask):
     name = "tag"
     head = TokenClassifier
     verbatim = True  # its offsets count the text's own characters
-    main_score = "f1"
+    flags = ("label_column", "ignore_label", "label_names", "class_weights")
+    main_scores = ("f1", "accuracy")
 
     def open(self, path: str, options: DataOptions) -> LabelledFile:
-        if options.pair_column:
-            raise InputError(_ONE_TEXT)
         columns = [options.text_column, options.label_column]
         file = open_tagged(Path(path), options.read_options, columns)
         return _WithoutIgnoredTags(file, options.ignore_label) if options.ignore_label else file
 
     def read(self, options: DataOptions) -> LabelledFiles:
-        return _TaggedFiles(self, options)
+        files = _TaggedFiles(self, options)
+        check_scheme(files.labels, list(itertools.compress(files.labels, files.class_counts)))
+        return files
 
     def classes_in(self, label: Value) -> Iterable[str]:
         return filter(None, label)
@@ -119,28 +143,57 @@ class Tagging(LabelledTask):
     def target(self, label: Value, classes: ClassNumbers) -> np.ndarray:
         return np.array([classes.number(tag) if tag else NO_LABEL for tag in label], np.int32)
 
-    def metrics(self, guesses: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> Scores:
+    def guesses(self, logits: jax.Array, batch: Batch) -> dict[str, jax.Array]:
+        places = {"places": batch["label_places"]} if "label_places" in batch else {}
+        return super().guesses(logits, batch) | places
+
+    def metrics(self, tally: Tally, names: Sequence[str]) -> Scores:
         """As in CoNLL's evaluation, an entity is right if its type and both ends are."""
-        guesses, labels = guesses[labels != NO_LABEL], labels[labels != NO_LABEL]
+        kept = np.flatnonzero(tally["labels"] != NO_LABEL)
+        if "places" in tally:  # packing has moved the windows of a sentence apart
+            kept = kept[np.argsort(tally["places"][kept], kind="stable")]
+        guesses, labels = tally["guesses"][kept], tally["labels"][kept]
         is_word = labels != FIRST_TOKEN
-        # An "O" between two sentences ends any entity.
-        guessed, true = (
-            set(entities(np.where(is_word, x, NO_LABEL).tolist(), names)) for x in (guesses, labels)
-        )
-        right = len(guessed & true)
+        if marks_entities(names):
+            # An "O" between two sentences ends any entity.
+            guessed, true = (
+                set(entities(np.where(is_word, x, NO_LABEL).tolist(), names))
+                for x in (guesses, labels)
+            )
+            found = [Counter(x.kind for x in some) for some in (guessed & true, guessed, true)]
+            names = sorted({*found[1], *found[2]})
+            counts = np.array([[some[kind] for kind in names] for some in found])
+            overall = detection_scores(*counts.sum(axis=1))
+        else:
+            counts = class_counts(guesses[is_word], labels[is_word], len(names))
+            overall = detection_scores(0, 0, 0)
         return {
-            "f1": float(f1_score(*np.array([right, len(guessed), len(true)]))),
-            "entity_precision": right / max(len(guessed), 1),
-            "entity_recall": right / max(len(true), 1),
-            "accuracy": float((guesses == labels).sum() / max(is_word.sum(), 1)),
+            "f1": overall["f1"],
+            "entity_precision": overall["precision"],
+            "entity_recall": overall["recall"],
+            "accuracy": float((guesses == labels)[is_word].mean()) if is_word.any() else None,
+            "classes": class_scores(names, *counts),
         }
 
     def describe(self, summary: Mapping[str, Any]) -> str:
+        found = "no entity score (the tags mark none; --label-names names numbered ones)"
+        if summary["f1"] is not None:
+            found = f"entity F1 {summary['f1']:.2%}"
         return (
-            f"entity F1 {shown(summary['f1'], '.2%')}, "
-            f"word accuracy {shown(summary['accuracy'], '.2%')}, "
+            f"{found}, word accuracy {shown(summary['accuracy'], '.2%')}, "
             f"held-out loss {shown(summary['eval_loss'])}"
         )
+
+    def evaluate(
+        self, runner: Runner, options: DataOptions, names: Sequence[str]
+    ) -> tuple[int, Scores]:
+        file = self.open_named(options.data or "", options)
+        tags = {tag for row in file.rows() for tag in self.classes_in(row.values[-1])}
+        numbers = map(HeadLabels(names, file.stored_names()).find, tags)
+        check_scheme(names, [names[number] for number in numbers if number is not None])
+        if not marks_entities(names):
+            log.info("the tags mark no entities; --label-names names numbered ones")
+        return super().evaluate(runner, options, names)
 
     def prediction_keys(self, names: Sequence[str]) -> Sequence[str]:
         return ("entities",)
@@ -151,6 +204,8 @@ class Tagging(LabelledTask):
         """Each text's entities, with their characters and their words' mean probability."""
         if len(rows[0]) > 1:
             raise InputError(_ONE_TEXT)
+        # A head may have spare outputs, such as X or [PAD], which are in no scheme.
+        check_scheme(names, [name for name in names if re.match(r".[-_].", name)])
         matches = [find_words(text) for (text,) in rows]
         has_token, logits = runner.start_words([spaced_as_found(found) for found in matches])
 
@@ -167,11 +222,11 @@ class Tagging(LabelledTask):
         return finish
 
     def score_rows(
-        self, runner: Runner, rows: Sequence[Row], targets: Sequence[ArrayLike]
+        self, runner: Runner, rows: Sequence[Sequence[Any]], targets: Sequence[ArrayLike]
     ) -> tuple[np.ndarray, Pending[np.ndarray]]:
-        has_token, logits = runner.start_words([spaced(row.values[0]) for row in rows])
+        has_token, logits = runner.start_words([spaced(words) for (words,) in rows])
         # As in a batch, a place labelled FIRST_TOKEN stands before each sentence.
-        word_starts = np.cumsum([0, *(len(row.values[0]) for row in rows[:-1])])
+        word_starts = np.cumsum([0, *(len(words) for (words,) in rows[:-1])])
         starts = np.concatenate([[0], np.cumsum(has_token)])[word_starts]
         labels = np.insert(np.concatenate(targets)[has_token], starts, FIRST_TOKEN)
         return labels, lambda: np.insert(logits(), starts, 0, axis=0)
@@ -189,39 +244,3 @@ def _located(
         }
         for kind, first, last in entities(tags, names)
     ]
-
-
-class Entity(NamedTuple):
-    kind: str
-    first: int  # word
-    last: int
-
-
-def entities(tags: Sequence[int], names: Sequence[str]) -> list[Entity]:
-    """The entities in a sequence of tags, which are indices into `names`, or -1 for none."""
-    parts = _prefixes_and_kinds(tuple(names))
-    found: list[Entity] = []
-    open_kind = None
-    for index, tag in enumerate(tags):
-        prefix, kind = parts[tag]
-        if kind is not None and kind == open_kind and prefix in "IEL":
-            found[-1] = found[-1]._replace(last=index)
-        elif kind is not None:
-            found.append(Entity(kind, index, index))
-        open_kind = kind if prefix in "BI" else None
-    return found
-
-
-@functools.cache
-def _prefixes_and_kinds(names: tuple[str, ...]) -> list[tuple[str, str | None]]:
-    """For each tag, and last for -1. Without an "O", as in parts of speech, words stand alone."""
-    bare = "I" if OUTSIDE in names else "S"
-    parts: list[tuple[str, str | None]] = []
-    for name in (*names, OUTSIDE):
-        if name == OUTSIDE:
-            parts.append((OUTSIDE, None))
-        elif match := _PREFIXED.fullmatch(name):
-            parts.append((match[1], match[2]))
-        else:
-            parts.append((name, "") if name in ("B", "I") else (bare, name))
-    return parts

@@ -14,8 +14,8 @@ import numpy as np
 from fp16gemm.toolkit import round_up
 
 from ..encoders.inputs import Batch
-from ..tasks.labelled import LabelledDataset
-from ..tasks.packing import pack
+from ..tasks.examples import pack
+from ..tasks.labelled import ExampleDataset
 from ..tasks.task import Dataset
 from .settings import Settings
 
@@ -29,13 +29,19 @@ _MAX_LOOK_AHEAD_EXAMPLES = 2**20
 
 
 class Batches:
-    """A dataset's own batches, which all have one shape."""
+    """A dataset's own batches, which all have one shape.
+
+    Attributes:
+        sequences: how many a step has. An example may have several.
+    """
 
     def __init__(self, data: Dataset, settings: Settings) -> None:
         self._data, self._settings = data, settings
+        each = data.training[0].size if isinstance(data, ExampleDataset) else 1
+        self.sequences = each * settings.batch_size
 
     def __str__(self) -> str:
-        return f"{self._settings.batch_size} x {self._settings.seq_len} tokens"
+        return f"{self.sequences} x {self._settings.seq_len} tokens"
 
     def train(self, step: int) -> Batch:
         """A function of the data, the settings and `step` alone."""
@@ -64,17 +70,21 @@ class PackedBatches(Batches):
         row_multiple: How many ways a batch is split, among devices and accumulation passes.
     """
 
-    def __init__(self, data: LabelledDataset, settings: Settings, row_multiple: int) -> None:
+    def __init__(self, data: ExampleDataset, settings: Settings, row_multiple: int) -> None:
         super().__init__(data, settings)
         self._examples, self._row_multiple = data, row_multiple
-        size, lengths = settings.batch_size, data.lengths[data.training]
+        size, lengths = self.sequences, data.lengths[data.training]
         self._row_length = min(settings.seq_len, round_up(int(data.lengths.max()), _TILE))
         # Each slot costs a token's work in the last layer, whether or not it is filled.
         self._slots = min(size, math.ceil(2 * self._row_length / lengths.mean()))
 
         # The trials ignore the run's seed, so that another seed finds its program compiled.
         trials = min(_TRIAL_BATCHES, max(_TRIAL_EXAMPLES // size, 8))
-        drawn = np.random.default_rng(0).choice(lengths, (trials, size))
+        drawn = (
+            np.random.default_rng(0)
+            .choice(lengths, (trials, settings.batch_size))
+            .reshape(trials, size)
+        )
         needed = np.array([len(pack(trial, self._row_length, self._slots)) for trial in drawn])
         usual = math.ceil(needed.mean() + _MARGIN * needed.std())
         ladder = sorted({round_up(rows, row_multiple) for rows in (usual, math.ceil(1.5 * usual))})
@@ -84,7 +94,8 @@ class PackedBatches(Batches):
 
     def __str__(self) -> str:
         size, rows = self._settings.batch_size, self._shapes[0].rows
-        packed = f"{size} examples packed into " if rows < size else ""
+        how = "packed into" if rows < self.sequences else "in"
+        packed = f"{size} examples {how} " if (rows, size) != (self.sequences,) * 2 else ""
         return f"{packed}{rows} x {self._row_length} tokens"
 
     def train(self, step: int) -> Batch:
@@ -103,7 +114,7 @@ class PackedBatches(Batches):
     @functools.cached_property
     def _held_out_slots(self) -> np.ndarray:
         """(batches, rows, slots), with a training batch's usual rows, to share its kernels."""
-        slots, rows = self._packed(self._examples.held_out), self._shapes[0].rows
+        slots, rows = self._packed(self._examples.held_out.ravel()), self._shapes[0].rows
         return _with_rows(slots, round_up(len(slots), rows)).reshape(-1, rows, slots.shape[1])
 
     def _arranged(self, step: int) -> np.ndarray:
@@ -123,7 +134,7 @@ class PackedBatches(Batches):
 
 def batches_for(data: Dataset, settings: Settings, row_multiple: int) -> Batches:
     """Packed batches where a row would otherwise hold one example and padding."""
-    if settings.pack and isinstance(data, LabelledDataset):
+    if settings.pack and isinstance(data, ExampleDataset):
         return PackedBatches(data, settings, row_multiple)
     return Batches(data, settings)
 

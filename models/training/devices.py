@@ -27,6 +27,7 @@ _LESS_MEMORY = (
     "raise --accumulation (the batch stays the same), add --remat, "
     "or lower --batch-size or --seq-len"
 )
+_PASS_BYTES = 2**33
 _BYTES_PER_PARAMETER = 16  # fp32 weight, gradient and Adam's two moments
 
 
@@ -168,6 +169,10 @@ class Devices:
                 f"{limit / 2**30:,.1f}; {_LESS_MEMORY}"
             )
         return needed
+
+    def tokens_that_fit(self, bytes_per_token: int) -> int:
+        """How many tokens' activations a pass should keep. A few GiB of them keep a GPU busy."""
+        return min(_PASS_BYTES, (self._memory() or 3 * _PASS_BYTES) // 3) // bytes_per_token
 
     def _memory(self) -> int | None:
         if self._local.platform != "cpu":

@@ -31,8 +31,10 @@ def audit_step(experiment: Experiment, loop: Loop) -> str:
     settings, model, task = experiment.settings, experiment.model, experiment.task
     params, loss_scale = jax.device_get((loop.state.params, loop.state.loss_scale))
     batch = experiment.batches.train(experiment.first_step)
-    count = max(int(task.count(jnp.asarray(batch["labels"]))), 1)
+    count = float(task.count(batch)) or 1
     rows = len(batch["labels"]) // (experiment.devices.count * settings.accumulation)
+    if task.compares_examples:  # its loss needs every row
+        rows = len(batch["labels"])
     key = jax.random.key(settings.seed)
 
     def scaled_loss(params: Params, batch: Batch) -> jax.Array:

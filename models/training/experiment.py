@@ -1,13 +1,17 @@
 """From settings to what a run is made of: data, model, optimizer and a starting state."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from fp16gemm import LossScale, Mode, Policy
 from fp16gemm.toolkit import Setting, Source, backends_of, resolve
@@ -16,20 +20,28 @@ from ..data.token_cache import cache_root, learn_tokenizer, tokenize
 from ..data.tokenizer import Tokenizer
 from ..encoders import FAMILIES
 from ..encoders.config import EncoderConfig
+from ..encoders.tensor_names import Params
 from ..errors import InputError
+from ..origin import COLUMNS, Origin
+from ..pretrained import Pretrained
 from ..saved_model import SavedModel
+from ..sentence_files import Embedding, suited
 from ..tasks import TASKS
 from ..tasks.runner import check_pairs
-from ..tasks.task import DataOptions, TaskFiles
+from ..tasks.task import DataOptions, Scores, TaskFiles
 from .batches import batches_for
 from .best import Best
 from .checkpoint import Checkpoint
 from .devices import Devices, from_all_processes
-from .settings import Settings, to_values
+from .settings import Settings, apply_values, to_values
 from .step import OptimizerConfig, TrainState, init_state
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_FAMILY = "bert"  # also of a checkpoint that names none
 _CONFIG_KEY = "bert"  # where a checkpoint of format 1 holds the config, of whichever family
+_LONGEST_BY_DEFAULT = 512  # of a published model's own length
+_EVALUATIONS = 10  # the fewest for --keep-best to choose from, unless the user sets an interval
 _MAX_STEPS = 2**31 - 1  # the step is an int32
 
 
@@ -67,14 +79,23 @@ class Experiment:
         self.first_step = checkpoint.step if checkpoint else 0
         self._checkpoint = checkpoint
 
-        options = DataOptions.of(settings)
-        self.task = TASKS[settings.task].for_data(options)
-        files = self.task.read(options)
-        self.labels = files.labels
         self._pretrained = None
         if settings.init_from and not checkpoint:
             self._pretrained = SavedModel(settings.init_from)
-        config = self._model_config()
+            self.settings = settings = self._following(self._pretrained)
+        config, task = self._model_config(), TASKS[settings.task]
+        sentence = Embedding() if task.reads_text else Embedding.of(config)
+        prompts: Any = task.prompts(sentence, vars(settings), has_roles=True)
+        self.settings = settings = dataclasses.replace(settings, **prompts)
+
+        options = DataOptions.of(vars(settings))
+        task = task.for_data(options)
+        task.check(options)
+        config = task.exported(config, options)
+        task = task.for_model(config)
+        files = task.read(options)
+        self._classes = files.labels
+        self.task, self.labels = task.for_head(self._saved_labels(), files.labels)
         self.model = FAMILIES[config.model_type].model(
             self.task.head, config, policy, len(self.labels), self.task.problem_type
         )
@@ -82,12 +103,16 @@ class Experiment:
 
         root = cache_root(settings.cache_dir)
         self.tokenizer = self._tokenizer(files, root)
-        if settings.pair_column:
+        if options.pair_column and not self.task.compares_examples:
             check_pairs(self.model, self.tokenizer)
         self.data = files.dataset(tokenize(files, self.tokenizer, root), self.tokenizer)
         self._source = str(files)
         self._check_same_data()
         self.optimizer = self._optimizer_config()
+        if settings.keeps_best and "eval_every" not in settings.given:
+            often = max(self.optimizer.total_steps // _EVALUATIONS, 1)
+            interval = min(settings.eval_every or often, often)
+            self.settings = settings = dataclasses.replace(settings, eval_every=interval)
         self.batches = batches_for(self.data, settings, self.devices.count * settings.accumulation)
 
         self._fitted = None
@@ -117,6 +142,31 @@ class Experiment:
             "training_examples": self.data.size,
         }
 
+    def trained(self, params: Params, step: int) -> Pretrained:
+        """The model to export, which says how it was made."""
+        origin = Origin.of_run(to_values(self.settings) | {"task": self.task.name})
+        classes = self._classes if len(self._classes) > len(self.labels) else ()
+        origin = dataclasses.replace(origin, step=step, classes=classes)
+        # transformers and sentence-transformers take the length from the tokenizer's files.
+        tokenizer = copy.copy(self.tokenizer)
+        known = max(tokenizer.max_length(self.model.config.max_positions), self.settings.seq_len)
+        tokenizer.options = tokenizer.options | {"model_max_length": origin.max_length or known}
+        model = self.model.clone(config=origin.stored_in(self.model.config))
+        return Pretrained(model, params, tokenizer, self.labels)
+
+    @property
+    def piece_tokens(self) -> int | None:
+        """The most tokens in one pass, where --accumulation could not split the batch's loss."""
+        if not self.task.compares_examples:
+            return None
+        config = self.model.config
+        # What a layer keeps of a token for its backward pass. Unfused attention keeps its weights.
+        numbers = 12 * config.hidden_size + 2 * config.intermediate_size
+        if not (self.devices.is_gpu and np.dtype(self.model.dtype).itemsize == 2):
+            numbers += 3 * config.num_heads * self.settings.seq_len
+        kept = numbers + config.num_layers * (config.hidden_size if config.remat else numbers)
+        return max(self.devices.tokens_that_fit(kept * np.dtype(self.model.dtype).itemsize), 1)
+
     @functools.cached_property
     def state_shapes(self) -> TrainState:
         """The state, with a `jax.ShapeDtypeStruct` for each array."""
@@ -142,11 +192,49 @@ class Experiment:
     def best_so_far(self) -> Best | None:
         """What `--keep-best` had kept when the checkpoint was saved."""
         if not (
-            self._checkpoint and self.settings.keep_best and "best" in self._checkpoint.metadata
+            self._checkpoint and self.settings.keeps_best and "best" in self._checkpoint.metadata
         ):
             return None
         params = self._checkpoint.restore({"best": self.state_shapes.params})["best"]
         return Best(**self._checkpoint.metadata["best"], params=params)
+
+    @property
+    def begins_keeping_best(self) -> bool:
+        """Whether this resumes a run that did not look for its best weights."""
+        before = self._checkpoint.metadata["settings"] if self._checkpoint else {"keep_best": True}
+        return self.settings.keeps_best and not (before.get("keep_best") or before.get("patience"))
+
+    def start_scores(self) -> Scores | None:
+        """The starting model's held-out scores, if a checkpoint holds them."""
+        return self._checkpoint.metadata.get("start") if self._checkpoint else None
+
+    def _following(self, saved: SavedModel) -> Settings:
+        """The settings, with the saved model's columns and length where the user chose none."""
+        settings, origin, task = self.settings, saved.origin, TASKS[self.settings.task]
+        found: dict[str, Any] = {}
+        if task.reads_text:
+            return settings
+        if task.head.suffix == saved.head.suffix:
+            given = {key: getattr(settings, key) for key in settings.given}
+            keys = [key for key in (*COLUMNS, "prompt", "pair_prompt") if task.takes(key)]
+            found = origin.settings_for(given, keys, needs_pair=False)
+        if "seq_len" not in settings.given:
+            positions = saved.config.max_positions
+            if task.refines:
+                own = Embedding.of(saved.config_for(task.head)).max_length
+                longest = min(own or saved.tokenizer.max_length(positions), positions)
+                found["seq_len"] = min(longest, _LONGEST_BY_DEFAULT)
+            if origin.task and not TASKS.get(origin.task, task).reads_text and origin.seq_len:
+                found["seq_len"] = origin.seq_len
+                log.info("as in the model's run: --seq-len %d", origin.seq_len)
+        return apply_values(settings, found, saved.name)
+
+    def _saved_labels(self) -> Sequence[str]:
+        """The labels of the head that the run starts from or resumes, if it suits the task."""
+        if self._checkpoint:
+            return self._checkpoint.metadata["labels"]
+        saved, head = self._pretrained, TASKS[self.settings.task].head
+        return saved.labels if saved and saved.head.suffix == head.suffix else ()
 
     def _model_config(self) -> EncoderConfig:
         settings = self.settings
@@ -157,8 +245,9 @@ class Experiment:
             config = FAMILIES[metadata.get("family", _DEFAULT_FAMILY)].config(
                 **metadata[_CONFIG_KEY]
             )
+            config = suited(config, TASKS[settings.task].head)
         elif self._pretrained:
-            config = self._pretrained.config
+            config = self._pretrained.config_for(TASKS[settings.task].head)
         else:
             config = FAMILIES[family].config.from_scratch(**shape)
         if settings.seq_len > config.max_positions:

@@ -81,11 +81,13 @@ class Programs:
     def __init__(self, experiment: Experiment) -> None:
         self._devices = devices = experiment.devices
         model, task = experiment.model, experiment.task
-        accumulation = experiment.settings.accumulation
+        accumulation, piece_tokens = experiment.settings.accumulation, experiment.piece_tokens
         # As an argument, the recipe is no part of the program, so a new one compiles nothing.
         self._optimizer = devices.replicate(experiment.optimizer.as_arrays())
-        train = make_train_step(model, experiment.optimizer, devices.mesh, accumulation, task)
-        evaluate = make_eval_step(model, task, devices.mesh)
+        train = make_train_step(
+            model, experiment.optimizer, devices.mesh, accumulation, task, piece_tokens
+        )
+        evaluate = make_eval_step(model, task, devices.mesh, piece_tokens)
 
         def train_step(
             layout: Layout, state: TrainState, joined: jax.Array, optimizer: OptimizerConfig

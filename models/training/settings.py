@@ -18,9 +18,22 @@ from ..errors import InputError, nearest_hint
 from ..tasks import TASKS
 
 _SHIPPED_CONFIGS = Path(__file__).parents[2] / "configs"
-_CHOICES = {"task": tuple(TASKS), "family": tuple(FAMILIES), "quoting": QUOTINGS}
+_CHOICES = {
+    "task": tuple(TASKS),
+    "family": tuple(FAMILIES),
+    "quoting": QUOTINGS,
+    "class_weights": ("none", "balanced"),
+}
 _PATHS = ("text", "data", "eval_data", "cache_dir", "init_from")
-_LISTS = {"text": "FILE", "columns": "NAME,NAME", "ignore_label": "LABEL"}  # and their metavars
+# The settings that take several values, and their metavars.
+_LISTS = {
+    "text": "FILE",
+    "columns": "NAME,NAME",
+    "ignore_label": "LABEL",
+    "label_column": "NAME",
+    "negative_column": "NAME",
+    "label_names": "NAME",
+}
 _LARGEST = 1e38  # what fp32 holds
 _KINDS = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false"}
 
@@ -47,7 +60,7 @@ class ModelSettings:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Each field but `model` is both a key of a config file and a flag."""
+    """Each field but `model` and `given` is both a key of a config file and a flag."""
 
     precision: str | None = _setting(None, "a mode such as true_fp16, or a policy")
     task: str = _setting("mlm", ", ".join(TASKS))
@@ -58,7 +71,13 @@ class Settings:
     eval_data: str | None = _setting(None, "a file to evaluate on, in place of a part of --data")
     text_column: str = _setting("text", "the column that holds the text")
     pair_column: str | None = _setting(None, "the column that holds a pair's second text")
-    label_column: str = _setting("label", "the column that holds the label")
+    negative_column: tuple[str, ...] = _setting((), "for embed, columns with hard negatives")
+    label_column: tuple[str, ...] = _setting(
+        ("label",), "the column that holds the label, or a column of 0s and 1s for each class"
+    )
+    label_names: tuple[str, ...] = _setting((), "names for the labels 0, 1, 2 and so on")
+    prompt: str | None = _setting(None, "what goes before each text: a prompt's name, or its text")
+    pair_prompt: str | None = _setting(None, "for embed, what goes before positives and negatives")
     columns: tuple[str, ...] = _setting((), "the names of all columns, for a file with no header")
     ignore_label: tuple[str, ...] = _setting((), "leave out the rows with these labels")
     quoting: str | None = _setting(None, "csv if quotes enclose fields, none if they are text")
@@ -76,6 +95,7 @@ class Settings:
     warmup: float = _setting(0.1, "the share of the steps over which the rate rises", 0, 1)
     weight_decay: float = _setting(0.01, "AdamW's decay")
     clip_norm: float = _setting(1.0, "the largest global gradient norm", 1e-9)
+    class_weights: str = _setting("none", "balanced lets every class weigh the same in the loss")
     seed: int = _setting(0, "decides weights, batches and dropout", 0, 2**31 - 1)
 
     accumulation: int = _setting(1, "compute each batch in this many parts, to save memory", 1)
@@ -84,14 +104,23 @@ class Settings:
     devices: int | None = _setting(None, "use only this many devices (default: all)", 1)
     eval_every: int = _setting(500, "steps between evaluations; 0 for only the last")
     keep_best: bool = _setting(False, "export the weights of the best evaluation, not the last")
+    patience: int | None = _setting(
+        None, "stop after this many evaluations without a new best, and keep the best", 1
+    )
     save_every: int = _setting(1000, "steps between checkpoints; 0 for only the last")
     tensorboard: bool = _setting(False, "also write TensorBoard logs")
 
     model: ModelSettings = dataclasses.field(default_factory=ModelSettings)
+    # The keys that were set on purpose. The others may yet follow the model or the run's length.
+    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
     @property
     def read_options(self) -> ReadOptions:
         return ReadOptions(self.encoding, self.columns, self.quoting)
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep_best or self.patience is not None
 
 
 def add_flags(
@@ -101,14 +130,15 @@ def add_flags(
     if not only:
         parser.add_argument("--config", help=f"{', '.join(_shipped_names())}, or a TOML file")
     for field in dataclasses.fields(Settings):
-        if field.name in ("model", *leave_out) or (only and field.name not in only):
+        if field.name in ("model", "given", *leave_out) or (only and field.name not in only):
             continue
         kind = _kind(field)
         options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif field.name in _LISTS:
-            options = {"nargs": "+", "action": "extend", "metavar": _LISTS[field.name]}
+            action = "store" if field.name == "label_column" else "extend"  # the last one counts
+            options = {"nargs": "+", "action": action, "metavar": _LISTS[field.name]}
         parser.add_argument(flag_name(field.name), help=field.metadata["about"], **options)
 
 
@@ -127,9 +157,13 @@ def load_settings(flags: Mapping[str, Any], saved: Settings | None = None) -> Se
     flags = dict(flags)
     layers = _config_layers(flags.pop("config")) if "config" in flags else []
     pretrained = "init_from" in flags or any("init_from" in values for _, values in layers)
-    if saved is None and not (layers and layers[0][0] in _shipped_names()):
-        layers = _config_layers("finetune" if pretrained else "tiny") + layers
     settings = saved or Settings()
+    if saved is None and not (layers and layers[0][0] in _shipped_names()):
+        for name, values in _config_layers("finetune" if pretrained else "tiny"):
+            settings = apply_values(settings, values, name)
+        settings = dataclasses.replace(settings, given=frozenset())
+    if saved and not saved.keeps_best:  # its interval was not chosen for finding the best
+        settings = dataclasses.replace(settings, given=settings.given - {"eval_every"})
     for source, values in [*layers, (None, flags)]:
         settings = apply_values(settings, values, source)
     _check_together(settings)
@@ -148,12 +182,16 @@ def apply_values(settings: Settings, values: Mapping[str, Any], source: str | No
     if changes.keys() & {"steps", "epochs"}:
         changes = {"steps": None, "epochs": None} | changes
     shape = dataclasses.replace(settings.model, **_checked(ModelSettings, model, source))
-    return dataclasses.replace(settings, model=shape, **changes)
+    # A shipped config's interval suits its own length, which a flag may have changed.
+    incidental = {"eval_every"} if source in _shipped_names() else set()
+    given = settings.given.union(changes) - incidental
+    return dataclasses.replace(settings, model=shape, given=given, **changes)
 
 
 def to_values(settings: Settings) -> dict[str, Any]:
     """The inverse of `apply_values`, with paths that hold in any working directory."""
     values = {k: v for k, v in dataclasses.asdict(settings).items() if v is not None}
+    del values["given"]
     values["model"] = {k: v for k, v in values["model"].items() if v is not None}
     values |= {key: list(values[key]) for key in _LISTS}
     values["text"] = [str(Path(path).resolve()) for path in settings.text]
@@ -194,24 +232,28 @@ def _kind(field: dataclasses.Field[Any]) -> Any:
 
 
 def _checked(owner: type, values: Mapping[str, Any], source: str | None) -> dict[str, Any]:
-    fields = {field.name: field for field in dataclasses.fields(owner)}
+    fields = {field.name: field for field in dataclasses.fields(owner) if field.metadata}
     result = {}
     for spelling, value in values.items():
         key = spelling.lower().replace("-", "_")
         if key not in fields:
             other = ModelSettings if owner is Settings else Settings
             hint = nearest_hint(key, fields)
-            if key in {field.name for field in dataclasses.fields(other)}:
+            if key in {field.name for field in dataclasses.fields(other) if field.metadata}:
                 hint = f"it belongs {'in' if owner is Settings else 'above'} the [model] table"
             raise InputError(f"{source}: unknown key {spelling!r}; {hint}")
         name = f"{source}: {key}" if source else flag_name(key)
         if key in _LISTS:
             items = value if isinstance(value, list | tuple) else [value]
-            if key == "ignore_label":  # a config may give -1 without quotes
+            if key in ("ignore_label", "label_names"):  # a config may give -1 without quotes
                 items = [str(x) if type(x) in (int, float) else x for x in items]
             result[key] = tuple(_checked_value(fields[key], item, name) for item in items)
             if key == "columns":
                 result[key] = tuple(x.strip() for item in result[key] for x in item.split(","))
+            if key == "label_column" and not items:
+                raise InputError(f"{name} is empty")
+            if key in ("label_column", "label_names") and len(set(items)) < len(items):
+                raise InputError(f"{name} gives a name twice: {' '.join(items)}")
         else:
             result[key] = _checked_value(fields[key], value, name)
     return result
@@ -236,7 +278,7 @@ def _checked_value(field: dataclasses.Field[Any], value: Any, name: str) -> Any:
 
 
 def _checked_text(key: str, value: str, name: str) -> str:
-    if not value.strip() and key != "columns":  # a column may go without a name
+    if not value.strip() and key not in ("columns", "prompt", "pair_prompt"):
         raise InputError(f"{name} is empty")
     if "\0" in value:
         raise InputError(f"{name} holds a NUL character")
@@ -262,13 +304,15 @@ def _check_together(settings: Settings) -> None:
             f"--weight-decay {settings.weight_decay:g} times --learning-rate "
             f"{settings.learning_rate:g} is above 1, so a step would shrink the weights past zero"
         )
+    if settings.patience and not settings.eval_every:
+        raise InputError("--patience counts evaluations, and --eval-every 0 leaves only the last")
     if not TASKS[settings.task].reads_text:
         if settings.text:
             raise InputError(f"--task {settings.task} reads --data FILE, and no --text")
         if not settings.data:
             raise InputError(f"--task {settings.task} needs --data FILE, with texts and labels")
         return
-    for key in ("data", "eval_data", "pair_column", "ignore_label"):
+    for key in ("data", "pair_column", "ignore_label"):
         if getattr(settings, key):
             raise InputError(
                 f"{flag_name(key)} needs --task classify or another with labels; "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -115,12 +116,37 @@ def _total(tree: Any, axis: str | None) -> Any:
     return tree if axis is None else lax.psum(tree, axis)
 
 
+def outputs_in_pieces(
+    task: Task, model: Model, params: Params, batch: Batch, key: jax.Array | None, pieces: int
+) -> jax.Array:
+    """`task.outputs`, with the activations of only one piece of the rows alive at a time.
+
+    Its gradient is a gradient cache: the outputs' gradients are computed first, and then each piece
+    runs again, with the same key and so the same dropout, to carry its share back to the weights.
+    """
+    if pieces == 1:
+        return task.outputs(model, params, batch, key)
+    rows = len(batch["token_ids"])
+    # The last piece is filled up with the first rows, whose second outputs are dropped.
+    places = np.resize(np.arange(rows), (pieces, math.ceil(rows / pieces)))
+    parts = jax.tree.map(lambda x: x[places], batch)
+    piece = jax.checkpoint(lambda x: task.outputs(model, params, *x), prevent_cse=False)
+    keys = None if key is None else jax.random.split(key, pieces)
+    return lax.collapse(lax.map(piece, (parts, keys)), 0, 2)[:rows]
+
+
+def _pieces(batch: Batch, at_least: int, piece_tokens: int | None) -> int:
+    tokens = batch["token_ids"].size
+    return min(max(at_least, math.ceil(tokens / (piece_tokens or tokens))), len(batch["token_ids"]))
+
+
 def make_train_step(
     model: Model,
     optimizer: OptimizerConfig,
     mesh: Mesh | None = None,
     accumulation: int = 1,
     task: Task | None = None,
+    piece_tokens: int | None = None,
 ) -> jax.stages.Wrapped:
     """A jitted `(state, batch) -> (state, metrics)` that donates the state.
 
@@ -133,6 +159,7 @@ def make_train_step(
         mesh: The devices, if there are several.
         accumulation: In how many passes each device computes its rows.
         task: By default, the first in `TASKS` that has the model's head.
+        piece_tokens: The most tokens in a pass, for a task that compares a batch's examples.
     """
     task = task or next(task for task in TASKS.values() if isinstance(model, task.head))
 
@@ -140,17 +167,28 @@ def make_train_step(
         shared: tuple[TrainState, OptimizerConfig], batch: Batch, axis: str | None
     ) -> tuple[TrainState, Metrics]:
         state, recipe = shared
-        count = jnp.maximum(_total(task.count(batch["labels"]), axis), 1)
+        count = _total(task.count(batch), axis)
+        count = jnp.where(count > 0, count, 1)
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
         if axis is not None:
             key = jax.random.fold_in(key, lax.axis_index(axis))
 
+        def compared_loss(model: Model, params: Params, batch: Batch, key: jax.Array) -> jax.Array:
+            """Summing the parts' losses would compare each example with its own part alone."""
+            pieces = _pieces(batch, accumulation, piece_tokens)
+            both = outputs_in_pieces(task, model, params, batch, key, pieces), batch["labels"]
+            if axis is None:
+                return task.losses(*both).sum()
+            # Every device computes the whole loss, and the devices' results are summed.
+            return task.losses(*lax.all_gather(both, axis, tiled=True)).sum() / lax.axis_size(axis)
+
         def scaled_loss(params: Params, part: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-            loss = task.loss(model, params, part, key) / count
+            summed = compared_loss if task.compares_examples else task.loss
+            loss = summed(model, params, part, key) / count
             return state.loss_scale.scale_loss(loss), loss.astype(jnp.float32)
 
         gradients = jax.grad(scaled_loss, has_aux=True)
-        if accumulation == 1:
+        if accumulation == 1 or task.compares_examples:
             result = gradients(state.params, batch, key)
         else:
             parts = jax.tree.map(lambda x: x.reshape(accumulation, -1, *x.shape[1:]), batch)
@@ -187,15 +225,20 @@ def make_train_step(
     return jax.jit(train_step, donate_argnums=0)
 
 
-def make_eval_step(model: Model, task: Task, mesh: Mesh | None = None) -> jax.stages.Wrapped:
+def make_eval_step(
+    model: Model, task: Task, mesh: Mesh | None = None, piece_tokens: int | None = None
+) -> jax.stages.Wrapped:
     """A jitted `(params, batch) -> task.tally(...)` of the whole batch, without dropout."""
 
     def step(params: Params, batch: Batch, axis: str | None) -> Metrics:
-        tally = task.tally(task.outputs(model, params, batch, None), batch["labels"])
+        pieces = _pieces(batch, 1, piece_tokens)
+        tally = task.tally(outputs_in_pieces(task, model, params, batch, None, pieces), batch)
         if axis is None:
             return tally
         return {
-            name: lax.all_gather(x, axis, tiled=True) if x.ndim else lax.psum(x, axis)
+            name: lax.psum(x, axis)
+            if name.endswith("_sum")
+            else lax.all_gather(x, axis, tiled=True)
             for name, x in tally.items()
         }
 

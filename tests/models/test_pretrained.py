@@ -1,11 +1,12 @@
 import json
 import math
+from types import SimpleNamespace
 
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from fp16gemm.models.commands import fill_mask
+from fp16gemm.models.commands import fill_mask, train
 from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
 from fp16gemm.models.encoders.bert import TENSORS, Bert
 from fp16gemm.models.errors import InputError
@@ -135,6 +136,13 @@ def test_a_new_head_and_an_unused_one_are_reported(tmp_path, caplog):
     assert "has 5 tensor(s) (cls.predictions.bias" in caplog.text
 
 
+def test_a_saved_head_that_is_not_whole_gives_no_predictions(tmp_path):
+    tensors = {name: x for name, x in tensors_with("classifier").items() if "pooler" not in name}
+    with pytest.raises(InputError, match=r"lacks 2 tensor.*pooler.*fine-tune it"):
+        load_pretrained(write_model(tmp_path, tensors, **CLASSIFIER))
+    assert load_pretrained(tmp_path, task="classify").labels == ("no", "yes", "maybe")
+
+
 def test_a_classifier_is_kept_for_its_own_labels_only(tmp_path, caplog):
     tensors = tensors_with("classifier")
     write_model(tmp_path, tensors, **CLASSIFIER)
@@ -169,7 +177,7 @@ def test_what_is_no_model_is_refused_by_cause(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"model_type": "deberta-v2"}, "is a deberta-v2 model"),
+        ({"model_type": "xlnet"}, "is a xlnet model"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"num_hidden_layers": 2}, r"lacks 16 tensor\(s\) \(bert.encoder.layer.1"),
         ({"intermediate_size": 32}, r"intermediate.dense.\w+ has shape"),
@@ -179,6 +187,57 @@ def test_what_is_no_model_is_refused_by_cause(tmp_path):
 def test_what_is_not_this_bert_is_refused_by_name(tmp_path, options, cause):
     with pytest.raises(InputError, match=cause):
         load_pretrained(write_model(tmp_path, tensors_with("mlm"), **options))
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "cause"),
+    [
+        ("GatedRepoError", 401, "is gated: accept its terms"),
+        ("RepositoryNotFoundError", 401, "check the spelling or, if it is private, log in"),
+        ("RevisionNotFoundError", 404, "no revision 'v2'"),
+        ("RemoteEntryNotFoundError", 404, "holds a PEFT adapter"),
+    ],
+)
+def test_the_hubs_refusal_is_explained(tmp_path, monkeypatch, kind, status, cause):
+    from huggingface_hub import errors
+
+    def download(name, file, revision):
+        if file == "config.json":
+            response = SimpleNamespace(status_code=status, headers={}, request=None)
+            raise getattr(errors, kind)(f"{status} Client Error", response=response)
+        return tmp_path / file
+
+    (tmp_path / "adapter_config.json").write_text("{}")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(InputError, match=cause):
+        load_pretrained("someone/model@v2")
+
+
+def test_a_folder_with_only_an_adapter_is_named_as_one(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match="PEFT adapter such as LoRA"):
+        load_pretrained(tmp_path)
+
+
+def test_a_head_with_one_output_is_kept_for_two_classes(workshop, tmp_path):
+    tensors = tensors_with("classifier")
+    tensors |= {name: x[:1] for name, x in tensors.items() if name.startswith("classifier")}
+    model = write_model(tmp_path / "in", tensors, **CLASSIFIER | {"id2label": {"0": "LABEL_0"}})
+    (tmp_path / "a.csv").write_text("text,label\na b,1\nc,0\nd,0\n")
+    flags = (
+        f"--task classify --init-from {model} --data {tmp_path}/a.csv --eval-data {tmp_path}/a.csv"
+    )
+    flags += " --steps 1 --learning-rate 0 --seq-len 8 --devices 1 --precision fp32"
+    assert train.main([*flags.split(), "--out", str(tmp_path / "run")]) == 0
+    run, texts = workshop.run(tmp_path / "run"), ["a b", "c", "d"]
+    np.testing.assert_equal(run.weights, tensors)
+
+    logits = np.array([x["value"] for x in load_pretrained(model, "fp32").predict(texts)])
+    loss = pytest.approx(np.logaddexp(0, logits * [-1, 1, 1]).mean(), rel=1e-4)
+    trained = load_pretrained(run.path, "fp32")
+    assert run.summary["eval_loss"] == loss and trained.evaluate(tmp_path / "a.csv")["loss"] == loss
+    chances = [x["scores"]["1"] for x in trained.predict(texts)]
+    assert chances == pytest.approx(1 / (1 + np.exp(-logits)), rel=1e-4)
 
 
 def test_pickles_and_cut_files_are_refused(tmp_path):

@@ -132,7 +132,7 @@ def flags(command):
 
 def config_keys():
     model = [f"model.{field.name}" for field in dataclasses.fields(ModelSettings)]
-    return [field.name for field in dataclasses.fields(Settings)] + model
+    return [field.name for field in dataclasses.fields(Settings) if field.name != "given"] + model
 
 
 def interface():

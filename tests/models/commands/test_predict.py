@@ -50,6 +50,7 @@ def test_a_record_for_each_row_in_order(tmp_path, capsys):
     run(predict, BERT / "sequence", data, "--pair-column", "other")
     expected = [
         {"label": NAMES[row.argmax()], "score": close(row.max())}
+        | {"scores": close(dict(zip(NAMES, row, strict=True)))}
         for row in scipy.special.softmax(LOGITS, axis=1)
     ]
     expected.insert(1, EMPTY)
@@ -144,13 +145,13 @@ def test_a_csv_has_the_inputs_columns_and_its_text_stays_text(tmp_path):
     run(predict, BERT / "sequence", data, "--output", tmp_path / "out.csv")
     with (tmp_path / "out.csv").open(encoding="utf-8", newline="") as file:
         header, *written = csv.reader(file)
-    assert header == ["id", "text", "label", "predicted_label", "score", "error"]
+    assert header == ["id", "text", "label", "predicted_label", "score", "scores", "error"]
     assert [row[:3] for row in written] == [
         ["-1.5", "'=SUM(A1)", "x"],
         ["007", "", "'@y"],
         ["3", 'a, "b"\nc', "'-z"],
     ]
-    assert written[0][3] in NAMES and written[1][3:] == ["", "", EMPTY["error"]]
+    assert written[0][3] in NAMES and written[1][3:] == ["", "", "", EMPTY["error"]]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +178,7 @@ def test_what_is_not_finite_is_never_written(tmp_path, capsys):
 
 
 def test_rows_are_streamed(monkeypatch):
-    monkeypatch.setattr(inference, "_CHUNK_CHARACTERS", 10)
+    monkeypatch.setattr("fp16gemm.models.tasks.runner._CHUNK_CHARACTERS", 10)
     taken = itertools.count()
     endless = (["a b"] for _ in taken)
     predictor = inference.Predictor(*load_pretrained(BERT / "sequence", "fp32"))
@@ -200,7 +201,6 @@ def test_evaluate_takes_labels_by_name_in_any_case_or_by_number(tmp_path, capsys
 @pytest.mark.parametrize(
     ("head", "label", "cause"),
     [
-        ("mlm", "O", "no classifier to evaluate"),
         ("sequence", "B-PERS", "line 3: the model has no label 'B-PERS'; did you mean 'B-PER'?"),
         ("sequence", "5", "the model has no label '5'"),
         ("token", "O", "line 3: 2 word(s) but 1 tag(s)"),

@@ -36,6 +36,12 @@ def test_pairs_are_laid_out_and_cut_longest_first(tmp_path, caplog):
     assert "truncated 2 of 6 examples to --seq-len 8; the longest has 12 tokens" in caplog.text
 
 
+def test_a_tokenizer_may_cut_from_the_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(TOKENIZER, "truncates_left", True)
+    _, task = make_task(tmp_path, "a,x\nb,y\n", "a a b b b b b a,x\n")
+    assert next(task.eval_batches())["token_ids"][0].tolist() == [CLS, B, B, B, B, B, A, SEP]
+
+
 def test_numeric_labels_sort_as_numbers_whatever_their_spelling(tmp_path):
     labels, task = make_task(tmp_path, "a,10\nb,2.0\nb, 2\na,-1\n", "a,10.0\n")
     assert labels == ("-1", "2", "10")
@@ -47,7 +53,7 @@ def test_numeric_labels_sort_as_numbers_whatever_their_spelling(tmp_path):
     [
         ("a,good\nb,bad\na,Good\n", "a,good\n", "line 4: the label 'Good' is nearly 'good'"),
         ("a,good\nb,bad\n", "a,fine\n", "test.csv, line 2: the label 'fine' is not in the train"),
-        ("a,0\nb,1\na,n/a\n", "a,0\n", "'n/a' among numbers"),
+        ("a,0\nb,1\na,n/a\n", "a,0\n", "'n/a'.* looks like a missing value"),
         ("a,good\nb,good\n", "a,good\n", "two classes are needed"),
     ],
 )

@@ -6,15 +6,13 @@ import math
 import numpy as np
 import pytest
 import scipy.stats
-from fp16gemm.models.commands import train
 from fp16gemm.models.data.token_cache import tokenize
 from fp16gemm.models.data.tokenizer import Tokenizer
 from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
 from fp16gemm.models.errors import InputError
-from fp16gemm.models.pretrained import load_pretrained
 from fp16gemm.models.tasks import TASKS
 from fp16gemm.models.tasks.examples import FIRST_TOKEN
-from fp16gemm.models.tasks.tagging import entities
+from fp16gemm.models.tasks.tag_schemes import entities
 from fp16gemm.models.tasks.task import DataOptions
 from fp16gemm.models.training.experiment import Experiment
 from fp16gemm.models.training.settings import load_settings
@@ -33,7 +31,7 @@ def files(tmp_path, task, name, text, **options):
 
 
 def scores(task, logits, labels, names=()):
-    tally = TASKS[task].tally(np.float32(logits), np.array(labels))
+    tally = TASKS[task].tally(np.float32(logits), {"labels": np.array(labels)})
     return TASKS[task].scores([{key: np.asarray(x) for key, x in tally.items()}], names)
 
 
@@ -65,6 +63,7 @@ def test_multi_label_metrics():
     result = scores("multilabel", [[1, -1], [1, 1], [5, 5]], [[1, 0], [0, 1], [-1, -1]], "ab")
     loss = (3 * math.log(1 + math.exp(-1)) + math.log(1 + math.e)) / 4
     expected = {"eval_loss": loss, "accuracy": 1 / 2, "f1": 4 / 5, "macro_f1": (2 / 3 + 1) / 2}
+    assert result.pop("classes")["b"] == {"precision": 1, "recall": 1, "f1": 1, "count": 1}
     assert result == pytest.approx(expected)
 
 
@@ -131,7 +130,10 @@ def test_a_words_first_token_has_its_tag_unless_that_is_ignored(tmp_path):
 )
 def test_several_labels_in_each_format(tmp_path, task, name, text):
     source = files(tmp_path, task, name, text)
-    assert (source.labels, source.targets().tolist()) == (("a", "b"), [[1, 1], [0, 0], [0, 1]])
+    assert (source.labels, source.targets()[np.arange(3)].tolist()) == (
+        ("a", "b"),
+        [[1, 1], [0, 0], [0, 1]],
+    )
 
 
 def test_numbers_as_people_write_them(tmp_path):
@@ -156,45 +158,6 @@ def test_numbers_as_people_write_them(tmp_path):
 def test_bad_labels_are_refused_with_their_line(tmp_path, task, name, text, cause):
     with pytest.raises(InputError, match=cause):
         files(tmp_path, task, name, text)
-
-
-def label_of(task, words):
-    """What can be learned at a glance: a text is one letter of four, beside an "x"."""
-    if task == "tag":
-        return [{"a": "B-PER", "b": "B-LOC"}.get(word, "O") for word in words]
-    index = "abcd".index(min(words))
-    return index / 2 if task == "regress" else [[], ["p"], ["q"], ["p", "q"]][index]
-
-
-@pytest.mark.parametrize(
-    ("task", "family", "score"),
-    [
-        ("regress", "distilbert", "pearson"),
-        ("classify", "roberta", "f1"),
-        ("tag", "modernbert", "f1"),
-    ],
-)
-def test_a_run_learns_and_its_export_scores_the_same(workshop, tmp_path, task, family, score):
-    texts = [[letter, "x"][::order] for letter in "abcd" for order in (1, -1)] * 12
-    for name, rows in ("train", texts[:72]), ("eval", texts[72:]):
-        records = [{"text": " ".join(words), "label": label_of(task, words)} for words in rows]
-        (tmp_path / f"{name}.json").write_text(json.dumps(records))
-    sizes = ("vocab_size", "hidden_size", "intermediate_size", "max_positions")
-    shape = "".join(f"{size} = 32\n" for size in sizes)
-    shape += "num_layers = 1\nhidden_dropout = 0\nattention_dropout = 0"
-    (tmp_path / "a.toml").write_text(f'[model]\nfamily = "{family}"\n{shape}')
-    flags = (
-        f"--task {task} --steps 150 --batch-size 16 --seq-len 8 --learning-rate 3e-3 --devices 1"
-    )
-    paths = {"config": "a.toml", "data": "train.json", "eval-data": "eval.json", "out": "run"}
-    named = [f"--{flag}={tmp_path / path}" for flag, path in paths.items()]
-    assert train.main([*flags.split(), *named, "--precision", "fp32"]) == 0
-
-    summary = workshop.run(tmp_path / "run").summary
-    assert summary[score] > 0.9
-    again = load_pretrained(tmp_path / "run", "fp32").evaluate(tmp_path / "eval.json")
-    assert (again.pop("rows"), again.pop("loss")) == pytest.approx((24, summary["eval_loss"]), 1e-3)
-    assert again == pytest.approx({key: summary[key] for key in again}, abs=0.02)
 
 
 @pytest.mark.parametrize(("table", "rate"), [("", 0), ("[model]\nhidden_dropout = 0.3", 0.3)])

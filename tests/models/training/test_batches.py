@@ -85,7 +85,7 @@ def test_the_loss_is_the_padded_batchs(flags_for, task):
     )
 
     def loss(batch):
-        return run.task.loss(run.model, params, batch), run.task.count(batch["labels"])
+        return run.task.loss(run.model, params, batch), run.task.count(batch)
 
     packed, padded = run.batches.train(3), run.data.batch(3)
     assert packed["token_ids"].size <= padded["token_ids"].size / 2

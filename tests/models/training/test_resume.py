@@ -1,3 +1,5 @@
+import io
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -95,6 +97,66 @@ def test_a_signal_saves_and_exits(workshop, unbroken, tmp_path, monkeypatch, sig
     assert_same_run(workshop.train(tmp_path, "--resume"), unbroken)
 
 
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGHUP])
+@pytest.mark.sampled(1)
+def test_a_stop_is_saved_though_the_outputs_reader_is_gone(
+    workshop, tmp_path, monkeypatch, signal_number
+):
+    """Ctrl-C reaches `tee` too, and a launcher may pass it on a second time."""
+    reader, writer = os.pipe()
+    make_batch = Loop.batch
+
+    def batch(self, step):
+        if step == 4:
+            os.close(reader)
+            signal.raise_signal(signal_number)
+            signal.raise_signal(signal_number)
+        return make_batch(self, step)
+
+    monkeypatch.setattr(Loop, "batch", batch)
+    with io.TextIOWrapper(io.FileIO(writer, "w")) as pipe, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", pipe)
+        patch.setattr("sys.stderr", pipe)
+        workshop.train(tmp_path, *FP16, "--eval-every", 5, status=128 + signal_number)
+    assert (tmp_path / "checkpoints" / "step_5").exists()
+
+
+def test_a_run_whose_every_step_overflows_fails_and_names_the_mode(
+    workshop, unbroken, tmp_path, capsys
+):
+    model = shutil.copytree(unbroken.path / "model", tmp_path / "model")
+    name = "bert.encoder.layer.0.intermediate.dense.bias"
+    save_file(unbroken.weights | {name: unbroken.weights[name] + 1e5}, model / "model.safetensors")
+    run = workshop.train(tmp_path / "run", *FP16, "--init-from", model, status=1)
+    assert "in all 20 step(s) in true_fp16" in (error := capsys.readouterr().err)
+    assert "--precision bf16" in error and not (run.path / "model").exists()
+
+
+def with_losses(patch, *losses):
+    remaining = iter(losses)
+    patch.setattr(MaskFilling, "scores", lambda *_: {"eval_loss": next(remaining)})
+
+
+def test_keeping_the_best_on_resuming_counts_the_finished_run(
+    workshop, unbroken, tmp_path, monkeypatch
+):
+    out = shutil.copytree(unbroken.path, tmp_path / "run")
+    with_losses(monkeypatch, 2.0, 2.0, *[3.0] * 4)
+    run = workshop.train(out, "--resume", "--keep-best", "--steps", 30)
+    assert [row["step"] for row in run.metrics if "eval_loss" in row] == [20, 21, 24, 27, 30]
+    assert run.summary["best_step"] == 20 and run.column("step")[-1] == 30
+    np.testing.assert_equal(run.weights, unbroken.weights)
+
+
+def test_patience_counts_on_across_a_stop(workshop, tmp_path, monkeypatch):
+    with_losses(monkeypatch, 3.0, 3.5, 2.0, 2.5, 2.0)
+    with monkeypatch.context() as patch:
+        signal_before_step(patch, 8, signal.SIGTERM)
+        workshop.train(tmp_path, *FP16, "--patience", 2, status=143)
+    run = workshop.train(tmp_path, "--resume")
+    assert (run.summary["steps"], run.summary["best_step"], len(run.metrics)) == (10, 6, 10)
+
+
 def test_resuming_in_another_precision(workshop, stopped, unbroken):
     run = workshop.train(stopped.path, "--resume", "--precision", "fp32")
     assert run.summary["precision"] == "fp32"
@@ -127,8 +189,7 @@ def test_a_dead_run_ends_with_its_cause(workshop, unbroken, tmp_path, capsys):
 def test_the_best_weights_are_exported_and_outlive_a_stop(
     workshop, unbroken, tmp_path, monkeypatch
 ):
-    losses = iter([2.0, 2.5])
-    monkeypatch.setattr(MaskFilling, "scores", lambda *_: {"eval_loss": next(losses)})
+    with_losses(monkeypatch, 2.0, 2.5)
     start_with_overflows(monkeypatch)
     with monkeypatch.context() as patch:
         signal_before_step(patch, 18, signal.SIGTERM)

@@ -5,6 +5,7 @@ import numpy as np
 import optax
 import pytest
 from fp16gemm.models.encoders.bert import BertConfig, BertForMaskedLM
+from fp16gemm.models.tasks import TASKS
 from fp16gemm.models.tasks.scoring import cross_entropy
 from fp16gemm.models.training.step import OptimizerConfig, init_state, make_train_step
 
@@ -89,3 +90,18 @@ def test_overflow_skips_the_step(start):
     assert (state.step, state.loss_scale.skipped, state.loss_scale.scale) == (1, 1, 2**23)
     before, after = ((s.params, s.opt_state) for s in (start, state))
     jax.tree.map(np.testing.assert_array_equal, after, before)
+
+
+def test_each_device_draws_its_own_dropout(on_cpu, monkeypatch):
+    draws = []
+
+    def loss(self, model, params, batch, key):
+        jax.debug.callback(lambda x: draws.append(float(x)), jax.random.uniform(key))
+        return params["decoder_bias"].sum()
+
+    monkeypatch.setattr(type(TASKS["mlm"]), "loss", loss)
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("data",))
+    state = init_state(MODEL, OPTIMIZER, 0, {"decoder_bias": np.zeros(2, np.float32)})
+    jax.block_until_ready(make_train_step(MODEL, OPTIMIZER, mesh, 2)(state, batch(4, rows=4)))
+    jax.effects_barrier()
+    assert len(set(draws)) == 4
