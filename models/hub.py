@@ -19,7 +19,7 @@ def refuse_adapter(name: str, folder: Path) -> None:
 def knows_steps(source: str, folder: Path) -> bool:
     """Whether it is known if a Hub model has a modules.json. transformers never asks for one."""
     import huggingface_hub
-    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     name, _, revision = source.partition("@")
     where: Any = {"filename": sentence_files.STEPS_FILE, "revision": revision or None}
@@ -29,7 +29,7 @@ def knows_steps(source: str, folder: Path) -> bool:
         return True
     try:
         huggingface_hub.hf_hub_download(name, **where)
-    except RemoteEntryNotFoundError:  # which the cache notes, for use offline
+    except HfHubHTTPError:  # it has none, which the cache notes for use offline
         pass
     except LocalEntryNotFoundError:
         return False

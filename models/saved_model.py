@@ -96,7 +96,7 @@ class SavedModel:
         self.origin = Origin.of(config)
         if local and not self.origin.task:
             self.origin = _origin_beside(folder)
-        self._may_lack_files = not local and not hub.knows_steps(self.name, folder)
+        self._cached_at = None if local else folder
         self.tokenizer = Tokenizer.load(
             folder, self.family.tokenizer_class, fields.get("tokenizer_class")
         )
@@ -122,7 +122,8 @@ class SavedModel:
     def config_for(self, head: type[Model]) -> EncoderConfig:
         """The config of a model with `head`, with as much of this one's past as still holds."""
         embeds = [issubclass(x, Encoder | MaskedLM) for x in (head, self.head)]
-        if self._may_lack_files and embeds[0] and issubclass(self.head, Encoder):
+        may_pool = embeds[0] and issubclass(self.head, Encoder)
+        if may_pool and self._cached_at and not hub.knows_steps(self.name, self._cached_at):
             raise InputError(
                 f"{self.name} may have sentence-transformers files that say how it pools, but they "
                 "are not cached and Hugging Face cannot be reached; run this once while online"
