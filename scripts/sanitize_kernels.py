@@ -3,13 +3,15 @@
 It needs a GPU of compute capability 8.0 or later, and exits with 1 if either tool finds a fault.
 """
 
-import functools
 import itertools
 import os
 import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,7 +31,7 @@ from fp16gemm.kernels.cuda.rope import rope
 from fp16gemm.kernels.specs import Angles, AttentionSpec, Masks, NormInputs, NormSpec, RopeSpec
 from fp16gemm.numerics.dropout import DropoutSeeds
 from fp16gemm.numerics.shapes import Gemm
-from fp16gemm.runtime.card import compiling_for, default_card, target_card
+from fp16gemm.runtime.card import TURING, Capability, compiling_for, default_card, target_card
 
 SANITIZER = shlex.split(
     "compute-sanitizer --kernel-name kns=fp16gemm --target-processes application-only "
@@ -70,16 +72,16 @@ def attention_in(mode: Mode, dim: int, masks: Masks, **options: Any) -> None:
     inputs = (normal(1, 203, 4 * dim),)
     forward, backward = attention_tiling.tilings(spec, spec.shape(inputs), masks, target_card())
     for tiling in forward:
-        out, total = run(functools.partial(attention.forward_with, tiling, spec), inputs, masks)
+        out, total = run(partial(attention.forward_with, tiling, spec), inputs, masks)
     for own in backward:
-        run(functools.partial(attention.backward_with, own, spec), inputs, masks, out, total, out)
+        run(partial(attention.backward_with, own, spec), inputs, masks, out, total, out)
 
 
 def norm_of(width: int, spec: NormSpec) -> None:
     x, vector = normal(131, width), normal(width, dtype=np.float32)
     inputs, dropped = NormInputs(x, x, vector, vector, vector), seeds(131, width)
-    out, total, statistics = run(functools.partial(norm.forward, spec), inputs, dropped)
-    run(functools.partial(norm.backward, spec), inputs, dropped, total, statistics, (out,), total)
+    out, total, statistics = run(partial(norm.forward, spec), inputs, dropped)
+    run(partial(norm.backward, spec), inputs, dropped, total, statistics, (out,), total)
 
 
 def pointwise_kernels() -> None:
@@ -97,41 +99,45 @@ def pointwise_kernels() -> None:
     run(cross_entropy.forward, logits, labels)
 
 
-def fp8_kernels() -> None:
+def fp8_mlp(backend: str | None) -> None:
     shapes = (384, 256), (256, 384), (384,), (384, 256)
     args = [normal(*shape, dtype=jnp.bfloat16) for shape in shapes]
-    for backend in "mma", None:  # The second is wgmma on Hopper.
+    if default_card().capability >= Mode.FP8.info.capability:
         with use_backend(backend):
             run(jax.grad(lambda *a: feed_forward(*a, precision="fp8").sum(), range(4)), *args)
 
 
-def launch_all() -> None:
-    layouts = itertools.cycle(itertools.product([False, True], repeat=2))
-    modes = itertools.cycle([Mode.TRUE_FP16, Mode.BF16, Mode.FP16_ACC32])
-    for i, tiling in enumerate((*gemm_tiling.NARROW_TILINGS, *gemm_tiling.TILINGS)):
-        gemm_in(tiling, next(layouts), next(modes), slope=i % 2 == 1)
-    gemm_in(gemm_tiling.STAGED_TILINGS[0], next(layouts), Mode.FP16_STAGED, slope=False)
-    if default_card().capability >= Mode.FP8.info.capability:
-        fp8_kernels()
+def as_on(capability: Capability | None, job: Callable[[], None]) -> None:
+    with compiling_for(default_card().limited_to(capability)):
+        job()
+
+
+def jobs() -> Iterator[Callable[[], None]]:
+    """The slowest come first, so that each process gets one."""
+    yield from (partial(fp8_mlp, backend) for backend in ("mma", None))  # None is wgmma on Hopper.
     ids = np.arange(203, dtype=np.int32)[None] // 70
     packed = Masks(None, ids, ids, seeds(1, 2, 203, 203))
     masked = Masks(normal(1, 1, 203, 203) > 0, None, None, None, normal(1, 2, 203, 203))
-    for capability in (7, 5), None:
-        with compiling_for(default_card().limited_to(capability)):
-            attention_in(Mode.TRUE_FP16, 64, packed, dropout_rate=0.1)
-            attention_in(Mode.FP16_ACC32, 128, Masks(None, None, None, None), window=(90, 0))
-    attention_in(Mode.TRUE_FP16, 40, masked, rows_may_be_empty=True)
-    norm_of(768, NormSpec("layer", 1e-6, 0.1, jnp.dtype(np.float16)))
-    norm_of(4099, NormSpec("rms", 1e-6, 0.1, jnp.dtype(np.float16), returns_sum=True))
-    pointwise_kernels()
-    print("all kernels ran")
+    for job in (
+        partial(attention_in, Mode.TRUE_FP16, 64, packed, dropout_rate=0.1),
+        partial(attention_in, Mode.FP16_ACC32, 128, Masks(), window=(90, 0)),
+    ):
+        yield from (partial(as_on, capability, job) for capability in (TURING, None))
+    yield partial(attention_in, Mode.TRUE_FP16, 40, masked, rows_may_be_empty=True)
+    yield pointwise_kernels
+    layouts = itertools.cycle(itertools.product([False, True], repeat=2))
+    modes = itertools.cycle([Mode.TRUE_FP16, Mode.BF16, Mode.FP16_ACC32])
+    for i, tiling in enumerate((*gemm_tiling.NARROW_TILINGS, *gemm_tiling.TILINGS)):
+        yield partial(gemm_in, tiling, next(layouts), next(modes), slope=i % 2 == 1)
+    yield partial(gemm_in, gemm_tiling.STAGED_TILINGS[0], next(layouts), Mode.FP16_STAGED, False)
+    half = jnp.dtype(np.float16)
+    yield partial(norm_of, 768, NormSpec("layer", 1e-6, 0.1, half))
+    yield partial(norm_of, 4099, NormSpec("rms", 1e-6, 0.1, half, returns_sum=True))
 
 
-def main() -> int:
-    if sys.argv[1:] == ["--launch"]:
-        launch_all()
-        return 0
-    program = sys.executable, __file__, "--launch"
+def check(shares: int, share: int) -> bool:
+    """Whether both tools find that share of the jobs clean."""
+    program = sys.executable, __file__, str(shares), str(share)
     with tempfile.TemporaryDirectory() as compiled:
         environment = os.environ | {
             # JAX's own allocator would hide an access that runs into a neighbouring array.
@@ -141,12 +147,22 @@ def main() -> int:
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         subprocess.run(program, env=environment, check=True)
-        checks = [
+        tools = [
             subprocess.Popen([*SANITIZER, "--tool", tool, *program], env=environment)
             for tool in ("memcheck", "racecheck")
         ]
-        statuses = [check.wait() for check in checks]
-    return int(any(statuses))
+        return [tool.wait() for tool in tools] == [0, 0]
+
+
+def main() -> int:
+    if sys.argv[1:]:
+        shares, share = map(int, sys.argv[1:])
+        for job in list(jobs())[share::shares]:
+            job()
+        return 0
+    shares = min(max((os.cpu_count() or 1) // 2, 1), 8)
+    with ThreadPoolExecutor(shares) as pool:
+        return int(not all(pool.map(partial(check, shares), range(shares))))
 
 
 if __name__ == "__main__":
