@@ -28,7 +28,17 @@ from fp16gemm.kernels.cuda.gemm import matmul
 from fp16gemm.kernels.cuda.gemm import tiling as gemm_tiling
 from fp16gemm.kernels.cuda.norm import norm
 from fp16gemm.kernels.cuda.rope import rope
-from fp16gemm.kernels.specs import Angles, AttentionSpec, Masks, NormInputs, NormSpec, RopeSpec
+from fp16gemm.kernels.specs import (
+    Angles,
+    AttentionSpec,
+    LossInputs,
+    LossSpec,
+    Masks,
+    NormInputs,
+    NormSpec,
+    RopeSpec,
+    Targets,
+)
 from fp16gemm.numerics.dropout import DropoutSeeds
 from fp16gemm.numerics.shapes import Gemm
 from fp16gemm.runtime.card import TURING, Capability, compiling_for, default_card, target_card
@@ -95,8 +105,13 @@ def pointwise_kernels() -> None:
     for own in None, scales:
         run(lambda *a: rope.forward(spec, *a), heads, own, Angles(angles, angles))
     run(lambda *a: rope.backward(spec, *a), heads, scales, Angles(angles, angles), heads)
-    logits, labels = normal(7, 1027), np.arange(-1, 6, dtype=np.int32)
-    run(cross_entropy.forward, logits, labels)
+
+
+def loss_of(width: int, spec: LossSpec) -> None:
+    inputs = LossInputs(normal(131, 2 * width), normal(2 * width, dtype=np.float32))
+    targets = Targets(RANDOM.integers(-9, width + 9, (131, 2), np.int32), np.int32([width, 70]))
+    terms = run(partial(cross_entropy.forward, spec), inputs, targets)
+    run(partial(cross_entropy.backward, spec), inputs, targets, terms.largest, terms)
 
 
 def fp8_mlp(backend: str | None) -> None:
@@ -125,6 +140,8 @@ def jobs() -> Iterator[Callable[[], None]]:
         yield from (partial(as_on, capability, job) for capability in (TURING, None))
     yield partial(attention_in, Mode.TRUE_FP16, 40, masked, rows_may_be_empty=True)
     yield pointwise_kernels
+    yield partial(loss_of, 1027, LossSpec())
+    yield partial(loss_of, 2112, LossSpec(soft_cap=30.0, sums_logits=True))
     layouts = itertools.cycle(itertools.product([False, True], repeat=2))
     modes = itertools.cycle([Mode.TRUE_FP16, Mode.BF16, Mode.FP16_ACC32])
     for i, tiling in enumerate((*gemm_tiling.NARROW_TILINGS, *gemm_tiling.TILINGS)):

@@ -14,10 +14,14 @@ from .specs import (
     Angles,
     AttentionInputs,
     AttentionSpec,
+    LossInputs,
+    LossSpec,
+    LossTerms,
     Masks,
     NormInputs,
     NormSpec,
     RopeSpec,
+    Targets,
 )
 
 
@@ -164,5 +168,14 @@ class RopeKernels(Protocol):
 
 
 class LossKernels(Protocol):
-    def forward(self, logits: Array, labels: Array) -> tuple[Array, Array]:
-        """Each row's log-sum-exp and its label's logit, in fp32."""
+    def forward(self, spec: LossSpec, inputs: LossInputs, targets: Targets) -> LossTerms: ...
+
+    def backward(
+        self,
+        spec: LossSpec,
+        inputs: LossInputs,
+        targets: Targets,
+        largest: Array,
+        cotangent: LossTerms,
+    ) -> LossInputs:
+        """The gradients of `inputs`."""

@@ -254,5 +254,40 @@ class RopeCall:
 
 
 @dataclasses.dataclass(frozen=True)
+class LossSpec:
+    """The static arguments of a softmax over the logits `product + bias`.
+
+    Attributes:
+        soft_cap: makes each logit `soft_cap * tanh(logit / soft_cap)`.
+        sums_logits: whether `LossTerms.total` is wanted.
+    """
+
+    soft_cap: float | None = None
+    sums_logits: bool = False
+
+
+class LossInputs(NamedTuple):
+    """The columns are cut into equal segments, so that devices can each take some."""
+
+    product: jax.Array  # (rows, segments · width)
+    bias: jax.Array | None = None  # (segments · width,), in at least fp32.
+
+
+class Targets(NamedTuple):
+    labels: jax.Array  # (rows, segments): the label's column in each segment, if it is there.
+    classes: jax.Array  # (segments,): how many of each one's columns are not padding.
+
+
+class LossTerms(NamedTuple):
+    """What a loss needs of each segment's logits, each as (rows, segments) in at least fp32."""
+
+    largest: jax.Array  # Never -inf. It only keeps `weight` in range, so it has no gradient.
+    weight: jax.Array  # The sum of exp(logit - largest).
+    picked: jax.Array  # The label's logit, or 0 if the label is elsewhere.
+    total: jax.Array | None = None  # The sum of the logits.
+
+
+@dataclasses.dataclass(frozen=True)
 class LossCall:
-    dtype: np.dtype  # Of the logits.
+    spec: LossSpec
+    dtype: np.dtype  # Of the product.

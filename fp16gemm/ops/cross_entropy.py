@@ -1,9 +1,15 @@
-"""A model's output projection and its softmax cross-entropy, without fp32 logits."""
+"""A model's output projection and its softmax cross-entropy, without fp32 logits.
+
+The classes are cut in two ways. *Segments* lie side by side in one product, so that a mesh can give
+each device some. *Pieces* are computed one after another, to save memory. Each part yields a few
+`LossTerms` for each row, and only those meet.
+"""
 
 import dataclasses
 import functools
 import math
-from typing import TypeAlias
+import numbers
+from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,103 +19,89 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from ..core import fusion
-from ..core.axes import Axes
+from ..core.axes import Axes, gather_weights
 from ..core.dot import Arithmetic, dot_general
 from ..dispatch.table import CROSS_ENTROPY
 from ..kernels.protocols import LossKernels
-from ..kernels.specs import LossCall
-from ..numerics.shapes import pad_to, round_up
+from ..kernels.specs import LossCall, LossInputs, LossSpec, LossTerms, Targets
+from ..numerics.shapes import is_symbolic, pad_to, round_up
 from ..precision import AUTO, Mode, PrecisionLike, widen
 from ..runtime.card import default_card
-from .dense import add_bias
 from .rows import as_rows
 
-# Tensor cores need aligned rows, and a vocabulary such as BERT's 30,522 is not.
-_ALIGNMENT = 256
-# How many logits may exist at once: on a GPU in 16 bits (2 GiB), and where they pass through fp32.
+# Tensor cores need aligned rows, and a vocabulary such as GPT-2's 50,257 is not.
+_ALIGNMENT = 64
+# How many logits a device may hold: on a GPU in 16 bits (2 GiB), and where they pass through fp32.
 _MOST_NARROW_LOGITS, _MOST_WIDE_LOGITS = 2**30, 2**22
 _MANY_LOGITS = 2**28  # From here on, their memory is worth some trouble.
-_MOST_PIECES = 16  # More would leave each GEMM too small to be fast.
+# More or narrower parts would leave each GEMM too small to be fast.
+_MOST_PARTS, _NARROWEST_PIECE = 16, 256
 _BY_FEATURES = (((1,), (1,)), ((), ()))
 
 Pair: TypeAlias = tuple[jax.Array, jax.Array]
-# For each row, the log-sum-exp of its logits and its label's logit. Their difference is the loss.
-Terms: TypeAlias = Pair
 
 
-def _is_many(logits: int) -> bool:
-    return isinstance(logits, int) and logits >= _MANY_LOGITS  # A batch may be symbolic.
-
-
-def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == labels[..., None]
-
-
-@jax.custom_jvp
-def _loss_terms(logits: jax.Array, labels: jax.Array) -> Terms:
-    """A label that is out of range picks 0."""
-    wide = widen(logits)
-    return jax.nn.logsumexp(wide, axis=-1), jnp.where(_is_label(logits, labels), wide, 0).sum(-1)
-
-
-@_loss_terms.defjvp
-def _loss_terms_jvp(primals: Pair, tangents: Pair) -> tuple[Terms, Terms]:
-    # Written so that the backward pass is one elementwise pass from logits to their gradient.
-    (logits, labels), direction = primals, widen(tangents[0])
-    log_total, picked = _loss_terms(logits, labels)
-    softmax = jnp.exp(widen(logits) - log_total[..., None])
-    picked_direction = jnp.where(_is_label(logits, labels), direction, 0).sum(-1)
-    return (log_total, picked), ((softmax * direction).sum(-1), picked_direction)
+@functools.partial(jax.checkpoint, static_argnums=0)  # Or the gradient would keep fp32 weights.
+def _plain_terms(spec: LossSpec, inputs: LossInputs, targets: Targets) -> LossTerms:
+    logits = widen(inputs.product)
+    if inputs.bias is not None:
+        logits += inputs.bias[None]
+    if spec.soft_cap is not None:
+        logits = spec.soft_cap * jnp.tanh(logits / spec.soft_cap)
+    segments = len(targets.classes)
+    logits = logits.reshape(logits.shape[0], segments, logits.shape[1] // segments)
+    columns = jnp.arange(logits.shape[-1], dtype=jnp.int32)[None, None]
+    is_class = columns < targets.classes[None, :, None]
+    unpadded = jnp.where(is_class, logits, -jnp.inf)
+    largest = lax.stop_gradient(unpadded).max(axis=-1, initial=jnp.finfo(logits.dtype).min)
+    return LossTerms(
+        largest,
+        weight=jnp.exp(unpadded - largest[..., None]).sum(axis=-1),
+        picked=jnp.where(is_class & (columns == targets.labels[..., None]), logits, 0).sum(axis=-1),
+        total=jnp.where(is_class, logits, 0).sum(axis=-1) if spec.sums_logits else None,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
-class _LossTerms(fusion.ModelessOp[LossKernels]):
-    """Of (rows, classes) logits. It saves the log-sum-exp, from which the softmax follows."""
+class _Softmax(fusion.ModelessOp[LossKernels]):
+    """From a product to its `LossTerms`. It saves the largest logits, to find the weights again."""
+
+    spec: LossSpec
 
     table = CROSS_ENTROPY
 
-    def axes(self, logits: jax.Array) -> Axes:
-        return Axes(inputs="b", context="b", output="b", saved="b")
+    def axes(self, inputs: LossInputs) -> Axes:
+        return Axes(
+            inputs={"product": "bc", "bias": "c"},
+            context={"labels": "bc", "classes": "c"},
+            output="bc",
+            saved="bc",
+        )
 
-    def describe(self, logits: jax.Array, labels: jax.Array) -> LossCall:
-        return LossCall(logits.dtype)
+    def describe(self, inputs: LossInputs, targets: Targets) -> LossCall:
+        return LossCall(self.spec, inputs.product.dtype)
 
     def reference(
-        self, logits: jax.Array, labels: jax.Array, saves: bool
-    ) -> tuple[Terms, tuple[jax.Array, ...]]:
-        terms = _loss_terms(logits, labels)
-        return terms, terms[:1] if saves else ()
+        self, inputs: LossInputs, targets: Targets, saves: bool
+    ) -> tuple[LossTerms, tuple[jax.Array, ...]]:
+        terms = _plain_terms(self.spec, inputs, targets)
+        return terms, (terms.largest,) if saves else ()
 
     def forward(
-        self, kernels: LossKernels, logits: jax.Array, labels: jax.Array, saves: bool
-    ) -> tuple[Terms, tuple[jax.Array, ...]]:
-        terms = kernels.forward(logits, labels)
-        return terms, terms[:1] if saves else ()
+        self, kernels: LossKernels, inputs: LossInputs, targets: Targets, saves: bool
+    ) -> tuple[LossTerms, tuple[jax.Array, ...]]:
+        terms = kernels.forward(self.spec, inputs, targets)
+        return terms, (terms.largest,) if saves else ()
 
     def backward(
         self,
         kernels: LossKernels,
-        logits: jax.Array,
-        labels: jax.Array,
+        inputs: LossInputs,
+        targets: Targets,
         saved: tuple[jax.Array],
-        cotangent: Terms,
-    ) -> jax.Array:
-        # Left to XLA, which writes an elementwise result over its input. A kernel could not.
-        def gradient(logits: jax.Array, rows: slice) -> jax.Array:
-            log_total, log_total_grad, picked_grad = (x[rows, None] for x in (*saved, *cotangent))
-            softmax = jnp.exp(widen(logits[rows]) - log_total)
-            picked = jnp.where(_is_label(softmax, labels[rows]), picked_grad, 0)
-            return (softmax * log_total_grad + picked).astype(logits.dtype)
-
-        if not _is_many(logits.size):
-            return gradient(logits, slice(None))
-        # What cuBLAS made, XLA overwrites only by updating parts of it. Without the barriers, it
-        # would copy each part first.
-        logits = lax.optimization_barrier(logits)
-        for rows in slice(0, middle := len(logits) // 2), slice(middle, None):
-            updated = lax.dynamic_update_slice_in_dim(logits, gradient(logits, rows), rows.start, 0)
-            logits = lax.optimization_barrier(updated)
-        return logits
+        cotangent: LossTerms,
+    ) -> LossInputs:
+        return kernels.backward(self.spec, inputs, targets, saved[0], cotangent)
 
 
 @jax.custom_jvp
@@ -127,13 +119,52 @@ def _with_joint_gradients_jvp(primals: Pair, tangents: Pair) -> tuple[Pair, Pair
     return primals, tangents if is_one_frozen else lax.optimization_barrier(tangents)
 
 
-def _count_pieces(rows: int, classes: int, dtype: np.dtype) -> int:
-    """Into how many pieces to cut the classes. With more than one, logits are computed twice."""
-    if not isinstance(rows, int):  # A symbolic batch.
-        return 1
-    stays_narrow = dtype.itemsize == 2 and default_card().is_nvidia
-    most = _MOST_NARROW_LOGITS if stays_narrow else _MOST_WIDE_LOGITS
-    return max(min(math.ceil(rows * classes / most), _MOST_PIECES, classes // _ALIGNMENT), 1)
+class _Cut(NamedTuple):
+    """Each segment has `classes` classes. They are padded to fill `pieces` of `width` columns."""
+
+    segments: int
+    classes: int
+    pieces: int
+    width: int
+
+    @classmethod
+    def of(cls, x: jax.Array, table: jax.Array, dtype: np.dtype) -> Self:
+        """For (rows, features) and (classes, features), as far as their types show a mesh."""
+        x_type, table_type = jax.typeof(x), jax.typeof(table)
+        rows = x_type.sharding.shard_shape(x.shape)[0]
+        classes = table_type.sharding.shard_shape(table.shape)[0]
+        # An automatic mesh does not say what it will split, so the segments allow for the classes.
+        mesh = max(x_type.sharding.mesh, table_type.sharding.mesh, key=lambda own: own.size)
+        devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+        parts = max(n for n in range(1, _MOST_PARTS + 1) if math.gcd(classes, devices) % n == 0)
+        stays_narrow = dtype.itemsize == 2 and default_card().is_nvidia
+        most = devices * (_MOST_NARROW_LOGITS if stays_narrow else _MOST_WIDE_LOGITS)
+        pieces = 1 if is_symbolic([rows]) else math.ceil(rows * classes / most)
+        classes //= parts
+        pieces = max(min(pieces, _MOST_PARTS, classes // _NARROWEST_PIECE), 1)
+        is_small = classes < _NARROWEST_PIECE
+        width = classes if is_small else round_up(-(-classes // pieces), _ALIGNMENT)
+        return cls(len(table) // classes, classes, -(-classes // width), width)
+
+    def arrange(self, array: jax.Array) -> jax.Array:
+        """(all classes, ...) as (pieces, segments · width, ...)."""
+        segments, classes, pieces, width, *rest = *self, *array.shape[1:]
+        padded = pad_to(array.reshape(segments, classes, *rest), (segments, pieces * width, *rest))
+        by_pieces = padded.reshape(segments, pieces, width, *rest).swapaxes(0, 1)
+        return by_pieces.reshape(pieces, segments * width, *rest)
+
+    def targets(self, labels: jax.Array, piece: ArrayLike) -> Targets:
+        starts = self.classes * jnp.arange(self.segments, dtype=jnp.int32) + self.width * piece
+        classes = jnp.minimum(self.classes - self.width * piece, self.width)
+        return Targets(labels[:, None] - starts[None], jnp.full(self.segments, classes, jnp.int32))
+
+
+class SoftmaxTerms(NamedTuple):
+    """What losses are made of: for each row, in at least fp32."""
+
+    log_total: jax.Array  # The log-sum-exp of its logits.
+    picked: jax.Array  # Its label's logit, or 0 if the label is no class.
+    mean: jax.Array | None  # Of its logits.
 
 
 def _check(x: jax.Array, kernel: jax.Array, labels: jax.Array, bias: jax.Array | None) -> None:
@@ -154,6 +185,73 @@ def _check(x: jax.Array, kernel: jax.Array, labels: jax.Array, bias: jax.Array |
         raise ValueError(f"bias must be (classes,) = {kernel.shape[1:]}; got {bias.shape}")
 
 
+def _check_options(soft_cap: float | None, label_smoothing: float, z_loss: float) -> None:
+    cap = {} if soft_cap is None else {"soft_cap": soft_cap}
+    for name, value in {**cap, "label_smoothing": label_smoothing, "z_loss": z_loss}.items():
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a Python number, not an array; got {value!r}")
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise ValueError(f"soft_cap must be positive and finite, or None for none; got {soft_cap}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be a share from 0 to 1; got {label_smoothing}")
+    if not 0 <= z_loss < math.inf:
+        raise ValueError(f"z_loss must be 0 or a positive factor, such as 1e-4; got {z_loss}")
+
+
+def softmax_terms(
+    x: jax.Array,
+    kernel: jax.Array,
+    labels: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    precision: PrecisionLike | Arithmetic = None,
+    soft_cap: float | None = None,
+    with_mean: bool = False,
+) -> SoftmaxTerms:
+    """The terms of `linear_cross_entropy`, which describes the arguments, in `labels`' shape."""
+    _check(x, kernel, labels, bias)
+    arithmetic = Arithmetic.of(precision, x).without(Mode.FP8, "the output layer")
+    dtype = x.dtype if arithmetic.policy == AUTO else arithmetic.policy.forward.activation_dtype
+    op = _Softmax(LossSpec(soft_cap, with_mean), request=arithmetic.request)
+    # The kernel is mostly an embedding table's transpose, which this one undoes. A real transpose
+    # would make XLA keep the table's gradient, and so its scatter and its optimizer, column-major.
+    x, table = gather_weights(("b", "c"), (as_rows(x), kernel.T.astype(dtype)))
+    if bias is not None:
+        _, bias = gather_weights(("b", "c"), (x, bias.astype(jnp.promote_types(dtype, "float32"))))
+    cut = _Cut.of(x, table, dtype)
+
+    def of_piece(x: jax.Array, table: jax.Array, bias: jax.Array | None, piece: int) -> LossTerms:
+        x, logits = x.astype(dtype), x.shape[0] * len(table)
+        if not is_symbolic([logits]) and logits >= _MANY_LOGITS:
+            x, table = _with_joint_gradients(x, table)
+        product = dot_general(x, table, _BY_FEATURES, arithmetic)
+        targets = cut.targets(labels.astype(jnp.int32).ravel(), piece)
+        return fusion.run(op, LossInputs(product, bias), targets)
+
+    weights = jax.tree.map(cut.arrange, (table, bias))
+    if cut.pieces == 1:
+        alone = of_piece(x, weights[0][0], None if bias is None else weights[1][0], 0)
+        terms = jax.tree.map(lambda term: term[None], alone)
+    else:
+        # With `x` widened, the pieces' shares of its gradient are added in fp32.
+        wide, again = widen(x), jax.checkpoint(of_piece, prevent_cse=False)
+        pieces = jnp.arange(cut.pieces, dtype=jnp.int32)
+        terms = lax.map(lambda own: again(wide, *own), (*weights, pieces))
+
+    def over_parts(term: jax.Array) -> jax.Array:
+        return term.sum(axis=(0, 2)).reshape(labels.shape)
+
+    # A part whose classes are all ruled out gets a share of exactly 0, and so does its gradient.
+    own_largest = lax.stop_gradient(terms.largest)
+    largest = own_largest.max(axis=(0, 2), keepdims=True)
+    weight = over_parts(terms.weight * jnp.exp(own_largest - largest))
+    return SoftmaxTerms(
+        log_total=over_parts(largest) + jnp.log(weight),
+        picked=over_parts(terms.picked),
+        mean=over_parts(terms.total) / len(table) if with_mean else None,
+    )
+
+
 def linear_cross_entropy(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -161,63 +259,47 @@ def linear_cross_entropy(
     bias: ArrayLike | None = None,
     *,
     precision: PrecisionLike | Arithmetic = None,
+    soft_cap: float | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
 ) -> jax.Array:
     """The softmax cross-entropy of the logits `x @ kernel + bias`, for each row.
 
-    The logits are in the mode's dtype, and the softmax is in fp32. Where they would take much
-    memory, they are made for a piece of the classes at a time, and again in the backward pass. The
+    The product is in the mode's dtype, and all that follows it in fp32. Where it would take much
+    memory, it is made for a piece of the classes at a time, and again in the backward pass. The
     pieces' shares of the gradient of `x` are then added in fp32.
 
     Args:
         x: (..., features).
         kernel: (features, classes). For a tied embedding table, its transpose.
         labels: integers, (...). A negative label leaves its row out.
-        bias: (classes,).
+        bias: (classes,). A class with -inf is ruled out.
         precision: a mode or a policy, for the projection and its two gradients. For fp8 it
             runs bf16.
+        soft_cap: makes each logit, bias included, `soft_cap * tanh(logit / soft_cap)`.
+        label_smoothing: the share of the target that is spread evenly over all classes, as by
+            `optax.smooth_labels`.
+        z_loss: adds this times the square of the logits' log-sum-exp.
 
     Returns:
         The losses, (...), in at least fp32: 0 where the label is negative, and NaN where it is
         not one of the classes.
     """
+    _check_options(soft_cap, label_smoothing, z_loss)
     x, kernel, labels = jnp.asarray(x), jnp.asarray(kernel), jnp.asarray(labels)
     bias = None if bias is None else jnp.asarray(bias)
-    _check(x, kernel, labels, bias)
-    arithmetic = Arithmetic.of(precision, x).without(Mode.FP8, "the output layer")
-    dtype = x.dtype if arithmetic.policy == AUTO else arithmetic.policy.forward.activation_dtype
-    (features, classes), labels = kernel.shape, labels.astype(jnp.int32)
-    pieces = _count_pieces(math.prod(labels.shape), classes, dtype)
-    width = classes if classes < _ALIGNMENT else round_up(-(-classes // pieces), _ALIGNMENT)
-    pieces = -(-classes // width)
-    # The kernel is mostly an embedding table's transpose, which this one undoes. A real transpose
-    # would make XLA keep the table's gradient, and so its scatter and its optimizer, column-major.
-    table = pad_to(kernel.T.astype(dtype), (pieces * width, features))
-    if pieces * width > classes:  # No softmax gives the added classes any share.
-        bias = jnp.zeros(classes, jnp.float32) if bias is None else widen(bias)
-        bias = pad_to(bias, (pieces * width,), max(float(jnp.finfo(dtype).min) / 2, -1e30))
-
-    def terms(
-        x: jax.Array, table: jax.Array, bias: jax.Array | None, first_class: ArrayLike
-    ) -> Terms:
-        x = as_rows(x).astype(dtype)
-        if _is_many(x.shape[0] * width):
-            x, table = _with_joint_gradients(x, table)
-        logits = dot_general(x, table, _BY_FEATURES, arithmetic)
-        logits = logits if bias is None else add_bias(logits, bias)
-        return fusion.run(
-            _LossTerms(request=arithmetic.request), logits, labels.ravel() - first_class
-        )
-
-    if pieces == 1:
-        log_total, picked = terms(x, table, bias, 0)
-    else:
-        tables = table.reshape(pieces, width, features)
-        biases = None if bias is None else bias.reshape(pieces, width)
-        wide, recomputed = widen(x), jax.checkpoint(terms, prevent_cse=False)
-        log_totals, picks = lax.map(
-            lambda piece: recomputed(wide, *piece),
-            (tables, biases, width * jnp.arange(pieces, dtype=jnp.int32)),
-        )
-        log_total, picked = jax.nn.logsumexp(log_totals, axis=0), picks.sum(axis=0)
-    loss = jnp.where(labels < classes, (log_total - picked).reshape(labels.shape), jnp.nan)
-    return jnp.where(labels < 0, 0, loss)
+    log_total, target, mean = softmax_terms(
+        x,
+        kernel,
+        labels,
+        bias,
+        precision=precision,
+        soft_cap=soft_cap,
+        with_mean=label_smoothing > 0,
+    )
+    if mean is not None:
+        target = (1 - label_smoothing) * target + label_smoothing * mean
+    loss = log_total - target + z_loss * log_total**2 if z_loss else log_total - target
+    if labels.dtype.itemsize < 4:  # The number of classes may not fit in it.
+        labels = labels.astype(jnp.int32)
+    return jnp.where(labels < 0, 0, jnp.where(labels < kernel.shape[1], loss, jnp.nan))

@@ -71,6 +71,8 @@ class Kernel:
         blocks_per_core: how many blocks should fit in a multiprocessor's registers.
         label: its name in profiles, if not the file's.
         capability: what to compile it for, if it needs more than Ampere's instructions.
+        in_place: whether its first output takes the memory of its first input. Only the thread
+            that writes an element may read it.
     """
 
     file: str
@@ -81,6 +83,7 @@ class Kernel:
     blocks_per_core: int = 1
     label: str = ""
     capability: Capability | None = None
+    in_place: bool = False
 
     @property
     def name(self) -> str:
@@ -141,6 +144,10 @@ def call(
     }
     config = "{" + ", ".join(f"{key} = {value}" for key, value in fields.items()) + "}"
     launch = jax.ffi.ffi_call(
-        _TARGET, types, custom_call_api_version=2, legacy_backend_config=config
+        _TARGET,
+        types,
+        input_output_aliases={0: 0} if kernel.in_place else None,
+        custom_call_api_version=2,
+        legacy_backend_config=config,
     )
     return list(launch(*arrays))

@@ -93,6 +93,7 @@ def _compile(library: ctypes.CDLL, source: str, capability: Capability) -> str:
         library.nvrtcDestroyProgram(ctypes.byref(program))
     # Each call in a program carries its own copy, so comments and indentation count.
     ptx = re.sub(r"[ \t]+", " ", re.sub(r"//.*", "", ptx))
+    ptx = re.sub(r'\.pragma "used_bytes_mask.*', "", ptx)  # A hint that needs PTX 8.3.
     ptx = re.sub(r"\s*\n\s*", "\n", ptx)
     version = _ADA_PTX_VERSION if capability == ADA else _PTX_VERSION
     return re.sub(r"\.version \S+", f".version {version}", ptx, count=1)

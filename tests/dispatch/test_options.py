@@ -50,7 +50,7 @@ CALLS = {
     ],
     "ACTIVATION": [specs.ActivationCall("gelu", BF16, *SQUARE)],
     "ROPE": [specs.RopeCall(specs.RopeSpec(64), BF16, 64)],
-    "CROSS_ENTROPY": [specs.LossCall(BF16)],
+    "CROSS_ENTROPY": [specs.LossCall(specs.LossSpec(), BF16)],
 }
 TABLES = [name for name, value in vars(tables).items() if isinstance(value, KernelTable)]
 

@@ -3,11 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
-from fp16gemm import explain, linear_cross_entropy, linen, mlp, rope
-from fp16gemm.ops import cross_entropy
+from fp16gemm import explain, linen, mlp, rope
 from fp16gemm.ops.lora import Adapted
 from fp16gemm.ops.rope import angles_at, rope_frequencies, turn
 from tests.layers.test_transformer import KEY, MODELS
@@ -139,26 +137,6 @@ def test_adapters_train_on_an_mlp_whose_kernels_are_frozen(family, gated):
         return reference.mlp(first, second, x, gated=gated, lora_rank=4)
 
     assert_close(family.value_and_grads(ours, *args), value_and_grads(expected, *args), 3e-3)
-
-
-@on(MMA_ON_CPU, MMA)
-@pytest.mark.parametrize("classes", [77, 8500])
-def test_cross_entropy(family, classes, monkeypatch):
-    monkeypatch.setattr(cross_entropy, "_MANY_LOGITS", 10_000)  # The wider ones go in halves.
-    labels, bias = np.array([0, classes - 1, -1, 33, 8]), 3 * normal(2, classes)
-    bias[[1, 9]] = -np.inf
-    args = normal(0, 5, 8), normal(1, 8, classes) / 2, bias
-
-    def ours(x, kernel, bias):
-        return linear_cross_entropy(x, kernel, labels, bias, precision="fp16_acc32")
-
-    def expected(x, kernel, bias):
-        logits = jnp.matmul(x, kernel, precision="highest") + bias
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, np.maximum(labels, 0))
-        return jnp.where(labels >= 0, losses, 0)
-
-    assert backends(ours, *args, operation="cross entropy") == {"mma"}
-    assert_close(value_and_grads(ours, *args), value_and_grads(expected, *args), 5e-3)
 
 
 @pytest.mark.parametrize(

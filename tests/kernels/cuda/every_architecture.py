@@ -21,7 +21,7 @@ from fp16gemm.kernels.cuda.cross_entropy import cross_entropy
 from fp16gemm.kernels.cuda.gemm import matmul
 from fp16gemm.kernels.cuda.gemm import tiling as gemm_tiling
 from fp16gemm.kernels.cuda.rope import rope
-from fp16gemm.kernels.specs import Angles, RopeSpec
+from fp16gemm.kernels.specs import Angles, LossInputs, LossSpec, RopeSpec, Targets
 from fp16gemm.numerics.shapes import Gemm
 from fp16gemm.ops.norm import add_norm, norm
 from fp16gemm.runtime import launch, nvrtc, tuning
@@ -174,14 +174,25 @@ def test_activations(check, card, activation):
 
 
 @BOTH_CARDS
-@pytest.mark.parametrize("classes", [32768, 30522])
-def test_rope_and_the_loss(check, card, classes):
-    def kernels(logits, qkv, angles, scales):
-        labels = jnp.zeros(len(logits), jnp.int32)
+def test_rope(check, card):
+    def kernels(qkv, angles, scales):
         spec, angles = RopeSpec(64, 1e-6, 2, 4), Angles(angles, angles)
         turned = [rope.forward(spec, qkv, own, angles) for own in (None, scales)]
-        turned += rope.backward(spec, qkv, scales, angles, qkv)
-        return turned, cross_entropy.forward(logits, labels)
+        return turned, rope.backward(spec, qkv, scales, angles, qkv)
 
     angles = array(1, 100, 1, 32, dtype=jnp.float32)
-    check(card, kernels, array(100, classes), array(2, 100, 6, 64), angles, array(2, 64))
+    check(card, kernels, array(2, 100, 6, 64), angles, array(2, 64))
+
+
+@BOTH_CARDS
+@pytest.mark.parametrize(
+    "classes, spec", [(32768, LossSpec()), (30528, LossSpec(30.0, True)), (77, LossSpec())], ids=str
+)
+def test_the_loss(check, card, classes, spec):
+    def kernels(inputs):
+        targets = Targets(jnp.zeros((101, 1), jnp.int32), jnp.full(1, classes, jnp.int32))
+        terms = cross_entropy.forward(spec, inputs, targets)
+        return cross_entropy.backward(spec, inputs, targets, terms.largest, terms)
+
+    bias = array(classes, dtype=jnp.float32) if spec.sums_logits else None
+    check(card, kernels, LossInputs(array(101, classes), bias))

@@ -78,7 +78,7 @@ DEVICE void multiply(const Arguments& args, u32 warp) {
   const u32 zero = first_lanes(threadIdx.x % 32);
   Finisher finisher = {args, {args, {}, warp}};
   Stage stage;
-  float sums[64];
+  float sums[64] = {};  // Left undefined, they make ptxas 12.2 to 12.8 serialise every wgmma.
   u32 phase = 1;  // Of the part before.
   wait_past(stage.full(), stage.phase);
   for (int part = blockIdx.x; part < PARTS; part += BLOCKS, phase ^= 1) {
