@@ -4,6 +4,7 @@ This takes minutes, so `pytest` alone leaves it out and CI names it.
 """
 
 import itertools
+import os
 import re
 import shutil
 import subprocess
@@ -39,7 +40,17 @@ ARCHITECTURES = {
 WIDEN_FP8 = (90, 100)
 WHEELS = [str(folder) for root in sys.path for folder in Path(root).glob("nvidia/*/bin")]
 PTXAS = shutil.which("ptxas", path=":".join(WHEELS)) or shutil.which("ptxas")
+# A user's driver assembles the PTX with a ptxas of its own. CI names the one in driver 550.
+OLD_PTXAS = os.environ.get("OLD_PTXAS")
 BOTH_CARDS = pytest.mark.parametrize("card", [T4, RTX_4090], ids=["turing", "later"])
+
+
+def assemble(ptxas, ptx, architecture):
+    """The assembler's report, which must not warn of slow code."""
+    command = [ptxas, "-v", f"-arch=sm_{architecture}", ptx, "-o", ptx.with_suffix(".cubin")]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and "Performance Loss" not in result.stderr, result.stderr
+    return result.stderr
 
 
 def array(*shape, dtype=jnp.float16):
@@ -68,15 +79,14 @@ def check(monkeypatch, pretend, tmp_path):
         for source, (kernel, capability) in launches.items():
             assert kernel.shared_bytes <= launch.shared_bytes_limit(capability)
             (ptx := tmp_path / "kernel.ptx").write_text(nvrtc.compile_to_ptx(source, capability))
+            if OLD_PTXAS:
+                assemble(OLD_PTXAS, ptx, ARCHITECTURES[capability][0])
             for architecture in ARCHITECTURES[capability]:
-                command = [PTXAS, "-v", f"-arch=sm_{architecture}", ptx, "-o", tmp_path / "cubin"]
-                result = subprocess.run(command, capture_output=True, text=True)
-                assert result.returncode == 0, result.stderr
-                assert "Performance Loss" not in result.stderr, result.stderr
+                report = assemble(PTXAS, ptx, architecture)
                 if kernel.file == "fp8_gemm" and architecture in WIDEN_FP8:
                     continue
                 # Spilled registers go to the stack, and so does an array with a computed index.
-                if stack := int(re.search(r"(\d+) bytes stack frame", result.stderr)[1]):
+                if stack := int(re.search(r"(\d+) bytes stack frame", report)[1]):
                     problems.append(
                         f"{kernel.name} has {stack} bytes of stack on sm_{architecture}"
                     )
