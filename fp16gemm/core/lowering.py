@@ -112,8 +112,9 @@ def _per_shard(call: Call, entry: Entry, card: Card) -> Sharded:
 def _select_under_mesh(call: Call, card: Card, ctx: mlir.LoweringRuleContext) -> Entry:
     if is_split_by_types(ctx) or call.stage not in (Stage.FORWARD, Stage.BACKWARD):
         return select_fused(call, card).implementation
-    # In a partial shard_map XLA cannot say how it splits arrays, but it can split the reference.
-    if ctx.avals_out[0].sharding.mesh.manual_axes:
+    # In a partial shard_map or an export, XLA cannot say how it splits arrays. It can still split
+    # the reference.
+    if ctx.avals_out[0].sharding.mesh.manual_axes or card.is_for_export:
         return REFERENCE
     # Otherwise it says so only later. The choice is made for the likeliest split, of the batch.
     pieces = {BATCH: math.gcd(math.prod(split_axes(ctx).values()), _split_rule(call).size(BATCH))}

@@ -9,8 +9,6 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-
 from ..kernels import cuda, mosaic
 from ..kernels.cuda import attention, fp8, gemm, norm
 from ..kernels.mosaic import attention as hopper_attention
@@ -19,14 +17,22 @@ from ..kernels.vendor import cudnn
 from ..precision import Mode
 from ..runtime import measurements
 from ..runtime.card import ADA, AMPERE, Card, card_of
+from ..runtime.software import Software, software
 from . import known_answers
 
 
 class KernelSet(NamedTuple):
-    """`refusal(card)` says why it cannot run, and `check(card)` raises if it runs wrongly."""
+    """Kernels that reach the card in one way.
+
+    Attributes:
+        refusal: why they cannot run on a card.
+        check: raises if they run wrongly on it.
+        can_be_exported: whether JAX promises to keep the call that launches them.
+    """
 
     refusal: Callable[[Card], str | None]
     check: Callable[[Card], None]
+    can_be_exported: bool = False
 
 
 def _check_hopper(card: Card) -> None:
@@ -52,14 +58,16 @@ def _check_cudnn(card: Card) -> None:
 
 
 SETS = {
-    "hopper": KernelSet(mosaic.refusal, _check_hopper),
+    "hopper": KernelSet(mosaic.refusal, _check_hopper, can_be_exported=True),
     "mma": KernelSet(cuda.refusal, _check_mma),
     # The other two's kernels for fp8. They ask more of the driver, and must not fail the rest.
     "fp8": KernelSet(lambda card: cuda.refusal(card, ADA), _check_fp8),
     "cudnn": KernelSet(lambda card: card.lacks(AMPERE), _check_cudnn),
 }
-# The compute capabilities and JAX versions on which the whole test suite has passed.
-TESTED = {((9, 0), "0.11.2")}
+# The compute capabilities, and the software with each, on which the whole test suite has passed.
+TESTED = {
+    ((9, 0), Software("0.11.2", "0.11.2", driver=13000, nvrtc=13000, cublas=130100, cudnn=91900)),
+}
 
 
 def run_check(name: str, card: Card) -> str | None:
@@ -75,7 +83,7 @@ def run_check(name: str, card: Card) -> str | None:
 @functools.cache
 def distrust(name: str, card: Card) -> str | None:
     """Why a set that should run on this card must not. Only a pass is kept on disk."""
-    if card.device is None or (card_of(card.device).capability, jax.__version__) in TESTED:
+    if card.device is None or (card_of(card.device).capability, software()) in TESTED:
         return None
     question = f"does {name} give the known answers"
     if measurements.recall(card, question) == "yes":

@@ -52,6 +52,11 @@ def select_product(
     if not selection.is_fused:
         refusal = named_backends_refusal(mode, request, card)
         raise ValueError(f"back end {request.backend!r} cannot run {mode}: {refusal}")
+    if card.is_for_export and card.is_nvidia and selection.implementation.name == "emulate":
+        _warn_once(
+            f"jax.export cannot store this card's kernels for {mode}, so the exported program "
+            f"emulates that mode, slowly. For speed, export in {mode.info.substitute}"
+        )
     # Every product has a row in `explain`, so XLA's reason stands for all.
     xla = "asked for by name" if request.backend else selection.refusals.get("xla")
     return selection._replace(rule=selection.rule or xla or "XLA has this mode"), mode

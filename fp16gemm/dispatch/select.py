@@ -72,6 +72,9 @@ def _refusal(entry: Entry, call: Any, request: Request, card: Card) -> str | Non
         return f"the back end {request.backend} was asked for"
     if reason := next(filter(None, (checks.SETS[name].refusal(card) for name in entry.needs)), ""):
         return reason
+    is_internal = entry.calls_back or not all(checks.SETS[x].can_be_exported for x in entry.needs)
+    if card.is_for_export and is_internal:
+        return "jax.export cannot store it"
     if options := ", ".join(entry.unsupported(call)):
         return f"it does not support {options}"
     # The sets' checks come last, because the first time they run kernels.

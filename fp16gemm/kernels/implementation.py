@@ -35,6 +35,7 @@ class Implementation(Generic[CallT, KernelsT]):
         multiplies: whether the operation's products are its own, or go where plain ones do.
         is_timed: whether it must beat the later entries that have this flag, on the user's card.
         compiles_quickly: whether it is CUDA C++, which compiles on any core and is kept on disk.
+        calls_back: whether Python launches it, from a `buffer_callback`.
         load_for_training: returns the kernels for a pass that has a gradient, if they are others.
     """
 
@@ -47,6 +48,7 @@ class Implementation(Generic[CallT, KernelsT]):
     multiplies: bool = True
     is_timed: bool = False
     compiles_quickly: bool = False
+    calls_back: bool = False
     load_for_training: Callable[[], KernelsT] | None = None
 
     def kernels(self, for_training: bool) -> KernelsT:

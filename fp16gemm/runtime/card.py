@@ -28,12 +28,14 @@ class Card:
         capability: an NVIDIA card's compute capability, or `FP16GEMM_CAPABILITY` if that is lower.
         cores: its multiprocessors.
         device: where code can be checked and timed for it. None for a card that is not here.
+        is_for_export: whether the code goes into a `jax.export`, for some other process to run.
     """
 
     platform: str
     capability: Capability = (0, 0)
     cores: int = 0
     device: jax.Device | None = None  # type: ignore[name-defined]
+    is_for_export: bool = False
 
     @property
     def is_nvidia(self) -> bool:
@@ -128,8 +130,14 @@ def show_devices_to(primitive: Primitive) -> None:
         prim_requires_devices_during_lowering.add(primitive)
 
 
+def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
 def card_being_lowered_for(platform: str, ctx: mlir.LoweringRuleContext) -> Card:
     """The card that will run a program, or the oldest of those that share it."""
+    if is_for_export(ctx):
+        return dataclasses.replace(card_for(platform), is_for_export=True)
     context = ctx.module_context.axis_context
     devices = getattr(context, "device_assignment", None) or ()
     # On a GPU's host, a program for the CPU may name the GPU: see `lowering._lower_alone`.

@@ -16,7 +16,7 @@ def _candidates(library: str) -> Iterator[str]:
         yield from re.findall(rf"/.*lib{library}\.so[.\d]*", Path("/proc/self/maps").read_text())
     plugins = {d.name.replace("_", "-") for d in importlib.metadata.distributions() if d.name}
     for major in sorted((13, 12), key=lambda major: f"jax-cuda{major}-plugin" not in plugins):
-        name = f"lib{library}.so.{major}"
+        name = f"lib{library}.so.{9 if library == 'cudnn' else major}"
         for root in sys.path:
             yield from map(str, Path(root).glob(f"nvidia/*/lib/{name}"))
         yield name

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import jax
-import jaxlib
 
 from . import disk_cache
 from .card import Card, compiling_for
+from .software import software
 
 T = TypeVar("T")
 _remembered: dict[Path, str] = {}
@@ -28,10 +28,10 @@ def run_aside(card: Card, function: Callable[[], T]) -> T:
 
 
 def _file(card: Card, question: str) -> Path:
-    """An answer holds for one kind of card, one CUDA and one JAX."""
+    """An answer holds for one kind of card, and one version of each piece of software."""
     device = card.device
     hardware = device and (device.device_kind, device.client.platform_version)
-    setting = hardware, card.capability, jax.__version__, jaxlib.__version__
+    setting = hardware, card.capability, software()
     return disk_cache.file_for((setting, question), ".txt")
 
 

@@ -40,6 +40,14 @@ def _read(library: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
     return text.value.decode()
 
 
+def version() -> int:
+    """Such as 12040 for 12.4, or 0 if NVRTC is missing."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    if library := cuda_libraries.load("nvrtc"):
+        library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return 1000 * major.value + 10 * minor.value
+
+
 @contextlib.contextmanager
 def deferring() -> Iterator[set[Job]]:
     """In this block, a kernel that has yet to be compiled gets empty PTX, and joins the set.
@@ -63,9 +71,7 @@ def compile_to_ptx(source: str, capability: Capability) -> str:
     """
     if (library := cuda_libraries.load("nvrtc")) is None:
         raise RuntimeError("the mma kernels need NVRTC: pip install 'jax[cuda13]' brings it")
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    file = disk_cache.file_for((source, capability, major.value, minor.value), ".ptx.zlib")
+    file = disk_cache.file_for((source, capability, version()), ".ptx.zlib")
     with contextlib.suppress(OSError, zlib.error):  # Its checksum tells of a damaged file.
         return zlib.decompress(file.read_bytes()).decode()
     if (jobs := _deferred.get()) is not None:

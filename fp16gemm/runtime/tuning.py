@@ -71,8 +71,11 @@ def fastest(
     try:
         race = functools.partial(_race, candidates, types, card, copies, same_bits)
         seconds = measurements.run_aside(card, race)
-    except jax.errors.JaxRuntimeError:  # Out of memory, say. The next process tries again.
-        return names[0]
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        # From a program's second call on, JAX reports a lack of memory as a ValueError.
+        if isinstance(error, ValueError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return names[0]  # The next process tries again.
     winner = min(seconds, key=seconds.__getitem__)
     evidence = "\n".join(f"{1e6 * own:10.1f} us  {name}" for name, own in seconds.items())
     measurements.remember(card, question, winner, evidence)

@@ -62,32 +62,32 @@ def callbacks_in(function: Callable[..., Any], avals: Sequence[Any]) -> list[Jax
         return list(inside(jax.make_jaxpr(function)(*_bare(avals))))
 
 
-class CallbackSlot:
-    """Lets code that is lowered during compilation make a `buffer_callback`, as cuBLAS's does.
+def keep_callback(module: mlir.ModuleContext, callbacks: Sequence[JaxprEqn]) -> Lower:
+    """How to lower shards, during compilation, that make a `buffer_callback` as cuBLAS's do.
 
-    A program finds its callbacks by their index in a list that is closed before XLA partitions it,
-    and JAX drops those that `custom_partitioning` adds. So a place is kept in the list beforehand.
+    A program finds its callbacks by their index in a list that is closed before XLA partitions it.
+    And after a hit in JAX's persistent cache, no shard is lowered at all. So the callback of the
+    unsplit call is listed beforehand, and serves every shard: it must read its sizes from its
+    buffers.
+
+    Args:
+        module: the whole program's.
+        callbacks: `callbacks_in` the unsplit call, which may make one at most.
     """
+    if not callbacks:
+        return lower_locally
+    (params,), index = (eqn.params for eqn in callbacks), len(module.host_callbacks)
 
-    def __init__(self, module: mlir.ModuleContext, is_needed: bool) -> None:
-        self._index = len(module.host_callbacks)
-        # One lowered product can serve several calls, each split in its own way.
-        self._by_shapes: dict[Any, Callable[..., Any]] = {}
-        if is_needed:
-            module.add_host_callback(self._forward)
+    def call_back(context: Any, *buffers: Any) -> tuple[()]:
+        count = params["in_tree"].num_leaves
+        args, options = params["in_tree"].unflatten(buffers[:count])
+        params["callback"](context, params["out_tree"].unflatten(buffers[count:]), *args, **options)
+        return ()
 
-    def _forward(self, context: Any, *buffers: Any) -> Any:
-        return self._by_shapes[tuple(tuple(buffer.shape) for buffer in buffers)](context, *buffers)
+    def lower(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, *values: Any) -> Any:
+        # JAX drops a shard's own list. It serves only to give the shard's call that index.
+        ctx.module_context.host_callbacks[:] = [None] * index
+        return lower_locally(function, ctx, *values)
 
-    def lower(
-        self, function: Callable[..., Any], ctx: mlir.LoweringRuleContext, *values: Any
-    ) -> Any:
-        callbacks = ctx.module_context.host_callbacks
-        callbacks[:] = [None] * self._index
-        results = lower_locally(function, ctx, *values)
-        if added := callbacks[self._index :]:
-            (call,) = callbacks_in(function, ctx.avals_in)
-            buffers: Any = (*call.invars, *call.outvars)
-            shapes = tuple(buffer.aval.shape for buffer in buffers)
-            (self._by_shapes[shapes],) = added
-        return results
+    module.add_host_callback(call_back)
+    return lower

@@ -7,7 +7,7 @@ in fp32.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,13 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from ..numerics.shapes import DimensionNumbers
 from ..precision import widen
-from .meshless import CallbackSlot, Lower, call_locally, callbacks_in, lower_locally, no_mesh
+from ..runtime.card import is_for_export
+from .meshless import Lower, call_locally, callbacks_in, keep_callback, lower_locally, no_mesh
 from .rule import MeshAxes, Split, SplitRule, axes_in_type
 
 # `product(lhs, rhs, dtype)`, on whole arrays.
@@ -37,13 +39,13 @@ class Sharded:
         compute: `compute(split, lower, *shards)` gives one device's results, before any sum across
             devices. It runs its kernels by `call_locally`, with that `lower`.
         narrow: drops from a split what `compute` cannot take, given the mesh axes' sizes.
-        calls_back: whether it makes a `buffer_callback`. It may make only one.
+        callbacks: the `buffer_callback` that it makes on whole arrays, if any.
     """
 
     rule: SplitRule
     compute: Callable[..., list[jax.Array]]
     narrow: Callable[[Split, Mapping[str, int]], Split] = lambda split, mesh_shape: split
-    calls_back: bool = False
+    callbacks: Sequence[JaxprEqn] = ()
 
     def plan(self, found: Iterable[list[MeshAxes]], mesh_shape: Mapping[str, int]) -> Split:
         return self.narrow(self.rule.plan(found, mesh_shape), mesh_shape)
@@ -157,7 +159,7 @@ def _by_propagation(work: Sharded, mesh: Mesh, ctx: mlir.LoweringRuleContext, *v
     def unsplit(*operands: jax.Array) -> tuple[jax.Array, ...]:
         return work.on_shards({}, lower_locally, dtypes, *operands)
 
-    slot = CallbackSlot(module, work.calls_back)
+    lower = keep_callback(module, work.callbacks)
 
     def partition(_: Any, operands: Any, results: Any) -> Any:
         split = work.plan((_axes_in_sharding(x, mesh) for x in (*operands, *results)), mesh.shape)
@@ -165,7 +167,7 @@ def _by_propagation(work: Sharded, mesh: Mesh, ctx: mlir.LoweringRuleContext, *v
 
         def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
             with no_mesh():
-                return work.on_shards(split, slot.lower, dtypes, *shards)
+                return work.on_shards(split, lower, dtypes, *shards)
 
         return mesh, local, outs, ins
 
@@ -188,7 +190,8 @@ def lower_sharded(work: Sharded, ctx: mlir.LoweringRuleContext, *values: Any) ->
     # XLA cannot call back from inside a partial shard_map, so there automatic axes are gathered.
     if mesh.manual_axes or is_split_by_types(ctx):
         return mlir.lower_fun(functools.partial(_by_types, work, mesh, outs))(ctx, *values)
-    if stand_in := _stand_in_mesh(split_axes(ctx).values(), ctx.module_context.backend):
+    stand_in = _stand_in_mesh(split_axes(ctx).values(), ctx.module_context.backend)
+    if stand_in and not is_for_export(ctx):  # An exported program has nobody to ask either.
         return _by_propagation(work, stand_in, ctx, *values)
     unsplit = functools.partial(work.on_shards, {}, lower_locally, [out.dtype for out in outs])
     return lower_locally(unsplit, ctx, *values)
@@ -214,5 +217,5 @@ def lower_per_shard(
         dtype = jnp.promote_types(out.dtype, jnp.float32) if is_partial else out.dtype
         return call_locally(functools.partial(multiply, dtype), *shards, lower=lower)
 
-    calls_back = bool(callbacks_in(whole, (lhs, rhs)))
-    return lower_sharded(Sharded(rule, compute, calls_back=calls_back), ctx, *values)
+    work = Sharded(rule, compute, callbacks=callbacks_in(whole, (lhs, rhs)))
+    return lower_sharded(work, ctx, *values)

@@ -12,6 +12,7 @@ from fp16gemm import dot_product_attention, explain
 from fp16gemm.dispatch import checks
 from fp16gemm.runtime import card as card_module
 from fp16gemm.runtime import launch, measurements
+from fp16gemm.runtime.card import Card
 from fp16gemm.tools.doctor import kernels
 from tests.support import oracle
 from tests.support.cards import RTX_4090, run_mma_on_cpu
@@ -64,6 +65,18 @@ def test_a_broken_family_falls_back_with_one_warning(untested_card, monkeypatch,
     assert not operation.fused and cause in operation.why
     monkeypatch.setattr(checks, "SETS", {"mma": checks.SETS["mma"]})
     assert [row["status"] for row in kernels.check_kernels()] == ["failed"]
+
+
+@pytest.mark.parametrize("other", [{}, {"driver": 12040}, {"nvrtc": 12090}, {"cudnn": 90800}])
+def test_only_the_very_software_that_was_tested_skips_the_check(monkeypatch, tmp_path, other):
+    (capability, tested), checked = next(iter(checks.TESTED)), []
+    card = Card("cuda", capability, 132, jax.devices("cpu")[0])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(checks, "card_of", lambda device: card)
+    monkeypatch.setattr(checks, "software", lambda: tested._replace(**other))
+    monkeypatch.setattr(checks, "run_check", lambda name, card: checked.append(name))
+    assert checks.distrust.__wrapped__("mma", card) is None
+    assert checked == (["mma"] if other else [])
 
 
 def test_a_pass_is_kept_for_the_next_process(untested_card, monkeypatch):

@@ -10,6 +10,8 @@ import pytest
 from fp16gemm import explain, feed_forward
 from fp16gemm.runtime import disk_cache, measurements, tuning
 from fp16gemm.runtime.card import Card, default_card
+from fp16gemm.runtime.software import software
+from tests.support.cards import needs_nvrtc
 from tests.support.oracle import assert_close, normal
 
 ARGS = [jax.ShapeDtypeStruct((128, 128), jnp.float32)]
@@ -43,6 +45,31 @@ def test_the_choice_is_kept_for_this_kind_of_card(fastest, monkeypatch):
     assert fastest({"a": never, "b": never}) == "b"
     other = dataclasses.replace(fastest.card, capability=(8, 6))
     assert fastest({"a": lambda x: 2 * x, "b": slow}, card=other) == "a"
+
+
+@pytest.mark.parametrize("part", ["driver", "nvrtc", "cublas", "cudnn", "jax"])
+def test_an_answer_holds_for_one_version_of_each_library(fastest, monkeypatch, part):
+    measurements.remember(fastest.card, "which?", "this")
+    assert measurements.recall(fastest.card, "which?") == "this"
+    monkeypatch.setattr(measurements, "software", lambda: software()._replace(**{part: 1}))
+    assert measurements.recall(fastest.card, "which?") is None
+
+
+@needs_nvrtc
+def test_the_versions_are_those_of_the_libraries():
+    found = software()
+    assert found.nvrtc // 1000 == found.cublas // 10000 in (12, 13) and found.cudnn // 10000 == 9
+    assert found.driver >= 12000 or not default_card().is_nvidia
+
+
+@pytest.mark.parametrize("kind", [ValueError, jax.errors.JaxRuntimeError])
+def test_the_first_runs_if_timing_runs_out_of_memory(fastest, monkeypatch, kind):
+    def fail(programs, args):
+        raise kind("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
+
+    monkeypatch.setattr(tuning, "_time_calls", fail)
+    assert fastest({"a": lambda x: x + x, "b": lambda x: 2 * x}) == "a"
+    assert not disk_cache.folder().exists()
 
 
 def test_it_measures_from_inside_a_trace(fastest):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -77,7 +78,7 @@ def callback_backend(monkeypatch):
 
     def launch(gemm, context, out, a, b):
         a, b = np.from_dlpack(a), np.from_dlpack(b)
-        ran.add((gemm.m, gemm.n, gemm.k))
+        ran.add((*out.shape[1:], a.shape[1 if gemm.a_transposed else 2]))
         np.asarray(out)[...] = (a.mT if gemm.a_transposed else a) @ (
             b.mT if gemm.b_transposed else b
         )
@@ -92,6 +93,31 @@ def callback_backend(monkeypatch):
     replace_products(monkeypatch, "cublas", dot)
     with use_backend("cublas"):
         yield ran
+
+
+@pytest.fixture
+def persistent_cache(tmp_path):
+    """JAX's, set so that it keeps programs that XLA partitions by asking. Yields its hits."""
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_remove_custom_partitioning_ptr_from_cache_key": True,
+    }
+    before, hits = {name: jax.config.values[name] for name in settings}, []
+
+    def listen(event, **_):
+        hits.extend([event] * event.endswith("cache_hits"))
+
+    def configure(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    configure(settings)
+    jax.monitoring.register_event_listener(listen)
+    yield hits
+    jax.monitoring.unregister_event_listener(listen)
+    configure(before)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +150,16 @@ def test_a_callback_sees_one_shard(kind, callback_backend):
     with jax.set_mesh(mesh):
         assert_is_the_step(function(*put(mesh, (X, UP, DOWN), specs)), 1e-5)
     assert callback_backend == {(24, 32, 32), (32, 32, 24)}
+
+
+def test_a_callback_runs_after_a_hit_in_the_persistent_cache(callback_backend, persistent_cache):
+    mesh, found = make_mesh("auto"), []
+    for _ in range(2):
+        jax.clear_caches()
+        product = jax.jit(lambda x, w: matmul(x, w, precision="true_fp16"))
+        found.append(product(*put(mesh, (DOWN, UP), (P("data"), P()))))
+    assert persistent_cache, "the second program was compiled again"
+    np.testing.assert_allclose(found, [DOWN @ UP] * 2, atol=1e-5)
 
 
 def test_equal_products_may_be_split_differently(callback_backend):

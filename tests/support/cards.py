@@ -8,7 +8,7 @@ from jax.experimental import topologies
 
 from fp16gemm.dispatch import checks
 from fp16gemm.runtime import card as card_module
-from fp16gemm.runtime import cuda_libraries, launch
+from fp16gemm.runtime import cuda_libraries, launch, software
 from fp16gemm.runtime.card import H100, Card
 from tests.support import cuda_on_cpu
 
@@ -41,6 +41,7 @@ def run_mma_on_cpu(monkeypatch, card=RTX_4090):
         pytest.skip("needs g++")
     monkeypatch.delenv("FP16GEMM_CAPABILITY", raising=False)
     monkeypatch.setattr(card_module, "card_of", lambda device: card)
+    software.software()  # Which is remembered, before the libraries turn into mere names.
     monkeypatch.setattr(cuda_libraries, "load", lambda name: name)
     monkeypatch.setattr(launch, "call", cuda_on_cpu.call)
 
