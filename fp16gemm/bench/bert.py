@@ -1,5 +1,6 @@
 """BERT-base as a masked language model: in stock Flax, on our blocks, and in our trainer."""
 
+import dataclasses
 import functools
 from types import ModuleType
 from typing import Any
@@ -17,12 +18,17 @@ from fp16gemm.models.encoders.inputs import Batch
 from fp16gemm.models.training import step
 
 from ..precision import Mode, Policy
-from .loops import random_weights, stepping, users_loop
+from .loops import Loop, random_weights, stepping, training
 from .timing import Program, Result
 
 
 def model_config(small: bool) -> BertConfig:
     return BertConfig(1024, 64, 1, 2, 256) if small else BertConfig()
+
+
+def _config_for(loop: Loop, config: BertConfig) -> BertConfig:
+    without_dropout = dataclasses.replace(config, hidden_dropout=0.0, attention_dropout=0.0)
+    return config if loop is training else without_dropout
 
 
 def random_batch(config: BertConfig, size: int, length: int) -> Batch:
@@ -102,15 +108,19 @@ class BlockBert(StockBert):
         return fp16gemm.linear_cross_entropy(x, words.embedding.T, labels, bias).mean()
 
 
-def peer(facts: Result, config: BertConfig, batch: Batch, dtype: DTypeLike) -> Program:
-    return users_loop(facts, StockBert(config, dtype, flax.linen), batch, None)
+def peer(
+    facts: Result, config: BertConfig, batch: Batch, dtype: DTypeLike, loop: Loop = training
+) -> Program:
+    return loop(facts, StockBert(_config_for(loop, config), dtype, flax.linen), batch, None)
 
 
-def ours(facts: Result, config: BertConfig, batch: Batch, mode: Mode, way: str) -> Program:
+def ours(
+    facts: Result, config: BertConfig, batch: Batch, mode: Mode, way: str, loop: Loop = training
+) -> Program:
     if way != "trainer":
         model_class = BlockBert if way == "blocks" else StockBert
-        model = model_class(config, mode.activation_dtype, fp16gemm.linen)
-        return users_loop(facts, model, batch, mode)
+        model = model_class(_config_for(loop, config), mode.activation_dtype, fp16gemm.linen)
+        return loop(facts, model, batch, mode)
     bert, optimizer = BertForMaskedLM(config, Policy(mode)), step.OptimizerConfig(total_steps=10**6)
     shapes = jax.eval_shape(lambda: step.init_state(bert, optimizer, seed=0).params)
     state = step.init_state(bert, optimizer, 0, random_weights(shapes))

@@ -1,9 +1,12 @@
 """`fp16gemm bench`: speed, error and memory, each beside its peers in one run."""
 
 import argparse
+import contextlib
+import importlib.metadata
 import json
 import os
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +16,7 @@ import jax
 from ..messages import align, unknown_name
 from ..precision import Mode, parse_mode
 from ..runtime.card import default_card
+from ..runtime.software import software
 from . import attention, gemm, train
 from .loops import WAYS
 from .timing import Options, Result
@@ -41,7 +45,9 @@ _HIGHEST_FIRST = ("speedup", "tflops", "of_peak", "tokens_per_s")
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fp16gemm bench", description=__doc__)
-    parser.add_argument("what", nargs="?", default="gemm", choices=("gemm", "attention", "train"))
+    parser.add_argument(
+        "what", nargs="?", default="gemm", choices=("gemm", "attention", *train.JOBS)
+    )
     parser.add_argument("--precision", nargs="+", metavar="MODE", help="the modes to time")
     parser.add_argument(
         "--shape",
@@ -54,10 +60,8 @@ def _parser() -> argparse.ArgumentParser:
         default=[DEFAULT],
         help="time each mode in each of these: default, a back end, or a capability such as 8.9",
     )
-    parser.add_argument("--model", choices=train.MODELS, default="bert", help="for train")
-    parser.add_argument(
-        "--way", nargs="+", choices=WAYS, help="for train: how the model gets fp16gemm"
-    )
+    parser.add_argument("--model", choices=train.MODELS, help="for train, forward and decode")
+    parser.add_argument("--way", nargs="+", choices=WAYS, help="how that model gets fp16gemm")
     parser.add_argument("--head-size", nargs="+", type=int, default=[64], help="for attention")
     parser.add_argument("--dropout", type=float, default=0.1, help="for attention")
     parser.add_argument("--repeats", type=int, default=7, help="how many timings give the median")
@@ -99,10 +103,11 @@ def _measure(args: argparse.Namespace, small: bool) -> list[Result]:
     if args.what == "gemm":
         return gemm.run(options, _gemms(args.shape, small))
     shapes = [_sizes(text, "BATCHxLENGTH") for text in args.shape or ()]
-    shapes = shapes or ([(4, 32)] if small else train.MODELS[args.model].shapes)
+    shapes = shapes or ([(4, 32)] if small else [])
     if args.what == "attention":
+        shapes = shapes or train.MODELS["bert"].shapes
         return attention.run(options, shapes, args.head_size, args.dropout)
-    return train.run(options, args.model, args.way, shapes, small)
+    return train.run(options, args.what, args.model, args.way, shapes, small)
 
 
 def _table(rows: list[Result]) -> str:
@@ -128,12 +133,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         ranked = [row for row in rows if row.get(args.sort) is not None]
         ranked.sort(key=lambda row: row[args.sort], reverse=args.sort in _HIGHEST_FIRST)
         rows = ranked + [row for row in rows if row.get(args.sort) is None]
-    device = jax.devices()[0].device_kind
+    # Enough to stand alone in a report.
+    command = shlex.join(["fp16gemm", "bench", *(sys.argv[2:] if argv is None else argv)])
+    device, versions = jax.devices()[0].device_kind, software()._asdict()
+    versions = {name: version for name, version in versions.items() if version}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # It runs from a clone.
+        versions["fp16gemm"] = importlib.metadata.version("fp16gemm")
     if args.json:
-        about = {"device": device, "jax": jax.__version__, "emulated": emulated}
+        about = {"command": command, "device": device, **versions, "emulated": emulated}
         print(json.dumps({**about, "rows": rows}, indent=1))
         return 0
-    print(f"{device}, JAX {jax.__version__}; median of {args.repeats} interleaved repeats")
+    print(f"$ {command}\n{device}; median of {args.repeats} interleaved repeats")
+    print(", ".join(f"{name} {version}" for name, version in versions.items()))
     if emulated:
         print(
             "No NVIDIA GPU: shapes are small and modes are emulated, so times say nothing of one."

@@ -2,21 +2,21 @@
 
 import functools
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 import fp16gemm
 from fp16gemm.models.encoders.inputs import Batch
 
 from ..precision import Mode
 from ..runtime.card import default_card
-from .loops import users_loop
+from .loops import Loop, training
 from .timing import Program, Result
 
 _ROPE_THETA = 10000.0
@@ -37,6 +37,11 @@ def model_config(small: bool) -> DecoderConfig:
     return DecoderConfig(512, 64, 1, 2, 1, 128) if small else DecoderConfig()
 
 
+def long_config(small: bool) -> DecoderConfig:
+    """With heads of 128."""
+    return model_config(small) if small else DecoderConfig(width=2048, layers=8, inner=5632)
+
+
 def random_batch(config: DecoderConfig, size: int, length: int) -> Batch:
     """With a loss at every position."""
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=(size, length + 1))
@@ -44,29 +49,56 @@ def random_batch(config: DecoderConfig, size: int, length: int) -> Batch:
     return {"token_ids": jnp.asarray(tokens[:, :-1]), "labels": jnp.asarray(tokens[:, 1:])}
 
 
-def _rope(x: jax.Array) -> jax.Array:
+def _rope(x: jax.Array, positions: jax.Array) -> jax.Array:
     """Of (batch, length, heads, dim)."""
     half = x.shape[-1] // 2
-    angles = jnp.arange(x.shape[1])[:, None, None] * _ROPE_THETA ** (-jnp.arange(half) / half)
+    angles = positions[:, None, None] * _ROPE_THETA ** (-jnp.arange(half) / half)
     cos, sin, (first, second) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
     turned = first * cos - second * sin, second * cos + first * sin
     return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
+class StockAttention(flax.linen.Module):
+    """Causal, with RoPE. With `decode` it takes a prompt, and then one token at a time."""
+
+    nn: ModuleType
+    decode: bool
+
+    @flax.linen.compact
+    def __call__(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        has_cudnn = default_card().capability >= (8, 0) and query.dtype != jnp.float32
+        attend: Any = functools.partial(
+            jax.nn.dot_product_attention, implementation="cudnn" if has_cudnn else None
+        )
+        if self.nn is fp16gemm.linen:
+            attend = fp16gemm.dot_product_attention
+        (batch, length), start = query.shape[:2], jnp.int32(0)
+        if self.decode:
+            filled = self.variable("cache", "filled", jnp.zeros, (), jnp.int32)
+            start, filled.value = filled.value, filled.value + length * (not self.is_initializing())
+        query, key = (_rope(x, start + jnp.arange(length)) for x in (query, key))
+        if self.decode:
+            keys, values = self.store("keys", key, start), self.store("values", value, start)
+            if length == 1:
+                return attend(query, keys, values, key_value_seq_lengths=jnp.full(batch, start + 1))
+        return attend(query, key, value, is_causal=True)
+
+    def store(self, name: str, new: jax.Array, start: ArrayLike) -> jax.Array:
+        cache = self.variable("cache", name, jnp.zeros_like, new)
+        cache.value = jax.lax.dynamic_update_slice_in_dim(cache.value, new, start, axis=1)
+        return cache.value
+
+
 class StockDecoder(flax.linen.Module):
-    """`nn` is `flax.linen`, which gets cuDNN's attention, or `fp16gemm.linen`, which gets ours."""
+    """Returns the loss or, with `decode`, each row's next token.
+
+    `nn` is `flax.linen`, which gets cuDNN's attention, or `fp16gemm.linen`, which gets ours.
+    """
 
     config: DecoderConfig
     dtype: DTypeLike
     nn: ModuleType
-
-    def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-        if self.nn is fp16gemm.linen:
-            return fp16gemm.dot_product_attention(query, key, value, is_causal=True)
-        has_cudnn = default_card().capability >= (8, 0) and self.dtype != jnp.float32
-        return jax.nn.dot_product_attention(
-            query, key, value, is_causal=True, implementation="cudnn" if has_cudnn else None
-        )
+    decode: bool = False
 
     @flax.linen.compact
     def __call__(self, batch: Batch) -> jax.Array:
@@ -84,9 +116,12 @@ class StockDecoder(flax.linen.Module):
                 dense(heads * dim)(y).reshape(*y.shape[:2], heads, dim)
                 for heads in (config.heads, config.key_heads, config.key_heads)
             )
-            x += dense(config.width)(self.attend(_rope(query), _rope(key), value).reshape(x.shape))
+            attended = StockAttention(nn, self.decode)(query, key, value)
+            x += dense(config.width)(attended.reshape(x.shape))
             y = norm()(x)
             x += dense(config.width)(nn.silu(dense(config.inner)(y)) * dense(config.inner)(y))
+        if self.decode:
+            return words.attend(norm()(x[:, -1])).argmax(axis=-1)
         logits = words.attend(norm()(x)).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean()
 
@@ -94,6 +129,7 @@ class StockDecoder(flax.linen.Module):
 class BlockDecoder(flax.linen.Module):
     config: DecoderConfig
     dtype: DTypeLike
+    decode: bool = False
 
     @flax.linen.compact
     def __call__(self, batch: Batch) -> jax.Array:
@@ -111,16 +147,23 @@ class BlockDecoder(flax.linen.Module):
             gated=True,
             rope_theta=_ROPE_THETA,
             causal=True,
+            decode=self.decode,
         )(words(batch["token_ids"]))
+        if self.decode:
+            return words.attend(x[:, -1]).argmax(axis=-1)
         return fp16gemm.linear_cross_entropy(x, words.embedding.T, batch["labels"]).mean()
 
 
-def peer(facts: Result, config: DecoderConfig, batch: Batch, dtype: DTypeLike) -> Program:
-    return users_loop(facts, StockDecoder(config, dtype, flax.linen), batch, None)
+def peer(
+    facts: Result, config: DecoderConfig, batch: Batch, dtype: DTypeLike, loop: Loop = training
+) -> Program:
+    return loop(facts, StockDecoder(config, dtype, flax.linen), batch, None)
 
 
-def ours(facts: Result, config: DecoderConfig, batch: Batch, mode: Mode, way: str) -> Program:
+def ours(
+    facts: Result, config: DecoderConfig, batch: Batch, mode: Mode, way: str, loop: Loop = training
+) -> Program:
     dtype = mode.activation_dtype
     if way == "blocks":
-        return users_loop(facts, BlockDecoder(config, dtype), batch, mode)
-    return users_loop(facts, StockDecoder(config, dtype, fp16gemm.linen), batch, mode)
+        return loop(facts, BlockDecoder(config, dtype), batch, mode)
+    return loop(facts, StockDecoder(config, dtype, fp16gemm.linen), batch, mode)

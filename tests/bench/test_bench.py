@@ -4,6 +4,7 @@ import json
 import math
 import os
 
+import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +15,7 @@ from fp16gemm import Mode, Policy, explain
 from fp16gemm.bench import bert, bert_large, decoder, loops, timing
 from fp16gemm.bench import command as bench
 from fp16gemm.tools.profile import profile
+from tests.support.stock_models import filled
 
 
 def test_contenders_take_turns():
@@ -81,6 +83,42 @@ def test_the_ways_of_a_model_do_its_peers_work(on_cpu, module, monkeypatch):
         assert module.ours({}, config, batch, Mode.BF16, way) == peer
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        decoder.StockDecoder(decoder.model_config(True), jnp.float32, flax.linen),
+        decoder.BlockDecoder(decoder.model_config(True), jnp.float32),
+    ],
+    ids=["peer", "blocks"],
+)
+@pytest.mark.thorough
+def test_each_decoding_step_predicts_what_a_whole_pass_does(on_cpu, model, monkeypatch):
+    def weights(shapes, dtype):  # Large enough that the prompt counts.
+        return jax.tree.map(lambda x: 3 * x, filled(shapes))
+
+    monkeypatch.setattr(loops, "random_weights", weights)
+    monkeypatch.setattr(loops, "stepping", lambda facts, *program: program)
+    batch = decoder.random_batch(model.config, 6, 9)
+    step, (params, cache), last = loops.decoding({}, model, batch, None)
+    empty = {"params": params, "cache": jax.tree.map(jnp.zeros_like, cache)}
+    whole = jax.jit(functools.partial(model.clone(decode=True).apply, mutable="cache"))
+    expected, state = whole(empty, batch)[0].tolist(), (params, cache)
+    for _ in range(2):
+        state, following = step(state, last)
+        assert following.tolist() == expected != last["token_ids"][:, 0].tolist()
+
+
+@pytest.mark.parametrize("what, tokens", [("forward", 2 * 8), ("decode", 2)])
+@pytest.mark.thorough
+def test_a_report_names_its_command_and_counts_its_tokens(on_cpu, capsys, what, tokens):
+    flags = f"{what} --precision bf16 --shape 2x8 --repeats 1 --json"
+    assert bench.main(flags.split()) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["command"], report["jax"]) == (f"fp16gemm bench {flags}", jax.__version__)
+    rates = [row["tokens_per_s"] * row["ms"] / 1e3 for row in report["rows"]]
+    assert rates == pytest.approx([tokens] * 2)
+
+
 @pytest.mark.thorough
 def test_the_trainers_step_is_timed_on_a_batch_like_its_own(on_cpu, capsys):
     assert (
@@ -104,12 +142,16 @@ def test_bert_large_has_its_published_size_and_two_documents_in_each_row(on_cpu)
 
 
 @pytest.mark.parametrize(
-    "flags", ["--variant hoper", "--shape 3x0x3", "--shape sqare", "--precision fp61"]
+    "flags",
+    [
+        *("--variant hoper", "--shape 3x0x3", "--shape sqare", "--precision fp61"),
+        *("decode --model bert", "forward --way trainer", "decode --shape 4x2"),
+    ],
 )
 def test_bad_flag(capsys, flags):
     assert bench.main(flags.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert flags.split()[1] in line
+    assert flags.split()[-1] in line
 
 
 def test_profile_sorts_kernels_and_writes_a_trace(tmp_path):
