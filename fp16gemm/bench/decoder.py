@@ -20,6 +20,11 @@ from .loops import Loop, training
 from .timing import Program, Result
 
 _ROPE_THETA = 10000.0
+_BLOCK_OPTIONS: dict[str, Any] = {
+    "blocks": {},
+    "qk-norm": {"qk_norm": True},
+    "lora": {"lora_rank": 16},
+}
 
 
 class DecoderConfig(NamedTuple):
@@ -130,6 +135,8 @@ class BlockDecoder(flax.linen.Module):
     config: DecoderConfig
     dtype: DTypeLike
     decode: bool = False
+    qk_norm: bool = False
+    lora_rank: int | None = None
 
     @flax.linen.compact
     def __call__(self, batch: Batch) -> jax.Array:
@@ -148,6 +155,8 @@ class BlockDecoder(flax.linen.Module):
             rope_theta=_ROPE_THETA,
             causal=True,
             decode=self.decode,
+            qk_norm=self.qk_norm,
+            lora_rank=self.lora_rank,
         )(words(batch["token_ids"]))
         if self.decode:
             return words.attend(x[:, -1]).argmax(axis=-1)
@@ -164,6 +173,6 @@ def ours(
     facts: Result, config: DecoderConfig, batch: Batch, mode: Mode, way: str, loop: Loop = training
 ) -> Program:
     dtype = mode.activation_dtype
-    if way == "blocks":
-        return loop(facts, BlockDecoder(config, dtype), batch, mode)
+    if way in _BLOCK_OPTIONS:
+        return loop(facts, BlockDecoder(config, dtype, **_BLOCK_OPTIONS[way]), batch, mode)
     return loop(facts, StockDecoder(config, dtype, fp16gemm.linen), batch, mode)

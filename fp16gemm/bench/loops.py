@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 
 import fp16gemm
@@ -20,6 +21,8 @@ WAYS = {
     "trainer": "the step of `fp16gemm train`",
     "import": "stock Flax code with its import changed",
     "blocks": "a model built on `Transformer` and `linear_cross_entropy`",
+    "qk-norm": "the same with `qk_norm`",
+    "lora": "the same with adapters of rank 16, on frozen weights in the activations' dtype",
 }
 # Makes a program of a model and a batch: in a mode or, with None, as stock Flax runs it.
 Loop: TypeAlias = Callable[[Result, Any, Batch, Mode | None], Program]
@@ -50,6 +53,17 @@ def stepping(facts: Result, step: Any, state: Any, batch: Batch) -> Program:
     return lower(facts, step, (state, batch), start)
 
 
+def _trained_and_frozen(model: Any, batch: Batch) -> tuple[Any, Any]:
+    """Random weights, by their paths. A model that has adapters trains only those."""
+    shapes = jax.eval_shape(model.init, jax.random.key(0), batch)
+    params = flatten_dict(random_weights(shapes))
+    if not (adapters := {path: w for path, w in params.items() if path[-1].startswith("lora_")}):
+        return params, {}
+    return adapters, {
+        path: w.astype(model.dtype) for path, w in params.items() if path not in adapters
+    }
+
+
 def training(facts: Result, model: nn.Module, batch: Batch, mode: Mode | None) -> Program:
     """One jitted step with plain optax, for a model that returns its loss."""
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4, weight_decay=0.01))
@@ -58,20 +72,21 @@ def training(facts: Result, model: nn.Module, batch: Batch, mode: Mode | None) -
         optimizer = fp16gemm.with_loss_scale(optimizer)
 
     def step(state: Any, batch: Batch) -> tuple[Any, jax.Array]:
-        params, opt_state, key = state
+        params, frozen, opt_state, key = state
         key, dropout_key = jax.random.split(key)
 
         def loss(params: Any) -> jax.Array:
-            value: Any = model.apply(params, batch, rngs={"dropout": dropout_key})
+            variables = unflatten_dict(params | frozen)
+            value: Any = model.apply(variables, batch, rngs={"dropout": dropout_key})
             return fp16gemm.scale_loss(value, opt_state) if is_scaled else value
 
         value, grads = jax.value_and_grad(loss)(params)
         updates, opt_state = optimizer.update(grads, opt_state, params)
-        return (optax.apply_updates(params, updates), opt_state, key), value
+        return (optax.apply_updates(params, updates), frozen, opt_state, key), value
 
     with fp16gemm.use_precision(mode):
-        params = random_weights(jax.eval_shape(model.init, jax.random.key(0), batch))
-        state = params, optimizer.init(params), jax.random.key(0)
+        params, frozen = _trained_and_frozen(model, batch)
+        state = params, frozen, optimizer.init(params), jax.random.key(0)
         return stepping(facts, jax.jit(step, donate_argnums=0), state, batch)
 
 

@@ -29,7 +29,8 @@ class Model(NamedTuple):
     shapes: list[tuple[int, int]]
 
 
-_BERT_WAYS, _DECODER_WAYS = ("trainer", "import", "blocks"), ("blocks", "import")
+_BERT_WAYS = "trainer", "import", "blocks"
+_DECODER_WAYS = "blocks", "import", "qk-norm", "lora"
 MODELS = {
     "bert": Model(bert, bert.model_config, "stock Flax", _BERT_WAYS, [(128, 128), (32, 512)]),
     "bert-large": Model(bert_large, bert_large.model_config, None, ("trainer",), [(48, 512)]),

@@ -162,3 +162,14 @@ def test_profile_sorts_kernels_and_writes_a_trace(tmp_path):
     assert float(total.split()[0]) == pytest.approx(sum(times), abs=0.01)
     (trace,) = tmp_path.rglob("perfetto_trace.json.gz")
     assert json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+
+
+def test_the_lora_way_trains_only_adapters_on_16_bit_weights(on_cpu, monkeypatch):
+    monkeypatch.setattr(loops, "stepping", lambda facts, step, state, batch: state)
+    config = decoder.model_config(small=True)
+    batch = decoder.random_batch(config, 1, 4)
+    trained, frozen, *_ = decoder.ours({}, config, batch, Mode.BF16, "lora")
+    assert {path[-1] for path in trained} == {"lora_a", "lora_b"}
+    assert {w.dtype.name for w in frozen.values()} == {"bfloat16"}
+    trained, frozen, *_ = decoder.ours({}, config, batch, Mode.BF16, "qk-norm")
+    assert not frozen and any("query_norm" in path for path in trained)

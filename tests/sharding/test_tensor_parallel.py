@@ -101,7 +101,7 @@ def test_a_tied_language_model_gathers_no_weight(kind, fake_kernels):
         args = placed(mesh, (params, ids), specs)
         compiled = step.lower(*args).compile()
         assert_close(compiled(*args), expected, 1e-4)
-    assert "f32[40,16]" not in collectives(compiled, "all-gather")
+    assert not [own for own in collectives(compiled, "all-gather") if re.search(r"\b40\b", own)]
 
 
 @pytest.mark.parametrize("devices", [2, 3, 8])
