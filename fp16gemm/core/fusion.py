@@ -54,6 +54,10 @@ class FusedOp(Generic[KernelsT]):
         """The operation on one device's inputs, if it has static arguments that count an axis."""
         return self
 
+    def for_gradients(self, wanted: Any) -> Self:
+        """The operation whose `backward` may skip the inputs that are None in `wanted`."""
+        return self
+
     def with_arithmetic(self, arithmetic: Arithmetic) -> Self:
         """The same operation in other modes. Only one that has products is asked."""
         return dataclasses.replace(self, arithmetic=arithmetic)  # type: ignore[type-var]
@@ -130,7 +134,9 @@ def _run_stage(entry: Entry, op: FusedOp, stage: Stage, saves: bool, *args: Any)
     if stage == Stage.FORWARD:
         return op.forward(entry.kernels(for_training=saves), args[0], args[1], saves)
     *args, wanted = args  # type: ignore[assignment]
-    backward = functools.partial(op.backward, entry.kernels(for_training=True))
+    backward = functools.partial(
+        op.for_gradients(wanted).backward, entry.kernels(for_training=True)
+    )
     if len(jax.tree.leaves(_only(wanted, args[0]))) == len(jax.tree.leaves(args[0])):
         return backward(*args)
     # The kernels that make only frozen inputs' gradients are dead code, and need no compiling.

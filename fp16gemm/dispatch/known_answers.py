@@ -31,17 +31,19 @@ def check_attention(kernels: AttentionKernels, mode: Mode, length: int) -> None:
     masks = Masks()
 
     def both_passes(inputs: tuple[jax.Array, ...], cotangent: jax.Array) -> Any:
-        out, log_total = kernels.forward(spec, inputs, masks)
-        return out, kernels.backward(spec, inputs, masks, out, log_total, cotangent)
+        out, statistics = kernels.forward(spec, inputs, masks)
+        return (out, kernels.backward(spec, inputs, masks, out, statistics, cotangent)), statistics
 
     narrow = jax.tree.map(lambda x: x.astype(mode.dtype), (tuple(operands), cotangent))
     query, key, value, out_grad = (x.swapaxes(1, 2) for x in (*operands, cotangent))
     weights = np.exp(query @ key.mT * spec.scale) * np.tri(length)
-    weights /= weights.sum(axis=-1, keepdims=True)
+    totals = weights.sum(axis=-1)
+    weights /= totals[..., None]
     terms = weights * (out_grad @ value.mT)
     score_grads = (terms - weights * terms.sum(axis=-1, keepdims=True)) * spec.scale
     exact = weights @ value, score_grads @ key, score_grads.mT @ query, weights.mT @ out_grad
-    _compare("attention", jax.jit(both_passes)(*narrow), [x.swapaxes(1, 2) for x in exact])
+    expected = [x.swapaxes(1, 2) for x in exact], np.log2(totals)
+    _compare("attention", jax.jit(both_passes)(*narrow), expected)
 
 
 def check_linear(kernels: LinearKernels) -> None:

@@ -22,8 +22,8 @@ from .library_mlp import library_mlp
 from .select import TIMED_REFERENCE, Entry, KernelTable
 
 FUSED_MODES = (Mode.FP8, *SIXTEEN_BIT_MODES)
-# Fewer rows, as in decoding, would leave a tile nearly all padding.
-_FEWEST_QUERIES, _FEWEST_ROWS = 17, 128
+_FEWEST_ROWS = 128  # Fewer, as in decoding, would leave a tile nearly all padding.
+_SHORTEST_CACHE = 256  # XLA reads fewer keys as quickly as the decoding kernel.
 
 
 def _needs_16_bits(modes: Sequence[Mode]) -> str | None:
@@ -41,12 +41,17 @@ def _too_few_rows(rows: int) -> str | None:
 
 
 def _attention_refusal(call: AttentionCall) -> str | None:
-    spec, shape = call.spec, call.shape
-    if shape.queries < _FEWEST_QUERIES:
-        return f"{shape.queries} queries are too few for a kernel, which needs {_FEWEST_QUERIES}"
-    if spec.scale <= 1e-6 or spec.dropout_rate == 1:
-        return "kernels need a positive scale and a dropout rate under 1"
+    spec = call.spec
+    if min(spec.scale, spec.score_unit) <= 1e-6 or spec.dropout_rate == 1:
+        return "kernels need a scale and a cap above 1e-6, and a dropout rate under 1"
     return _needs_16_bits((spec.forward, spec.backward))
+
+
+def _decoding_refusal(call: AttentionCall) -> str | None:
+    queries, keys = call.shape.queries, call.shape.keys
+    if keys < _SHORTEST_CACHE:
+        return f"{queries} queries are too few for a kernel, with under {_SHORTEST_CACHE} keys"
+    return _attention_refusal(call)
 
 
 def _linear_refusal(call: LinearCall) -> str | None:
@@ -98,6 +103,10 @@ ATTENTION = KernelTable(
     (hopper_attention.ATTENTION, cudnn.ATTENTION, attention.ATTENTION),
     _attention_refusal,
 )
+CUDNN_FIRST = dataclasses.replace(
+    ATTENTION, entries=(cudnn.ATTENTION, hopper_attention.ATTENTION, attention.ATTENTION)
+)
+DECODING = KernelTable("attention", (attention.DECODING,), _decoding_refusal)
 
 _LIBRARY_MLP = library_mlp(PRODUCT)
 DENSE = KernelTable("dense", (hopper_gemm.LINEAR, gemm.LINEAR, TIMED_REFERENCE), _linear_refusal)

@@ -21,6 +21,7 @@ from .specs import (
     NormInputs,
     NormSpec,
     RopeSpec,
+    Statistics,
     Targets,
 )
 
@@ -41,8 +42,8 @@ class ProductKernel(Protocol):
 class AttentionKernels(Protocol):
     def forward(
         self, spec: AttentionSpec, inputs: AttentionInputs, masks: Masks
-    ) -> tuple[Array, Array]:
-        """The output, and log2 of each softmax's denominator as (batch, heads, T)."""
+    ) -> tuple[Array, Statistics]:
+        """The output, (batch, T, heads, value_dim), in the dtype that the inputs share."""
 
     def backward(
         self,
@@ -50,10 +51,10 @@ class AttentionKernels(Protocol):
         inputs: AttentionInputs,
         masks: Masks,
         out: Array,
-        log_total: Array,
+        statistics: Statistics,
         cotangent: Array,
-    ) -> AttentionInputs:
-        """The gradients of `inputs`."""
+    ) -> tuple[AttentionInputs, Array | None]:
+        """The gradients of `inputs`, and of the bias if it is learned."""
 
 
 class LinearKernels(Protocol):

@@ -76,6 +76,7 @@ class AttentionSpec:
         dropout_rate: the share of weights to drop.
         rows_may_be_empty: whether some query may see no key. It then gets the values' mean.
         soft_cap: scaled scores become `soft_cap · tanh(score / soft_cap)`, before any bias.
+        bias_is_learned: whether a backward pass must give the bias its gradient.
     """
 
     forward: Mode
@@ -87,6 +88,7 @@ class AttentionSpec:
     dropout_rate: float = 0.0
     rows_may_be_empty: bool = False
     soft_cap: float | None = None
+    bias_is_learned: bool = False
 
     @property
     def early_scale(self) -> float:
@@ -97,6 +99,16 @@ class AttentionSpec:
         if self.forward != Mode.TRUE_FP16 or not 0 < abs(self.scale) < 1:
             return 1.0
         return 2.0 ** math.floor(math.log2(abs(self.scale)))
+
+    @property
+    def score_unit(self) -> float:
+        """The score that a product of 1 stands for or, with a cap, a tanh of 1."""
+        return self.soft_cap or self.scale / self.early_scale
+
+    @property
+    def cap_scale(self) -> float:
+        """The cap's tanh of a product is `1 - 2 / (1 + 2 ** (cap_scale · product))`."""
+        return 2 * self.scale / self.early_scale / self.score_unit / math.log(2)
 
     def shape(self, inputs: AttentionInputs) -> AttentionShape:
         """The sizes of arrays, or of their types."""

@@ -1,5 +1,9 @@
-"""Which tiles of attention's scores a kernel must visit, so that it can skip the rest."""
+"""Masks as kernels read them: which tiles of scores to visit, and a bit for each score.
 
+The layers of a model share their masks, so XLA computes these once for all of them.
+"""
+
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -7,6 +11,8 @@ import jax.numpy as jnp
 
 from ..numerics.shapes import pad_to, round_up
 from .specs import AttentionSpec, Masks
+
+WORD = 32  # Bits.
 
 
 class TileSpans(NamedTuple):
@@ -16,13 +22,43 @@ class TileSpans(NamedTuple):
     of_keys: jax.Array  # For each tile of keys, the tiles of queries that need it.
 
 
+def as_one_mask(
+    spec: AttentionSpec, masks: Masks, queries: int, keys: int
+) -> tuple[AttentionSpec, Masks]:
+    """If there is a dense mask, it takes in the window and the ids, and grows to (..., T, S)."""
+    if masks.mask is None:
+        return spec, masks
+    allowed = spec.allowed(masks, queries, keys)
+    assert allowed is not None
+    allowed = jnp.broadcast_to(allowed, (*allowed.shape[:2], queries, keys))
+    masks = masks._replace(mask=allowed, query_ids=None, key_ids=None)
+    return dataclasses.replace(spec, window=(None, None)), masks
+
+
+def _words(mask: jax.Array, axis: int) -> jax.Array:
+    """Packs one axis of a mask. Bit i of word w is its element 32 · w + i."""
+    before, (size, *after) = mask.shape[:axis], mask.shape[axis:]
+    mask = pad_to(mask, (*before, round_up(size, WORD), *after)).reshape(*before, -1, WORD, *after)
+    bits = jnp.int32(1) << jax.lax.broadcasted_iota(jnp.int32, mask.shape, axis + 1)
+    return jnp.where(mask, bits, 0).sum(axis=axis + 1, dtype=jnp.int32)
+
+
+def mask_bits(mask: jax.Array, of_queries: bool, rows: int, columns: int) -> jax.Array:
+    """A (batch, heads, T, S) mask in words, as (batch, heads, columns / 32, rows).
+
+    The rows are the queries or the keys, padded to that number, and the columns are the others.
+    """
+    words = _words(mask, 3).mT if of_queries else _words(mask, 2)
+    return pad_to(words, (*mask.shape[:2], -(-columns // WORD), rows))
+
+
 def tile_spans(
     spec: AttentionSpec, masks: Masks, queries: int, keys: int, tile: tuple[int, int]
 ) -> TileSpans | None:
     """The spans for tiles of `tile[0]` queries by `tile[1]` keys.
 
-    None if the window alone decides them, which a kernel can work out by itself. The layers of a
-    model share their masks, so XLA computes this once for all of them, and stores no (T, S) array.
+    None if the window alone decides them, which a kernel can work out by itself. XLA stores no
+    (T, S) array for this.
     """
     if masks.mask is None and masks.query_ids is None and not spec.rows_may_be_empty:
         return None
@@ -30,6 +66,9 @@ def tile_spans(
     if needed is None:
         return None
     needed = jnp.broadcast_to(needed, (*needed.shape[:2], queries, keys))
+    if masks.mask is not None and tile[1] % WORD == 0:  # Its words are far less to read.
+        needed, tile = _words(needed, 3) != 0, (tile[0], tile[1] // WORD)
+        keys = needed.shape[-1]
     if spec.rows_may_be_empty:  # Such a row takes the mean of all values.
         needed |= ~needed.any(axis=-1, keepdims=True)
     outer, rows, columns = needed.shape[:2], round_up(queries, tile[0]), round_up(keys, tile[1])

@@ -158,7 +158,9 @@ def _operation(
 ) -> Attention:
     arithmetic = Arithmetic.of(precision, *operands[:2]).for_attention()
     policy = arithmetic.policy
-    return Attention(arithmetic, AttentionSpec(policy.forward, policy.input_grad, **spec))
+    return Attention(
+        arithmetic, AttentionSpec(policy.forward, policy.input_grad, **spec), operands[0].shape[1]
+    )
 
 
 @overload
@@ -216,8 +218,8 @@ def dot_product_attention(  # type: ignore[misc]
         broadcast_dropout: whether all batches and heads share one dropout mask.
         on_weights: called with the weights before dropout, (batch..., heads, T, S). Asking for
             them turns the fused kernels off.
-        implementation: None for the fastest that gives the same bits on every run, "xla" for plain
-            JAX, or "cudnn" for cuDNN wherever it supports the call and the mode.
+        implementation: "xla" for plain JAX, or "cudnn" to try cuDNN before our kernels. Its
+            gradients can differ from run to run.
         return_residual: whether to return each softmax's log-sum-exp too. It has no gradient.
 
     Returns:
@@ -268,7 +270,9 @@ def dot_product_attention(  # type: ignore[misc]
         rows_may_be_empty=rows_may_be_empty,
         soft_cap=_check_soft_cap(soft_cap),
     )
-    op = dataclasses.replace(op, returns_residual=return_residual)
+    op = dataclasses.replace(
+        op, returns_residual=return_residual, prefers_cudnn=implementation == "cudnn"
+    )
     inputs, masks = ((query, key, value), bias), _with_mask(masks, mask, op.spec, batch, scores)
     if on_weights is not None:
         weights, statistics = op.weights(query, key, masks._replace(bias=bias))

@@ -14,14 +14,17 @@ from ..core.axes import Axes, Labels
 from ..core.dot import Arithmetic
 from ..core.einsum import einsum
 from ..core.fusion import FusedOp
-from ..dispatch.table import ATTENTION
+from ..dispatch.select import KernelTable
+from ..dispatch.table import ATTENTION, CUDNN_FIRST, DECODING
 from ..kernels.bias import halved, masked_score
 from ..kernels.protocols import AttentionKernels
 from ..kernels.specs import AttentionCall, AttentionInputs, AttentionSpec, Masks, Statistics
 from ..numerics import dropout
+from ..numerics.shapes import is_symbolic
 from ..precision import Mode
 
 MASKED_SCORE = -1e30
+_MOST_DECODED = 16  # So few queries would leave a tile nearly all padding.
 EMPTY_RESIDUAL = 0.7 * float(jnp.finfo(jnp.float32).min)  # Of a row with no key, as in `jax.nn`.
 # The operands, and a bias that broadcasts to (batch, heads, T, S).
 Inputs: TypeAlias = tuple[AttentionInputs, jax.Array | None]
@@ -48,9 +51,15 @@ def _per_query_head(x: jax.Array, like: jax.Array, head_axis: int) -> jax.Array:
 class Attention(FusedOp[AttentionKernels]):
     arithmetic: Arithmetic
     spec: AttentionSpec
+    queries: int
     returns_residual: bool = False
+    prefers_cudnn: bool = False
 
-    table = ATTENTION
+    @property
+    def table(self) -> KernelTable[AttentionCall, AttentionKernels]:
+        if is_symbolic((self.queries,)) or self.queries <= _MOST_DECODED:
+            return DECODING
+        return CUDNN_FIRST if self.prefers_cudnn else ATTENTION
 
     def axes(self, inputs: Inputs) -> Axes:
         operands: Labels
@@ -75,6 +84,10 @@ class Attention(FusedOp[AttentionKernels]):
             return self
         heads, key_heads, _ = (x.shape[2] for x in inputs[0])
         spec = dataclasses.replace(self.spec, heads=heads, key_heads=key_heads)
+        return dataclasses.replace(self, spec=spec)
+
+    def for_gradients(self, wanted: tuple[object, object]) -> Attention:
+        spec = dataclasses.replace(self.spec, bias_is_learned=wanted[1] is not None)
         return dataclasses.replace(self, spec=spec)
 
     def with_arithmetic(self, arithmetic: Arithmetic) -> Attention:
@@ -156,8 +169,7 @@ class Attention(FusedOp[AttentionKernels]):
     def forward(
         self, kernels: AttentionKernels, inputs: Inputs, masks: Masks, saves: bool
     ) -> tuple[Results, Saved]:
-        out, log_total = kernels.forward(self.spec, *self._for_kernels(inputs, masks))
-        return self.results(out, Statistics(log_total), saves)
+        return self.results(*kernels.forward(self.spec, *self._for_kernels(inputs, masks)), saves)
 
     def backward(
         self,
@@ -167,6 +179,6 @@ class Attention(FusedOp[AttentionKernels]):
         saved: tuple[jax.Array, Statistics],
         cotangents: Results,
     ) -> Inputs:
-        arrays, (out, statistics) = self._for_kernels(inputs, masks), saved
-        grads = kernels.backward(self.spec, *arrays, out, statistics.log_total, cotangents[0])
-        return tuple(grad.astype(x.dtype) for grad, x in zip(grads, inputs[0], strict=True)), None
+        operands, arrays = inputs[0], self._for_kernels(inputs, masks)
+        grads, bias_grad = kernels.backward(self.spec, *arrays, *saved, cotangents[0])
+        return tuple(g.astype(x.dtype) for g, x in zip(grads, operands, strict=True)), bias_grad

@@ -159,10 +159,24 @@ def test_bias_and_several_batch_axes(family):
     check(family, "fp32", args, {"bias": bias}, bias=bias)
 
 
-@on(MMA_ON_CPU, MMA)
-@pytest.mark.parametrize("precision, dim", [(Mode.TRUE_FP16, 80), (Mode.FP16_ACC32, 24)])
-def test_other_head_sizes(family, precision, dim):
-    check(family, precision, operands(precision.dtype, 70, 140, dim), {})
+@on(MMA_ON_CPU, MMA, HOPPER)
+@pytest.mark.parametrize(
+    "precision, dim, value_dim",
+    [
+        (Mode.FP16_ACC32, 192, 136),
+        (Mode.TRUE_FP16, 80, 80),
+        (Mode.FP16_ACC32, 24, 56),
+        (Mode.TRUE_FP16, 256, 256),
+        (Mode.BF16, 256, 256),
+    ],
+)
+@pytest.mark.sampled(1)
+def test_other_head_sizes(family, precision, dim, value_dim):
+    if dim > 128:
+        family.need(Mode.BF16)  # They need more shared memory than Turing has.
+    query, key, _ = operands(precision.dtype, 70, 140, dim, key_heads=1)
+    args = query, key, normal(2, 2, 140, 1, value_dim, dtype=precision.dtype)
+    check(family, precision, args, {"is_causal": True}, allowed=np.tri(70, 140, dtype=bool))
 
 
 @on(REFERENCE, MMA_ON_CPU, MMA)

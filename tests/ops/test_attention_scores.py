@@ -10,10 +10,9 @@ import pytest
 from fp16gemm import Mode, dot_product_attention, packed_attention
 from fp16gemm.ops.attention import AddedMask
 from tests.support import oracle
-from tests.support.families import REFERENCE, on
+from tests.support.families import HOPPER, MMA, MMA_ON_CPU, on
 from tests.support.oracle import TOLERANCE, assert_close, in_fp32, normal
 
-pytestmark = on(REFERENCE)
 QUERIES, KEYS = 70, 150
 LOWEST = [float(jnp.finfo(dtype).min) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16)]
 
@@ -117,3 +116,14 @@ def test_the_residual_is_that_of_jax_nn(family, implementation, has_bias):
     expected = in_fp32(functools.partial(jax.nn.dot_product_attention, **options), *args)
     assert found[0][1].dtype == np.float16
     assert_close(found, expected, 2e-3)
+
+
+@on(MMA_ON_CPU, MMA, HOPPER)
+def test_a_frozen_bias_costs_no_gradient(family):
+    def loss(*args):
+        return dot_product_attention(*args, precision="true_fp16").sum()
+
+    args = *operands(Mode.TRUE_FP16, 256, 256), normal(3, 256, 256)
+    frozen, learned = (jax.jit(jax.grad(loss, own)).lower(*args).as_text() for own in (0, (0, 3)))
+    assert "2x2x256x256xf16" in learned
+    assert "2x2x256x256" not in frozen

@@ -75,6 +75,7 @@ def interpret(monkeypatch, on_cpu):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from fp16gemm.kernels.mosaic import common
+    from fp16gemm.kernels.mosaic.attention import layout
 
     # The interpreter has effects that a kernel has not, which a callback hides from the caller.
     # Its state is global, so one thread runs every launch.
@@ -86,7 +87,9 @@ def interpret(monkeypatch, on_cpu):
 
     _ignore_races_on_registers(monkeypatch)
     monkeypatch.setattr(plgpu, "wgmma", _wgmma)
+    monkeypatch.setattr(plgpu, "wgmma_accumulator_load", lambda ref, wait_n: ref[...])
     monkeypatch.setattr(plgpu, "ACC", plgpu.REGS)
+    monkeypatch.setattr(layout, "untiled", lambda buffer: buffer)  # It has no tiles.
     monkeypatch.setattr(common, "cores", lambda: CORES)
     monkeypatch.setattr(common, "launch", launch)
     with ThreadPoolExecutor(1) as thread:

@@ -24,6 +24,7 @@ from fp16gemm.kernels.cuda.gemm import tiling as gemm_tiling
 from fp16gemm.kernels.cuda.rope import rope
 from fp16gemm.kernels.specs import Angles, LossInputs, LossSpec, RopeSpec, Targets
 from fp16gemm.numerics.shapes import Gemm
+from fp16gemm.ops.attention import AddedMask
 from fp16gemm.ops.norm import add_norm, norm
 from fp16gemm.runtime import launch, nvrtc, tuning
 from fp16gemm.runtime.card import H100
@@ -127,6 +128,44 @@ def test_ragged_attention_with_every_mask(check, card):
 
     args = array(2, 500, 4, 40, dtype=jnp.float32), array(2, 300, 2, 40, dtype=jnp.float32)
     check(card, with_gradients(attend), *args)
+
+
+@pytest.mark.parametrize(
+    "mode, dims, options",
+    [
+        (Mode.BF16, (256, 256), ["soft_cap"]),
+        (Mode.TRUE_FP16, (256, 256), []),
+        (Mode.BF16, (192, 128), ["bias"]),
+        (Mode.BF16, (128, 128), ["bias", "added", "soft_cap"]),
+        (Mode.BF16, (64, 64), ["bias", "added"]),
+        (Mode.BF16, (128, 128), ["mask"]),
+        (Mode.BF16, (64, 64), ["mask"]),
+        (Mode.TRUE_FP16, (128, 128), ["mask"]),
+        (Mode.TRUE_FP16, (64, 64), ["mask"]),
+    ],
+    ids=str,
+)
+def test_attention_with_wide_heads_and_masks_as_data(check, mode, dims, options):
+    def attend(query, key, value, bias):
+        mask = AddedMask(bias[0]) if "added" in options else bias[0] > 0
+        return dot_product_attention(
+            *(query, key, value),
+            bias if "bias" in options else None,
+            mask if {"mask", "added"} & {*options} else None,
+            soft_cap=50.0 if "soft_cap" in options else None,
+            precision=mode,
+        )
+
+    shapes = (2, 512, 4, dims[0]), (2, 512, 2, dims[0]), (2, 512, 2, dims[1]), (4, 512, 512)
+    check(RTX_4090, with_gradients(attend), *(array(*x, dtype=mode.dtype) for x in shapes))
+
+
+@pytest.mark.parametrize("card, dim", [(T4, 128), (RTX_4090, 256)], ids=["turing", "later"])
+def test_decoding(check, card, dim):
+    def attend(query, cache, mask):
+        return dot_product_attention(query, cache, cache, mask=mask, precision="fp16_acc32")
+
+    check(card, attend, array(2, 16, 8, dim), array(2, 1000, 2, dim), array(1000, dtype=bool))
 
 
 @pytest.mark.parametrize(

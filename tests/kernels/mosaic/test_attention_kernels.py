@@ -30,6 +30,10 @@ class Case:
     documents: tuple = ()  # For each row of the batch, where its later documents start.
     mask: np.ndarray | None = None
     dropout_rate: float = 0.0
+    value_dim: int | None = None
+    bias: np.ndarray | None = None
+    row_bias: np.ndarray | None = None
+    soft_cap: float | None = None
 
     def ids(self):
         if not self.documents:
@@ -48,7 +52,8 @@ class Case:
     def operands(self):
         """The query, key, value and cotangent."""
         sides = (self.queries, self.heads), *[(self.keys, self.key_heads)] * 2
-        shapes = [(self.batch, *side, self.dim) for side in (*sides, sides[0])]
+        dims = self.dim, self.dim, *[self.value_dim or self.dim] * 2
+        shapes = [(self.batch, *sides[i % 3], dim) for i, dim in enumerate(dims)]
         return [normal(i, *shape, dtype=self.mode.dtype) for i, shape in enumerate(shapes)]
 
     def layout(self, *qkv):
@@ -68,22 +73,31 @@ class Case:
             window=self.window,
             dropout_rate=self.dropout_rate,
             rows_may_be_empty=not allowed.any(axis=-1).all(),
+            soft_cap=self.soft_cap,
+            bias_is_learned=self.bias is not None,
         )
         seeds = dropout.draw(jax.random.key(KEY), self.dropout_rate, allowed.shape)
-        masks = jax.tree.map(jnp.asarray, Masks(self.mask, self.ids(), self.ids(), seeds))
+        masks = Masks(self.mask, self.ids(), self.ids(), seeds, self.bias, self.row_bias)
+        masks = jax.tree.map(jnp.asarray, masks)
         inputs = self.layout(query, key, value)
-        out, log_total = attention.forward(spec, inputs, masks)
-        return out, attention.backward(spec, inputs, masks, out, log_total, cotangent)
+        out, statistics = attention.forward(spec, inputs, masks)
+        return out, attention.backward(spec, inputs, masks, out, statistics, cotangent)
 
     def reference(self, *operands):
         allowed = self.allowed()
         dropped = oracle.dropout_factors(jax.random.key(KEY), self.dropout_rate, allowed.shape)
 
+        def attend(qkv, bias):
+            bias = 0.0 if bias is None else bias
+            bias += 0.0 if self.row_bias is None else self.row_bias[..., None]
+            return oracle.attention(*qkv, allowed, bias, dropped, self.soft_cap)
+
         @jax.jit
         def both(*operands):
             *qkv, cotangent = (x.astype(jnp.float32) for x in operands)
-            out, pull = jax.vjp(lambda *qkv: oracle.attention(*qkv, allowed, dropped=dropped), *qkv)
-            return out, self.layout(*pull(cotangent))
+            out, pull = jax.vjp(attend, qkv, jax.tree.map(jnp.float32, self.bias))
+            grads, bias_grad = pull(cotangent)
+            return out, (self.layout(*grads), bias_grad)
 
         with jax.default_device(jax.devices("cpu")[0]):
             return both(*operands)
@@ -102,6 +116,11 @@ def spans_that_go_back():
     mask = np.zeros((1, 1, 200, 384), bool)
     mask[..., :70, 300:] = mask[..., 70:, :100] = True
     return mask
+
+
+def swallowing(queries):
+    """A bias for whole rows. Beside it, every third row's scores round to nothing."""
+    return np.resize(np.float32([0, -1e4, -1e12]), (1, 1, queries))
 
 
 FP16, ACC32, BF16 = Mode.TRUE_FP16, Mode.FP16_ACC32, Mode.BF16
@@ -125,6 +144,25 @@ CASES = {
     "window, fewer queries": Case(ACC32, 70, 300, heads=2, window=(1, 65)),
     "window, more queries": Case(ACC32, 200, 70, window=(10, None)),
     "mask": Case(ACC32, 150, 170, heads=2, key_heads=2, mask=blocks_with_an_empty_row()),
+    "short, cap, row bias": Case(
+        ACC32, 99, 99, mask=np.tri(99, dtype=bool)[None, None], row_bias=swallowing(99), soft_cap=2
+    ),
+    "one pass, bias": Case(
+        *(FP16, 131, 250, 2),
+        dim=64,
+        bias=normal(7, 1, 1, 131, 250, dtype=np.float16),
+        mask=np.arange(250) < np.reshape([100, 250], (2, 1, 1, 1)),
+        row_bias=swallowing(131),
+    ),
+    "bias, cap, empty row": Case(
+        *(ACC32, 150, 170, 1, 2, 2),
+        bias=normal(7, 1, 2, 150, 170),
+        mask=blocks_with_an_empty_row(),
+        soft_cap=2,
+        dropout_rate=0.25,
+    ),
+    "bias of keys": Case(BF16, 70, 70, 2, bias=normal(7, 2, 1, 1, 70), window=(None, 0)),
+    "wide heads": Case(BF16, 70, 131, dim=184, value_dim=136, window=(None, 0)),
 }
 
 
@@ -154,6 +192,29 @@ def test_more_tokens_than_a_cards_warpgroups_take_at_once(length):
     operands = case.operands()
     results = jax.device_get(jax.jit(case.kernels)(*operands))
     assert_close(results, case.reference(*operands), 1.5 * TOLERANCE[FP16])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(FP16, 250, 200, dim=64),
+        Case(BF16, 250, 200, dim=128),
+        Case(FP16, 380, 300, dim=128, window=(130, 70)),
+        Case(ACC32, 200, 384, dim=128, mask=spans_that_go_back()),
+    ],
+    ids=["plain 64", "plain 128", "window", "mask"],
+)
+@pytest.mark.sampled(0)
+def test_the_large_blocks_of_long_rows(run, case, monkeypatch):
+    from fp16gemm.kernels.mosaic import common
+    from fp16gemm.kernels.mosaic.attention import attention
+
+    monkeypatch.setattr(attention, "_LONG", 0)
+    monkeypatch.setattr(common, "cores", lambda: 1)
+    operands = (case := dataclasses.replace(case, batch=2)).operands()
+    assert_close(
+        run(case.kernels, *operands), case.reference(*operands), 1.5 * TOLERANCE[case.mode]
+    )
 
 
 @pytest.mark.parametrize("hidden_by", [{"window": (0, 0)}, {"documents": ([128],)}], ids=str)

@@ -1,18 +1,20 @@
 // Attention's forward pass, with an online softmax: each row keeps its largest score and its sum so
 // far, and rescales what it has added up whenever the largest changes.
 //
-// Constants: those of attention.cuh, and SLABS, STEP, CHUNK and HELD for its TileLoop.
-#include "attention.cuh"
+// Constants: those of scores.cuh, and SLABS, STEP, CHUNK and HELD for its TileLoop; PARTS, the
+// blocks that share one pass over the keys. Each has a row of its own in the results' batch.
+#include "scores.cuh"
 
 struct Arguments : AttentionArguments {
-  Array<out_t> out;            // (batch, QUERIES, HEADS * DIM)
+  Array<out_t> out;            // (batch, QUERIES, HEADS * VALUE_DIM)
   Array<float> out_log_total;  // (batch, HEADS, QUERIES)
+  Array<float> out_peak;       // Likewise, with a bias or parts.
 };
 
 using Loop = TileLoop<true, SLABS, STEP, CHUNK, 1, HELD>;
 // Unnormalised weights could overflow an fp16 accumulator where the result would not. So there the
 // weights are divided by the power of two above their sum, and the maximum is rounded up to a whole
-// number. Every rescaling is then by a power of two, which rounds nothing.
+// number. Every rescaling is then by a power of two, which rounds nothing, unless there is a bias.
 constexpr bool NARROW = is_same<ScoreSum, f16>;
 
 // The four lanes of a quad share a row.
@@ -27,7 +29,7 @@ DEVICE float quad_sum(float x) {
 }
 
 struct Softmax {
-  float row_max = minus_infinity();
+  float row_max = minus_infinity();  // In units of log 2, unless BIASED.
   float row_sum = 0.f;  // Unless NARROW, only this lane's share.
   float divisor = 1.f;
 
@@ -38,14 +40,14 @@ struct Softmax {
     float largest = minus_infinity(), sum = 0.f;
 #pragma unroll
     for (int n = 0; n < CHUNK / 4; n++) largest = fmaxf(largest, scores[n / 2][2 * half + n % 2]);
-    largest = quad_max(largest) * SCORE_SCALE;
-    const float new_max = fmaxf(row_max, NARROW ? ceilf(largest) : largest);
-    const float rescale = fast_exp2(row_max - new_max);
+    largest = quad_max(largest) * (BIASED ? 1.f : LOG2_SCALE);
+    const float new_max = fmaxf(row_max, NARROW && !BIASED ? ceilf(largest) : largest);
+    const float rescale = BIASED ? exponential(row_max, new_max, 0.f) : fast_exp2(row_max - new_max);
     row_max = new_max;
 #pragma unroll
     for (int n = 0; n < CHUNK / 4; n++) {
       float& score = scores[n / 2][2 * half + n % 2];
-      sum += score = fast_exp2(score * SCORE_SCALE - new_max);
+      sum += score = exponential(score, new_max, BIASED ? 0.f : new_max);
     }
     row_sum = row_sum * rescale + (NARROW ? quad_sum(sum) : sum);
     if (!NARROW) return rescale;
@@ -59,12 +61,13 @@ DEVICE void run(const Arguments& args) {
   // A head's blocks are neighbours, so they find its keys in L2. Under a causal mask the last have
   // the most to do, so they start first.
   const int block = Loop::BLOCKS - 1 - blockIdx.x % Loop::BLOCKS;
-  const int head = blockIdx.x / Loop::BLOCKS % HEADS, batch = blockIdx.x / Loop::BLOCKS / HEADS;
+  const int head = blockIdx.x / Loop::BLOCKS % HEADS, out_row = blockIdx.x / Loop::BLOCKS / HEADS;
+  const int batch = out_row / PARTS;
   const Head<const T> streamed[2] = {key_side(args.query, args.key, 0, batch, head / GROUP),
                                      key_side(args.query, args.value, 1, batch, head / GROUP)};
   Loop loop(args, batch, block);
-  loop.fetch_resident(0, {args.query, batch, head});
-  loop.start(head, streamed);
+  loop.fetch_resident(0, {args.query, 0, batch, head});
+  loop.start(head, streamed, out_row % PARTS, PARTS);
   loop.prepare_residents();
 
   Softmax softmax[SLABS][2];
@@ -72,12 +75,13 @@ DEVICE void run(const Arguments& args) {
   loop.run(streamed, [&](const Loop::Chunk& chunk) {
     Loop::Scores scores;
     loop.multiply_rows<ScoreSum>(0, chunk, scores);
-    loop.apply_masks(chunk, scores, MASKED);
+    apply_cap<Loop>(scores);
+    make_scores(loop, chunk, scores, MASKED);
 #pragma unroll
     for (int n = 0; n < 2 * SLABS; n++) {
       const float rescale = softmax[n / 2][n % 2].advance(scores[n / 2], n % 2);
 #pragma unroll
-      for (int j = 0; j < 2 * DEPTH; j++) mixed[n / 2][j].scale(n % 2, rescale);
+      for (int j = 0; j < 2 * depth_of(1); j++) mixed[n / 2][j].scale(n % 2, rescale);
     }
     loop.for_each_score(chunk, [&](int i, int j, int e, const Token& query, const Token& key) {
       if (!is_kept(query, key)) scores[i][j][e] = 0.f;
@@ -102,8 +106,10 @@ DEVICE void run(const Arguments& args) {
     factors[n / 2][n % 2] = DROPOUT_GAIN * row.divisor * fast_reciprocal(sum);
     const int position = loop.rows[n / 2][n % 2].position;
     if (lane_index() % 4 == 0 && position < QUERIES) {
-      store_global(args.out_log_total.at(batch, head, position), row.row_max + __log2f(sum));
+      store_global(args.out_log_total.at(out_row, head, position), (HAS_OUT_PEAK ? 0.f : row.row_max) + __log2f(sum));
+      if (HAS_OUT_PEAK) store_global(args.out_peak.at(out_row, head, position), row.row_max);
     }
   }
-  loop.store(mixed, 0, Head<out_t>(args.out, batch, head), [&](int i, int half) { return factors[i][half]; });
+  loop.store<VALUE_DIM>(mixed, 0, Head<out_t>(args.out, 1, out_row, head),
+                        [&](int i, int half) { return factors[i][half]; });
 }

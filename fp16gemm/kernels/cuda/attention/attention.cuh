@@ -2,10 +2,9 @@
 // and streams the other side past them. Scores live only in registers, with the resident tokens as
 // rows, and each warp has rows of its own.
 //
-// Constants: QUERIES, KEYS, HEADS, KEY_HEADS, DIM; WINDOW_LEFT, WINDOW_RIGHT and HAS_WINDOW;
-// MAY_BE_EMPTY, if a query may see no key; ScoreSum, the forward accumulator's type; EARLY_SCALE,
-// for one operand of the scores, and LOG2_SCALE, which takes their product to units of log 2;
-// DROPOUT_THRESHOLD and DROPOUT_GAIN.
+// Constants: QUERIES, KEYS, HEADS, KEY_HEADS, DIM, VALUE_DIM; WINDOW_LEFT, WINDOW_RIGHT and
+// HAS_WINDOW; MAY_BE_EMPTY, if a query may see no key; ScoreSum, the forward accumulator's type;
+// EARLY_SCALE, for one operand of the scores; DROPOUT_THRESHOLD and DROPOUT_GAIN.
 #pragma once
 
 #include "tiles.cuh"
@@ -17,50 +16,55 @@ using T = query_t;
 struct AttentionArguments {
   Array<const T> query;          // (batch, QUERIES, HEADS * DIM), or all three operands packed.
   Array<const T> key;            // (batch, KEYS, KEY_HEADS * DIM)
-  Array<const T> value;
-  Array<const char> mask;        // (batch, heads, QUERIES or 1, KEYS or 1)
-  Array<const float> bias;       // Likewise.
+  Array<const T> value;          // (batch, KEYS, KEY_HEADS * VALUE_DIM)
+  Array<const int> query_mask;   // (batch, heads, keys / 32, queries): a bit for each key.
+  Array<const query_bias_t> query_bias;  // (batch, heads, queries or 1, keys or 1), halved.
+  Array<const float> row_bias;   // (batch, heads, queries), halved.
   Array<const int> query_ids;    // (batch, 1, queries)
   Array<const int> key_ids;      // (batch, 1, keys)
   Array<const int> query_seeds;  // (batch, heads, queries)
   Array<const int> key_seeds;    // (1, 1, keys)
   Array<const int> query_spans;  // (batch, heads, blocks of queries, 2): a first tile, and how many.
-  // The backward pass has these too.
-  Array<const int> key_spans;    // Likewise for blocks of keys.
+  // The backward pass has these too. The first three are for blocks that have keys as rows.
+  Array<const int> key_spans;
+  Array<const int> key_mask;
+  Array<const query_bias_t> key_bias;
   Array<const float> log_total;  // (batch, heads, queries): log2 of the softmax's denominator.
+  Array<const float> peak;       // Likewise, with a bias: the largest score.
   Array<const float> mean_grad;  // Likewise: the weights' gradient, averaged under the weights.
 };
 
-constexpr int GROUP = HEADS / KEY_HEADS, DEPTH = ceil_div(DIM, 16);  // DEPTH counts fragments.
-// A power of two, so that scaling it rounds nothing and it cancels exactly against itself.
-constexpr float MASKED = -0x1p100f;
-// With a bias, scores are scaled as it is added.
-constexpr float SCORE_SCALE = HAS_BIAS ? 1.f : LOG2_SCALE;
+constexpr int GROUP = HEADS / KEY_HEADS;
+constexpr bool BIASED = HAS_QUERY_BIAS || HAS_ROW_BIAS;
 
-DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+// Each side has two operands. The first is a query or a key, and the second a value or a cotangent.
+DEVICE constexpr int dim_of(int operand) { return operand ? VALUE_DIM : DIM; }
+DEVICE constexpr int depth_of(int operand) { return ceil_div(dim_of(operand), 16); }  // In fragments.
+constexpr int DEPTH = depth_of(DIM < VALUE_DIM);  // All tiles have room for the wider.
+constexpr bool FILLS_TILES = DIM == 16 * DEPTH && VALUE_DIM == DIM;
 
-// One head's tokens in a (batch, length, heads * DIM) array.
+// One head's tokens in a (batch, length, heads * dim) array.
 template <typename Element>
 struct Head {
   Element* data;
   i64 stride;
-  DEVICE Head(const Array<Element>& array, int batch, int head)
-      : data(array.at(batch) + head * DIM), stride(array.strides[1]) {}
+  DEVICE Head(const Array<Element>& array, int operand, int batch, int head)
+      : data(array.at(batch) + head * dim_of(operand)), stride(array.strides[1]) {}
 };
 
 // The keys (0) or the values (1), or their gradients. They may lie behind the queries'.
 template <typename Element>
 DEVICE Head<Element> key_side(const Array<Element>& packed, const Array<Element>& own, int which,
                               int batch, int key_head) {
-  if (HAS_KEY) return {own, batch, key_head};
-  return {packed, batch, HEADS + which * KEY_HEADS + key_head};
+  if (HAS_KEY) return {own, which, batch, key_head};
+  return {packed, which, batch, HEADS + which * KEY_HEADS + key_head};
 }
 
 // What is known of a query or a key. The compiler drops the fields that a kernel does not use.
 struct Token {
   int position;
   u32 id, seed;
-  float log_total, mean_grad;
+  float log_total, mean_grad, row_bias, peak;
 };
 
 DEVICE bool is_kept(const Token& query, const Token& key) {
@@ -73,7 +77,8 @@ DEVICE bool is_kept(const Token& query, const Token& key) {
 // taken CHUNK at a time. Of the RESIDENTS resident operands, the first HELD stay in registers.
 template <bool ROWS_ARE_QUERIES, int SLABS, int STEP, int CHUNK, int RESIDENTS, int HELD>
 struct TileLoop {
-  static constexpr int WARP_ROWS = 16 * SLABS, ROWS = WARP_ROWS * (THREADS / 32);
+  static constexpr bool OF_QUERIES = ROWS_ARE_QUERIES;
+  static constexpr int COLUMNS = CHUNK, WARP_ROWS = 16 * SLABS, ROWS = WARP_ROWS * (THREADS / 32);
   static constexpr int ROW_COUNT = ROWS_ARE_QUERIES ? QUERIES : KEYS;
   static constexpr int COLUMN_COUNT = ROWS_ARE_QUERIES ? KEYS : QUERIES;
   static constexpr int BLOCKS = ceil_div(ROW_COUNT, ROWS), TILES = ceil_div(COLUMN_COUNT, STEP);
@@ -83,7 +88,8 @@ struct TileLoop {
 
   using Resident = Tile<ROWS, 16 * DEPTH>;
   using Streamed = Tile<STEP, 16 * DEPTH>;
-  enum Field { ID, SEED, LOG_TOTAL, MEAN_GRAD, FIELDS };
+  enum Field { ID, SEED, LOG_TOTAL, MEAN_GRAD, ROW_BIAS, PEAK };
+  static constexpr int FIELDS = BIASED ? 6 : 4;
   static constexpr u32 FIELDS_START = 2 * Streamed::BYTES, STAGE_BYTES = FIELDS_START + 4 * FIELDS * STEP;
   static constexpr u32 STAGES_START = RESIDENTS * Resident::BYTES;
   static_assert(STAGES_START + 2 * STAGE_BYTES <= SHARED_BYTES);
@@ -106,15 +112,20 @@ struct TileLoop {
       : args(args), batch(batch), block(block), warp_first(block * ROWS + warp_index() * WARP_ROWS) {}
 
   DEVICE void fetch_resident(int index, const Head<const T>& source) const {
-    copy_tile<Resident, ROW_COUNT % ROWS || DIM % 16>(
+    copy_tile<Resident, ROW_COUNT % ROWS || !FILLS_TILES>(
         index * Resident::BYTES, source.data + block * ROWS * source.stride, source.stride,
-        ROW_COUNT - block * ROWS, DIM);
+        ROW_COUNT - block * ROWS, dim_of(index));
   }
 
-  // Starts on a query head, and returns once the resident operands and the first tile are there.
-  DEVICE void start(int query_head, const Head<const T> (&streamed)[2]) {
+  // Starts on a query head, and returns once the resident operands and the first tile are there. A
+  // block may take just one of several `parts` of the tiles.
+  DEVICE void start(int query_head, const Head<const T> (&streamed)[2], int part = 0, int parts = 1) {
     head = query_head;
     find_span();
+    if (parts > 1) {
+      const int begin = tiles * part / parts, end = tiles * (part + 1) / parts;
+      first_tile += begin, tiles = end - begin;
+    }
 #pragma unroll
     for (int turn = 0; turn < 2; turn++) fetch(turn, streamed);
 #pragma unroll
@@ -171,7 +182,7 @@ struct TileLoop {
     const FragmentReader<Streamed, Operand::RIGHT, false> reader;
     Accumulator<Sum> sums[SLABS][CHUNK / 8];
 #pragma unroll
-    for (int k = 0; k < DEPTH; k++) {
+    for (int k = 0; k < depth_of(index); k++) {
       Words<4> lefts[SLABS];
 #pragma unroll
       for (int i = 0; i < SLABS; i++) lefts[i] = index < HELD ? held[index][i][k] : read_resident(index, i, k);
@@ -204,7 +215,7 @@ struct TileLoop {
 #pragma unroll
     for (int k = 0; k < CHUNK / 16; k++) {
 #pragma unroll
-      for (int j = 0; j < DEPTH; j++) {
+      for (int j = 0; j < depth_of(index); j++) {
         const Words<4> right = reader.read(streamed_tile(index, chunk), j, k);
 #pragma unroll
         for (int i = 0; i < SLABS; i++) multiply_add<T>(totals[i], j, factor[i][k], right);
@@ -218,7 +229,7 @@ struct TileLoop {
 #pragma unroll
     for (int j = 0; j < CHUNK / 8; j++) {
       const int column = 8 * j + 2 * (lane_index() % 4);
-      Words<2> fields[FIELDS];
+      Words<2> fields[6] = {};
 #pragma unroll
       for (int field = 0; field < FIELDS; field++) {
         fields[field] = has_field(field, !ROWS_ARE_QUERIES) ? load_shared<Words<2>>(
@@ -229,45 +240,17 @@ struct TileLoop {
         const int i = n / 4, e = n % 4, side = e % 2;
         const Token &own = rows[i][e / 2], other = {
             chunk.position + column + side, fields[ID][side], fields[SEED][side],
-            __uint_as_float(fields[LOG_TOTAL][side]), __uint_as_float(fields[MEAN_GRAD][side])};
+            __uint_as_float(fields[LOG_TOTAL][side]), __uint_as_float(fields[MEAN_GRAD][side]),
+            __uint_as_float(fields[ROW_BIAS][side]), __uint_as_float(fields[PEAK][side])};
         if (ROWS_ARE_QUERIES) f(i, j, e, own, other);
         else f(i, j, e, other, own);
       }
     }
   }
 
-  // Adds the bias, and gives the scores that a query may not see the value `hidden`.
-  DEVICE void apply_masks(const Chunk& chunk, Scores& scores, float hidden) const {
-    for_each_score(chunk, [&](int i, int j, int e, const Token& query, const Token& key) {
-      const int row = min(query.position, QUERIES - 1), column = min(key.position, KEYS - 1);
-      float& score = scores[i][j][e];
-      if (HAS_BIAS) {
-        score = score * LOG2_SCALE + LOG2_E * load_global<float>(args.bias.at(batch, head, row, column));
-        if (score < MASKED) score = hidden;
-      }
-      if (HAS_MASK && !load_global<char>(args.mask.at(batch, head, row, column))) score = hidden;
-      if (HAS_QUERY_IDS && query.id != key.id) score = hidden;
-    });
-    // Most chunks lie wholly inside the window and the keys, and skip what follows.
-    const bool meets_edge = chunk.position + CHUNK - 1 > warp_first + AFTER ||
-                            chunk.position < warp_first + WARP_ROWS - 1 - BEFORE;
-    if (HAS_WINDOW && meets_edge) {
-      for_each_score(chunk, [&](int i, int j, int e, const Token& query, const Token& key) {
-        const int distance = key.position - query.position;
-        const bool is_too_early = WINDOW_LEFT < QUERIES && distance < -WINDOW_LEFT;
-        if (is_too_early || (WINDOW_RIGHT < KEYS && distance > WINDOW_RIGHT)) scores[i][j][e] = hidden;
-      });
-    }
-    if (ROWS_ARE_QUERIES && KEYS % CHUNK && chunk.position + CHUNK > KEYS) {
-      for_each_score(chunk, [&](int i, int j, int e, const Token&, const Token& key) {
-        if (key.position >= KEYS) scores[i][j][e] = minus_infinity();
-      });
-    }
-  }
-
-  // Writes totals * factor(slab, half). A 16-bit result passes through this warp's rows of
-  // resident[index], which are done with, so that global memory gets whole rows.
-  template <typename Sum, typename Out, typename Scale>
+  // Writes totals * factor(slab, half), WIDTH to a row. A 16-bit result passes through this warp's
+  // rows of resident[index], which are done with, so that global memory gets whole rows.
+  template <int WIDTH, typename Sum, typename Out, typename Scale>
   DEVICE void store(const Totals<Sum>& totals, int index, const Head<Out>& to, Scale factor) const {
     auto result = [&](int i, int j, int half) {
       const Pair pair = totals[i][j].get(half);
@@ -276,22 +259,22 @@ struct TileLoop {
     const int lane = lane_index();
     if constexpr (sizeof(Out) == 4) {
 #pragma unroll
-      for (int n = 0; n < 2 * SLABS * (DIM / 8); n++) {
-        const int i = n / (DIM / 8), j = n % (DIM / 8), row = warp_first + 8 * i + lane / 4;
+      for (int n = 0; n < 2 * SLABS * (WIDTH / 8); n++) {
+        const int i = n / (WIDTH / 8), j = n % (WIDTH / 8), row = warp_first + 8 * i + lane / 4;
         if (row < ROW_COUNT) store_global(to.data + row * to.stride + 8 * j + 2 * (lane % 4), result(i / 2, j, i % 2));
       }
     } else {
       const u32 tile = index * Resident::BYTES;
       const int first_row = warp_index() * WARP_ROWS;
       __syncwarp();
-      write_results<Resident, SLABS, DIM / 8>(tile, first_row, 0, [&](int i, int j, int half) {
+      write_results<Resident, SLABS, WIDTH / 8>(tile, first_row, 0, [&](int i, int j, int half) {
         const Pair pair = result(i, j, half);
         return pack<Out>(pair.low, pair.high);
       });
       __syncwarp();
 #pragma unroll
-      for (int n = 0; n < ceil_div(WARP_ROWS * (DIM / 8), 32); n++) {
-        const int row = (32 * n + lane) / (DIM / 8), chunk = (32 * n + lane) % (DIM / 8);
+      for (int n = 0; n < ceil_div(WARP_ROWS * (WIDTH / 8), 32); n++) {
+        const int row = (32 * n + lane) / (WIDTH / 8), chunk = (32 * n + lane) % (WIDTH / 8);
         if (row >= WARP_ROWS || (ROW_COUNT % ROWS && warp_first + row >= ROW_COUNT)) continue;
         store_global(to.data + (warp_first + row) * to.stride + 8 * chunk,
                      load_shared<Words<4>>(tile + Resident::offset(first_row + row, chunk)));
@@ -322,7 +305,8 @@ struct TileLoop {
   }
 
   DEVICE static constexpr bool has_field(int field, bool of_queries) {
-    return field == ID ? HAS_QUERY_IDS : field == SEED ? HAS_QUERY_SEEDS : of_queries && RESIDENTS == 2;
+    if (field == ID || field == SEED) return field == ID ? HAS_QUERY_IDS : HAS_QUERY_SEEDS;
+    return of_queries && (field == ROW_BIAS ? HAS_ROW_BIAS : field == PEAK ? HAS_PEAK : HAS_LOG_TOTAL);
   }
 
   // Where a field's values for all tokens of one side lie.
@@ -331,11 +315,13 @@ struct TileLoop {
     if (field == ID) values = (of_queries ? args.query_ids : args.key_ids).at(batch, head);
     if (field == SEED) values = (of_queries ? args.query_seeds : args.key_seeds).at(batch, head);
     if (field == LOG_TOTAL) values = args.log_total.at(batch, head);
+    if (field == ROW_BIAS) values = args.row_bias.at(batch, head);
+    if (field == PEAK) values = args.peak.at(batch, head);
     return static_cast<const u32*>(values);
   }
 
   DEVICE Token row_token(int position) const {
-    u32 fields[FIELDS] = {};
+    u32 fields[6] = {};
 #pragma unroll
     for (int field = 0; field < FIELDS; field++) {
       if (has_field(field, ROWS_ARE_QUERIES)) {
@@ -343,7 +329,7 @@ struct TileLoop {
       }
     }
     return {position, fields[ID], fields[SEED], __uint_as_float(fields[LOG_TOTAL]),
-            __uint_as_float(fields[MEAN_GRAD])};
+            __uint_as_float(fields[MEAN_GRAD]), __uint_as_float(fields[ROW_BIAS]), __uint_as_float(fields[PEAK])};
   }
 
   DEVICE void fetch(int turn, const Head<const T> (&streamed)[2]) const {
@@ -352,9 +338,9 @@ struct TileLoop {
       const int first = (first_tile + turn) * STEP;
 #pragma unroll
       for (int i = 0; i < 2; i++) {
-        copy_tile<Streamed, COLUMN_COUNT % STEP || DIM % 16>(
+        copy_tile<Streamed, COLUMN_COUNT % STEP || !FILLS_TILES>(
             stage + i * Streamed::BYTES, streamed[i].data + first * streamed[i].stride,
-            streamed[i].stride, COLUMN_COUNT - first, DIM);
+            streamed[i].stride, COLUMN_COUNT - first, dim_of(i));
       }
 #pragma unroll
       for (int field = 0; field < FIELDS; field++) {

@@ -28,9 +28,9 @@ class Loop(NamedTuple):
     def rows(self, warps: int) -> int:
         return 16 * self.slabs * warps
 
-    def shared_bytes(self, warps: int, dim: int, residents: int) -> int:
-        width = round_up(dim, 16)
-        stage = 2 * tile_bytes(self.step, width) + 16 * self.step
+    def shared_bytes(self, warps: int, shape: AttentionShape, masks: Masks, residents: int) -> int:
+        width, fields = round_up(max(shape.dim, shape.value_dim), 16), 6 if masks.has_bias else 4
+        stage = 2 * tile_bytes(self.step, width) + 4 * fields * self.step
         return residents * tile_bytes(self.rows(warps), width) + 2 * stage
 
     def constants(self, prefix: str = "") -> dict[str, int]:
@@ -86,6 +86,9 @@ _TILINGS = {
         ),
     ),
 }
+_WIDE_TILINGS = Tilings(
+    (Forward(4, Loop(1, 32, 32, 0)),), (Backward(4, Loop(1, 16, 16, 0), Loop(1, 16, 16, 0)),)
+)
 # Turing has 64 KB of shared memory for a whole core.
 _TURING_TILINGS = {
     64: Tilings(
@@ -100,14 +103,17 @@ _LONGEST_SHORT_ROW = 128
 
 def tilings(spec: AttentionSpec, shape: AttentionShape, masks: Masks, card: Card) -> Tilings:
     """The most promising come first."""
-    width = 64 if shape.dim <= 64 else 128
+    if (widest := max(shape.dim, shape.value_dim)) > 128:
+        return _WIDE_TILINGS
+    width = 64 if widest <= 64 else 128
     if card.capability < AMPERE:
         return _TURING_TILINGS[width]
     is_narrow = spec.forward == spec.backward == Mode.TRUE_FP16
     forward, backward = _TILINGS[width, is_narrow]
-    if masks.mask is not None or masks.bias is not None:  # Their loads need the registers.
+    if masks.has_bias or spec.soft_cap:  # These need the registers.
         return Tilings(forward[1:], backward[1:])
-    if masks.dropout is not None and not is_narrow:  # And so do the seeds, beside fp32 gradients.
+    # And so do a mask's bits and dropout's seeds, beside fp32 gradients.
+    if not is_narrow and (masks.mask is not None or masks.dropout is not None):
         backward = backward[1:]
     if shape.queries <= _LONGEST_SHORT_ROW:
         return Tilings(forward[::-1], backward[::-1])

@@ -11,13 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....numerics.shapes import pad_to, round_up
+from ...bias import halved
 from ...specs import AttentionInputs, AttentionSpec, Masks
+from ...tile_spans import WORD, mask_bits
 from .. import common
 from ..common import Allocation, Index, Ref
 
 ROWS = 64  # The tokens that one warpgroup owns: the height of a wgmma.
+_TILE_ROWS = 8  # Of the tiles in which a wgmma reads shared memory.
 
 
 class Head(NamedTuple):
@@ -34,18 +38,44 @@ class Head(NamedTuple):
 class ScoreInputs(NamedTuple):
     """What a kernel reads beside its operands. Each array starts (batch or 1, heads or 1).
 
-    Rows are queries and columns are keys, until it is transposed. A vector is named `ids` for
-    segments or `seeds` for dropout; backward passes add the queries' `log_total` and `mean_grad`.
+    Rows are the tokens that a warpgroup owns, queries or keys. A vector is `ids` for segments,
+    `seeds` for dropout, the queries' `row_bias`, or a `bias` that varies along one side only.
+    Backward passes add the queries' `log_total`, `peak` and `mean_grad`.
     """
 
     per_row: dict[str, jax.Array]  # (..., rows)
     per_column: dict[str, jax.Array]  # (..., columns)
-    allowed: jax.Array | None  # (..., rows, columns), in int8.
+    bits: jax.Array | None  # (..., columns / 32, rows): a dense mask.
+    partial: jax.Array | None  # (..., row tiles, column tiles): 1 where that hides any score.
+    bias: jax.Array | None  # (..., rows, columns). It is halved, unless it is in fp16.
     spans: jax.Array | None = None  # (..., blocks, 2): each block's first tile, and how many.
 
-    def transposed(self, spans: jax.Array | None) -> ScoreInputs:
-        allowed = None if self.allowed is None else self.allowed.mT
-        return ScoreInputs(self.per_column, self.per_row, allowed, spans)
+    @property
+    def streamed_copies(self) -> int:
+        """How many arrays come with each tile of columns, its two operands included."""
+        return 2 + len(self.per_column) + (self.bias is not None)
+
+
+def untiled(buffer: Ref) -> Ref:
+    """The same shared memory as plain rows, if it is one swizzle wide, so that the two lie alike.
+
+    A copy then counts global memory in rows, and not in tiles, and so can end at any row.
+    """
+    unswizzle, untile, *indexers = buffer.transforms
+    rows = buffer.ref.reshape(untile.transform_type(jax.typeof(buffer.ref)).shape)
+    return dataclasses.replace(rows, transforms=(*rows.transforms, unswizzle, *indexers))
+
+
+def copy_in(view: Ref, tokens: pl.Slice, buffer: Ref, barrier: Ref) -> None:
+    """Starts loading some tokens of a (length, dim) view. Those past its end become zeros."""
+    buffer = untiled(buffer) if view.shape[0] % _TILE_ROWS else buffer
+    plgpu.copy_gmem_to_smem(view.at[tokens], buffer, barrier)
+
+
+def copy_out(buffer: Ref, view: Ref, tokens: pl.Slice) -> None:
+    """Starts storing some tokens of a (length, dim) view. Those past its end are dropped."""
+    buffer = untiled(buffer) if view.shape[0] % _TILE_ROWS else buffer
+    plgpu.copy_smem_to_gmem(buffer, view.at[tokens])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +88,7 @@ class Problem:
     real_keys: int
     dim: int
     dtype: np.dtype
+    tile: tuple[int, int] = (ROWS, ROWS)  # The queries and the keys come in whole tiles of these.
 
     @classmethod
     def of(cls, spec: AttentionSpec, inputs: AttentionInputs) -> Problem:
@@ -67,11 +98,11 @@ class Problem:
     @property
     def queries(self) -> int:
         """With padding, like `keys`."""
-        return round_up(self.real_queries, ROWS)
+        return round_up(self.real_queries, self.tile[0])
 
     @property
     def keys(self) -> int:
-        return round_up(self.real_keys, ROWS)
+        return round_up(self.real_keys, self.tile[1])
 
     @property
     def group(self) -> int:
@@ -86,53 +117,77 @@ class Problem:
         # A key is seen by the queries in its window's mirror image.
         return (left, right) if of_queries else (right, left)
 
-    def window_span(self, first: jax.Array, count: int, of_queries: bool) -> tuple[Index, Index]:
-        """The first of the other side's tiles of 64 that these tokens reach, and how many."""
-        tiles = (self.keys if of_queries else self.queries) // ROWS
+    def window_span(
+        self, first: jax.Array, count: int, of_queries: bool, step: int = ROWS
+    ) -> tuple[Index, Index]:
+        """The first of the other side's tiles that these tokens reach, and how many."""
+        tiles = (self.keys if of_queries else self.queries) // step
         if self.spec.rows_may_be_empty:  # Such a row takes the mean of all values.
             return 0, tiles
 
         def tile_of(token: jax.Array) -> jax.Array:
-            return jnp.minimum(common.divide(jnp.maximum(token, 0), ROWS)[0], tiles)
+            return jnp.minimum(common.divide(jnp.maximum(token, 0), step)[0], tiles)
 
         before, after = self.window(of_queries)
         start = 0 if before is None else tile_of(first - before)
-        end = tiles if after is None else tile_of(first + count + after + ROWS - 1)
+        end = tiles if after is None else tile_of(first + count + after + step - 1)
         return start, end - start
-
-    @property
-    def log2_scale(self) -> float:
-        """Takes a product of a query and a key, one of them scaled early, to units of log 2."""
-        return self.spec.scale / self.spec.early_scale / math.log(2)
 
     def tiles(self, *shape: int) -> Allocation:
         """Shared memory with the swizzle of a head's rows, which a wgmma's operands share."""
-        return common.shared_tiles(shape, self.dtype, min(2 * self.dim, 128))
+        return common.shared_tiles(shape, self.dtype, math.gcd(2 * self.dim, 128))
 
-    def flatten(self, x: jax.Array, length: int) -> jax.Array:
+    def stored(self, length: int) -> int:
+        """A length in global memory. Copies stop at an array's end, so most need no padding."""
+        if length < max(self.tile):
+            return max(self.tile)
+        return length if self.dim <= 64 else round_up(length, _TILE_ROWS)
+
+    def flatten(self, x: jax.Array) -> jax.Array:
         x = x.reshape(*x.shape[:2], -1)
-        return pad_to(x, (self.batch, length, x.shape[2]))
+        return pad_to(x, (self.batch, self.stored(x.shape[1]), x.shape[2]))
 
-    def operands(self, inputs: AttentionInputs) -> list[jax.Array]:
-        lengths = self.queries, self.keys, self.keys
-        return [self.flatten(x, length) for x, length in zip(inputs, lengths, strict=False)]
+    def score_inputs(
+        self, masks: Masks, of_queries: bool, step: int = ROWS, **per_query: jax.Array
+    ) -> ScoreInputs:
+        """With queries or keys as rows, and `step` columns to a tile.
 
-    def score_inputs(self, masks: Masks) -> ScoreInputs:
-        per_query, per_key, allowed = {}, {}, masks.mask
+        `per_query` are a backward pass's vectors. Infinite ones give a padded query no weights.
+        """
+        per_key, bias = {}, masks.bias
         if masks.query_ids is not None and masks.key_ids is not None:
             per_query["ids"], per_key["ids"] = masks.query_ids[:, None], masks.key_ids[:, None]
         if masks.dropout is not None:
             per_query["seeds"] = masks.dropout.rows
             per_key["seeds"] = masks.dropout.columns[None, None]
-        if allowed is not None:
-            outer = allowed.shape[:2]
-            allowed = jnp.broadcast_to(allowed, (*outer, self.real_queries, self.real_keys))
-            allowed = pad_to(allowed.astype(jnp.int8), (*outer, self.queries, self.keys))
-        return ScoreInputs(
-            {name: pad_to(x, (*x.shape[:2], self.queries)) for name, x in per_query.items()},
-            {name: pad_to(x, (*x.shape[:2], self.keys)) for name, x in per_key.items()},
-            allowed,
-        )
+        if masks.row_bias is not None:
+            per_query["row_bias"] = masks.row_bias / 2
+        if bias is not None and 1 in bias.shape[2:]:
+            side = per_query if bias.shape[3] == 1 else per_key
+            length = self.real_queries if side is per_query else self.real_keys
+            vector = halved(bias.astype(jnp.float32)).reshape(*bias.shape[:2], -1)
+            side["bias"], bias = jnp.broadcast_to(vector, (*bias.shape[:2], length)), None
+
+        def padded(vectors: dict[str, jax.Array], length: int) -> dict[str, jax.Array]:
+            fills = {"log_total": math.inf, "peak": math.inf}
+            return {
+                name: pad_to(x, (*x.shape[:2], length), fills.get(name, 0))
+                for name, x in vectors.items()
+            }
+
+        per_row, per_column = padded(per_query, self.queries), padded(per_key, self.keys)
+        rows, columns = self.queries, self.keys
+        if not of_queries:
+            per_row, per_column, rows, columns = per_column, per_row, columns, rows
+        bits = partial = None
+        if masks.mask is not None:
+            bits = mask_bits(masks.mask, of_queries, rows, columns)
+            tiles = bits.reshape(*bits.shape[:2], -1, step // WORD, rows // ROWS, ROWS)
+            partial = (tiles != -1).any(axis=(3, 5)).mT.astype(jnp.int32)
+        if bias is not None:  # Halving one in fp16 would double its size.
+            bias = bias if bias.dtype == jnp.float16 else halved(bias)
+            bias = pad_to(bias if of_queries else bias.mT, (*bias.shape[:2], rows, columns))
+        return ScoreInputs(per_row, per_column, bits, partial, bias)
 
     def view(self, ref: Ref, head: Head, heads_before: int = 0) -> Ref:
         """One head's (length, dim) part of an array."""
@@ -165,15 +220,21 @@ class Problem:
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
         if self.group == 1:
             return types
-        shape = self.batch, self.keys, self.spec.heads * self.dim
+        shape = self.batch, operands[-1].shape[1], self.spec.heads * self.dim
         return [types[0], *[jax.ShapeDtypeStruct(shape, self.dtype)] * 2]
+
+    @property
+    def score_grad_type(self) -> jax.ShapeDtypeStruct | None:
+        """What a backward kernel writes for a learned bias, with keys as rows."""
+        shape = self.batch, self.spec.heads, self.keys, self.queries
+        return jax.ShapeDtypeStruct(shape, self.dtype) if self.spec.bias_is_learned else None
 
     def input_grads(self, inputs: AttentionInputs, grads: Sequence[jax.Array]) -> AttentionInputs:
         """Takes arrays of `grad_types` to the inputs' shapes, summing each group in fp32."""
         if self.group > 1:
-            groups = self.batch, self.keys, self.spec.key_heads, self.group, self.dim
+            groups = self.batch, -1, self.spec.key_heads, self.group, self.dim
             sums = [x.reshape(groups).sum(axis=3, dtype=jnp.float32) for x in grads[1:]]
-            grads = [grads[0], *(self.flatten(x.astype(self.dtype), self.keys) for x in sums)]
+            grads = [grads[0], *(self.flatten(x.astype(self.dtype)) for x in sums)]
             if len(inputs) == 1:  # The kernel left room for them after the queries' gradient.
                 rest, start = jnp.concatenate(grads[1:], axis=2), self.spec.heads * self.dim
                 grads = [jax.lax.dynamic_update_slice_in_dim(grads[0], rest, start, axis=2)]

@@ -20,9 +20,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...specs import Masks
 from .. import common
 from ..common import Index, Ref
-from .layout import ROWS, Head, Problem, ScoreInputs
+from .layout import ROWS, Head, Problem, ScoreInputs, copy_in, copy_out
 from .scores import ScoreTile
 
 _OWNERS = 2  # Warpgroups that own keys.
@@ -41,6 +42,7 @@ class _Inputs(NamedTuple):
 class _Outputs(NamedTuple):
     grads: Sequence[Ref]
     parked: Ref  # (blocks, queries, dim): the accumulators of the queries' gradient.
+    score_grads: Ref | None  # (batch, heads, keys, queries), for a learned bias.
 
 
 class _Ring(NamedTuple):
@@ -80,8 +82,9 @@ class _Shared(NamedTuple):
     keys: Ref  # (slots, 2, KEYS, dim): keys and values.
     queries: Ref  # (stages, 2, ROWS, dim): queries and their cotangents.
     per_query: dict[str, Ref]  # Each (stages, ROWS).
+    bias: Ref | None  # (stages, KEYS, ROWS)
     score_grads: Ref  # (slots, KEYS, ROWS)
-    results: Ref  # (2 · owners + 1, ROWS, dim), through which the gradients leave.
+    results: Ref  # (1 + 2 · owners, ROWS, dim), through which the gradients leave.
     arriving: Ref  # (ROWS, dim): a parked accumulator, like `leaving`.
     leaving: Ref
     arrived: Ref  # A barrier.
@@ -110,19 +113,24 @@ class _Keys(NamedTuple):
         pl.loop(self.first_step, self.end_step)(lambda step: body(step, (step + offset) * ROWS))
 
 
-def fits(problem: Problem) -> bool:
+def fits(problem: Problem, masks: Masks) -> bool:
+    # Shared memory has no room for a bias in fp32, nor for the scores' gradient before a cap.
+    if masks.bias is not None and (masks.bias.dtype.itemsize > 2 or problem.spec.soft_cap):
+        return False
     heads, cores = problem.batch * problem.spec.heads, common.cores()
     load = heads / (-(-heads // cores) * cores)
     return problem.dim <= 64 and problem.keys % KEYS == 0 and load >= _LEAST_LOAD
 
 
-def _store(values: Sequence[jax.Array], buffers: Sequence[Ref], places: Sequence[Ref]) -> None:
+def _store(
+    values: Sequence[jax.Array], buffers: Sequence[Ref], places: Sequence[Ref], tokens: pl.Slice
+) -> None:
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     for value, buffer in zip(values, buffers, strict=True):
         buffer[...] = value.astype(buffer.dtype)
     plgpu.commit_smem()
     for buffer, place in zip(buffers, places, strict=True):
-        plgpu.copy_smem_to_gmem(buffer, place)
+        copy_out(buffer, place, tokens)
 
 
 @dataclasses.dataclass
@@ -163,20 +171,22 @@ class _Block:
 
         def for_keys(keys: _Keys) -> None:
             query, key, value = problem.operand_views(inputs.operands, keys.head)
-            slot = shared.key_ring.wait_until_free(keys.earlier)
+            own, slot = pl.ds(keys.row, KEYS), shared.key_ring.wait_until_free(keys.earlier)
             for i, source in enumerate((key, value)):
-                own, full = source.at[pl.ds(keys.row, KEYS)], shared.key_ring.full.at[slot]
-                plgpu.copy_gmem_to_smem(own, shared.keys.at[slot, i], full)
+                copy_in(source, own, shared.keys.at[slot, i], shared.key_ring.full.at[slot])
 
             @keys.each_step
             def _(step: jax.Array, column: jax.Array) -> None:
                 slot = shared.query_ring.wait_until_free(step)
                 tokens, full = pl.ds(column, ROWS), shared.query_ring.full.at[slot]
                 for i, source in enumerate((query, problem.view(inputs.cotangent, keys.head))):
-                    plgpu.copy_gmem_to_smem(source.at[tokens], shared.queries.at[slot, i], full)
+                    copy_in(source, tokens, shared.queries.at[slot, i], full)
                 for name, source in inputs.scores.per_column.items():
                     buffer = shared.per_query[name].at[slot]
                     plgpu.copy_gmem_to_smem(keys.head.of(source).at[tokens], buffer, full)
+                if shared.bias is not None:
+                    bias = keys.head.of(inputs.scores.bias).at[own, tokens]
+                    plgpu.copy_gmem_to_smem(bias, shared.bias.at[slot], full)
 
         groups, steps = self.walk(for_keys)
         shared.key_ring.drain(groups)
@@ -192,30 +202,39 @@ class _Block:
         }
         key_slot = shared.key_ring.wait_until_full(keys.earlier)
         key, value = (shared.keys.at[key_slot, i, own] for i in (0, 1))
-        if spec.early_scale != 1:
-            # In registers, since the queries' gradient needs the key as it is.
-            key = plgpu.load(key, layout=common.TILE) * spec.early_scale
 
         @keys.each_step
         def _(step: jax.Array, column: jax.Array) -> None:
+            scaled_key = key
+            if spec.early_scale != 1:
+                # In registers, since the queries' gradient needs the key as it is. And on every
+                # step, since ptxas 13.0 can overwrite an operand that is held there across a loop.
+                scaled_key = plgpu.load(key, layout=common.TILE) * spec.early_scale
             slot = shared.query_ring.wait_until_full(step)
             query, cotangent = (shared.queries.at[slot, i] for i in (0, 1))
             tile = ScoreTile(
                 problem=problem,
+                inputs=masks,
+                head=keys.head,
                 shape=(ROWS, ROWS),
                 row=tokens.start,
                 column=column,
                 rows_are_queries=False,
                 per_row=per_key,
                 per_column={name: ref.at[slot] for name, ref in shared.per_query.items()},
-                dense_mask=None if masks.allowed is None else keys.head.of(masks.allowed),
+                bias=None if shared.bias is None else shared.bias.at[slot, own],
             )
-            score_grads, weights = tile.gradient_factors((key, value), (query, cotangent))
+            score_grads, weights, _ = tile.gradients((scaled_key, value), (query, cotangent))
             plgpu.wgmma(key_grad, score_grads, query)
             plgpu.wgmma(value_grad, weights, cotangent)
             score_slot = shared.score_ring.wait_until_free(step)
+            if (for_bias := self.outputs.score_grads) is not None:  # The slot's last copy is out.
+                plgpu.wait_smem_to_gmem(_SLOTS - 1, wait_read_only=True)
             shared.score_grads[score_slot, own] = score_grads
             plgpu.commit_smem()
+            if for_bias is not None:
+                place = keys.head.of(for_bias).at[tokens, pl.ds(column, ROWS)]
+                plgpu.copy_smem_to_gmem(shared.score_grads.at[score_slot, own], place)
             plgpu.barrier_arrive(shared.score_ring.full.at[score_slot])
             plgpu.wgmma_wait(0)
             shared.query_ring.release(step)
@@ -223,8 +242,11 @@ class _Block:
         shared.key_ring.release(keys.earlier)
         grads = key_grad[...].astype(jnp.float32) * spec.scale, value_grad[...]
         places = problem.grad_views(self.outputs.grads, keys.head)[1:]
-        buffers = [shared.results.at[2 * owner + i] for i in (0, 1)]
-        _store(grads, buffers, [place.at[tokens] for place in places])
+        if shared.bias is None:
+            _store(grads, [shared.results.at[1 + 2 * owner + i] for i in (0, 1)], places, tokens)
+        else:  # It has taken the room of each owner's second buffer.
+            for grad, place in zip(grads, places, strict=True):
+                _store([grad], [shared.results.at[1 + owner]], [place], tokens)
 
     def own_keys(self) -> None:
         dtype = self.problem.spec.backward.sum_dtype
@@ -273,10 +295,10 @@ class _Block:
             @pl.when(row < ended)
             def _finish() -> None:
                 grad = total.astype(jnp.float32) * problem.spec.scale
-                place = problem.grad_views(self.outputs.grads, head)[0].at[tokens]
-                _store([grad], [shared.results.at[2 * _OWNERS]], [place])
+                place = problem.grad_views(self.outputs.grads, head)[0]
+                _store([grad], [shared.results.at[0]], [place], tokens)
 
-            pl.when(row >= ended)(lambda: _store([total], [shared.leaving], [parked.at[tokens]]))
+            pl.when(row >= ended)(lambda: _store([total], [shared.leaving], [parked], tokens))
 
         shared.key_ring.release(keys.earlier)
 
@@ -287,20 +309,22 @@ class _Block:
 
 def _kernel(problem: Problem, inputs: _Inputs, outputs: _Outputs, shared: _Shared) -> None:
     block, warpgroup = _Block(problem, inputs, outputs, shared), lax.axis_index("warpgroup")
+    # Registers for each thread. With a bias the loader has more addresses to keep.
+    owners, adder, loader = (200, 80, 32) if inputs.scores.streamed_copies <= 6 else (192, 88, 40)
 
     @pl.when(warpgroup < _OWNERS)
     def _owners() -> None:
-        plgpu.set_max_registers(200, action="increase")
+        plgpu.set_max_registers(owners, action="increase")
         block.own_keys()
 
     @pl.when(warpgroup == _OWNERS)
     def _queries() -> None:
-        plgpu.set_max_registers(80, action="decrease")
+        plgpu.set_max_registers(adder, action="decrease")
         block.own_queries()
 
     @pl.when(warpgroup == _OWNERS + 1)
     def _loader() -> None:
-        plgpu.set_max_registers(32, action="decrease")
+        plgpu.set_max_registers(loader, action="decrease")
         block.load()
 
 
@@ -314,8 +338,11 @@ def _moving_forward(spans: jax.Array, tiles: int) -> jax.Array:
 
 def backward(
     problem: Problem, operands: Sequence[jax.Array], cotangent: jax.Array, by_key: ScoreInputs
-) -> list[jax.Array]:
-    """Arrays of `problem.grad_types`. `by_key` has keys as rows, and spans for 128 of them."""
+) -> tuple[list[jax.Array], jax.Array | None]:
+    """Arrays of `problem.grad_types`, and one of its `score_grad_type`.
+
+    `by_key` has keys as rows, and spans for 128 of them.
+    """
     blocks, dim = min(problem.batch * problem.spec.heads, common.cores()), problem.dim
     dtype = problem.spec.backward.sum_dtype
     parked = jax.ShapeDtypeStruct((blocks, problem.queries, dim), dtype)
@@ -326,27 +353,30 @@ def backward(
         by_key = by_key._replace(spans=spans)
         if len(spans) > 1:
             order = jnp.argsort(-spans[..., 1].sum(axis=(1, 2))).astype(jnp.int32)
-    vectors = by_key.per_column
-    return common.launch(
+    vectors, bias = by_key.per_column, by_key.bias
+    stages, results = (_STAGES, 2 * _OWNERS) if bias is None else (_STAGES - 1, _OWNERS)
+    outputs = common.launch(
         functools.partial(_kernel, problem),
         "attention_grad_one_pass",
         inputs=_Inputs(operands, cotangent, by_key, order),
-        out_type=_Outputs(problem.grad_types(operands), parked),
+        out_type=_Outputs(problem.grad_types(operands), parked, problem.score_grad_type),
         scratch=_Shared(
             keys=problem.tiles(_SLOTS, 2, KEYS, dim),
-            queries=problem.tiles(_STAGES, 2, ROWS, dim),
-            per_query={name: plgpu.SMEM((_STAGES, ROWS), x.dtype) for name, x in vectors.items()},
+            queries=problem.tiles(stages, 2, ROWS, dim),
+            per_query={name: plgpu.SMEM((stages, ROWS), x.dtype) for name, x in vectors.items()},
+            bias=None if bias is None else common.shared_tiles((stages, KEYS, ROWS), bias.dtype),
             score_grads=problem.tiles(_SLOTS, KEYS, ROWS),
-            results=problem.tiles(2 * _OWNERS + 1, ROWS, dim),
+            results=problem.tiles(1 + results, ROWS, dim),
             arriving=accumulator,
             leaving=accumulator,
             arrived=plgpu.Barrier(),
             key_ring=_Ring.allocate(_SLOTS, writes=2, readers=_OWNERS + 1),
-            query_ring=_Ring.allocate(_STAGES, writes=2 + len(vectors), readers=_OWNERS),
+            query_ring=_Ring.allocate(stages, writes=by_key.streamed_copies, readers=_OWNERS),
             score_ring=_Ring.allocate(_SLOTS, writes=_OWNERS, readers=1),
         ),
         grid=(blocks,),
         grid_names=("block",),
         num_threads=_OWNERS + 2,
         thread_name="warpgroup",
-    ).grads
+    )
+    return outputs.grads, outputs.score_grads

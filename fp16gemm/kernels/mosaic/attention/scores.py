@@ -1,8 +1,10 @@
-"""The masks of one tile of attention's scores, computed in the registers that hold it."""
+"""How one tile's products become scores and weights, in the registers that hold it."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +13,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....numerics import dropout
+from ...bias import halved, masked_score
+from ...tile_spans import WORD
 from .. import common
 from ..common import Index, Ref
-from .layout import Problem
-
-# A masked score. It is finite, so a row with no other still has a softmax. It is a power of two,
-# so scaling it rounds nothing and it cancels exactly against itself.
-MASKED = -(2.0**100)
+from .layout import ROWS, Head, Problem, ScoreInputs
 
 
 def where(condition: jax.Array | None, value: jax.Array, otherwise: float = 0.0) -> jax.Array:
@@ -25,18 +25,48 @@ def where(condition: jax.Array | None, value: jax.Array, otherwise: float = 0.0)
     return value if condition is None else jnp.where(condition, value, otherwise)
 
 
+class Units(NamedTuple):
+    """What a kernel's scores mean. With a bias they are halved, and without one left unscaled."""
+
+    has_bias: bool
+    to_log2: float  # Takes a score to units of log 2.
+    # A masked score. It is finite, so a row with no other still has a softmax. Without a bias it is
+    # a power of two, so scaling it rounds nothing and it cancels exactly against itself.
+    masked: float
+
+    @classmethod
+    def of(cls, problem: Problem, inputs: ScoreInputs) -> "Units":
+        if inputs.bias is not None or {"bias", "row_bias"} & {*inputs.per_row, *inputs.per_column}:
+            return cls(True, 2 / math.log(2), masked_score())
+        return cls(False, problem.spec.score_unit / math.log(2), -(2.0**100))
+
+
+class Gradients(NamedTuple):
+    """A tile's left operands for the backward products, in the operands' dtype."""
+
+    of_products: jax.Array | None
+    weights: jax.Array  # After dropout.
+    of_scores: jax.Array | None  # It differs from `of_products` only under a cap.
+
+
 @dataclasses.dataclass(kw_only=True)
 class ScoreTile:
     """A warpgroup's tile of one head's scores, which starts at (`row`, `column`)."""
 
     problem: Problem
+    inputs: ScoreInputs  # In global memory.
+    head: Head
     shape: tuple[int, int]
     row: Index
     column: Index
     rows_are_queries: bool
-    per_row: dict[str, jax.Array]  # The tile's part of `ScoreInputs`, in registers,
+    per_row: dict[str, jax.Array]  # The tile's part of `inputs`, in registers,
     per_column: dict[str, Ref]  # and in shared memory.
-    dense_mask: Ref | None  # The whole head's `ScoreInputs.allowed`, in global memory.
+    bias: Ref | None = None  # In shared memory.
+
+    def __post_init__(self) -> None:
+        self.units = Units.of(self.problem, self.inputs)
+        self.edges = list(self._edges())  # Early, so that a load has time to arrive.
 
     def _along(self, axis: int, name: str) -> jax.Array:
         if axis == 0:
@@ -57,12 +87,28 @@ class ScoreTile:
         """
         return self._offsets(0) + (self.row - self.column + ahead)
 
-    def real_keys(self) -> jax.Array | None:
-        """Where the key is no padding."""
+    def _real_keys(self) -> tuple[int, Index] | None:
+        """The keys' axis, and how far along it they are no padding."""
         if self.problem.real_keys == self.problem.keys:
             return None
         axis, first = (1, self.column) if self.rows_are_queries else (0, self.row)
-        return self._offsets(axis) < self.problem.real_keys - first
+        return axis, self.problem.real_keys - first
+
+    def _dense_mask(self) -> jax.Array:
+        bits, columns = self.head.of(self.inputs.bits), self._offsets(1)
+        first = common.divide(self.column, WORD)[0]
+        words = [
+            common.spread(
+                common.load(bits.at[first + i, pl.ds(self.row, ROWS)], common.PER_ROW),
+                0,
+                self.shape,
+            )
+            for i in range(self.shape[1] // WORD)
+        ]
+        word = words[0]
+        for i, later in enumerate(words[1:], start=1):
+            word = jnp.where(columns < WORD * i, word, later)
+        return lax.shift_right_logical(word, columns & (WORD - 1)) & 1 != 0
 
     def _conditions(self) -> Iterator[jax.Array]:
         if "ids" in self.per_row:
@@ -72,16 +118,65 @@ class ScoreTile:
             yield self._offsets(1) >= self._column_beside_row(-before)
         if after is not None:
             yield self._offsets(1) <= self._column_beside_row(after)
-        if self.dense_mask is not None:
-            rows, columns = pl.ds(self.row, self.shape[0]), pl.ds(self.column, self.shape[1])
-            yield common.load(self.dense_mask.at[rows, columns], common.TILE).astype(jnp.int32) != 0
-        if (real := self.real_keys()) is not None:
-            yield real
+        if self.inputs.bits is not None:
+            yield self._dense_mask()
 
-    def allowed(self) -> jax.Array | None:
-        """Where the query may see the key."""
-        conditions = list(self._conditions())
-        return functools.reduce(lax.bitwise_and, conditions) if conditions else None
+    def _edges(self) -> Iterator[jax.Array | bool]:
+        """For each mask but the ids, whether it hides any score of this tile."""
+        before, after = self.problem.window(self.rows_are_queries)
+        if before is not None:
+            yield self.column < self.row + (ROWS - 1 - before)
+        if after is not None:
+            yield self.column + (self.shape[1] - 1 - after) > self.row
+        if self.inputs.partial is not None:
+            tile = common.divide(self.row, ROWS)[0], common.divide(self.column, self.shape[1])[0]
+            yield self.head.of(self.inputs.partial)[tile] != 0
+        if real := self._real_keys():
+            yield real[1] < self.shape[real[0]]
+
+    def hide(self, x: jax.Array, masked: float, padding: float, branches: bool) -> jax.Array:
+        """Puts one value where the query may not see the key, and another where that is padding.
+
+        If it `branches`, a tile that lies wholly inside every mask skips the work.
+        """
+
+        def hidden() -> jax.Array:
+            conditions, real = list(self._conditions()), self._real_keys()
+            is_real = None if real is None else self._offsets(real[0]) < real[1]
+            allowed = functools.reduce(lax.bitwise_and, conditions) if conditions else None
+            return where(is_real, where(allowed, x, masked), padding)
+
+        if "ids" in self.per_row or not (branches and self.edges):
+            return hidden()
+        return lax.cond(functools.reduce(lax.bitwise_or, self.edges), hidden, lambda: x)
+
+    def capped(self, products: jax.Array) -> jax.Array:
+        """Their tanh, under a cap. The card's own has 11 bits, which would show in the weights."""
+        if self.problem.spec.soft_cap is None:
+            return products
+        total = 1 + jnp.exp2(products * self.problem.spec.cap_scale)
+        return 1 - 2 * lax.rsqrt(total * total)  # Mosaic has no quick reciprocal.
+
+    def biased(self, capped: jax.Array) -> jax.Array:
+        """The scores, before any mask."""
+        if not self.units.has_bias:
+            return capped
+        scores = capped * (self.problem.spec.score_unit / 2)
+        if self.bias is not None:
+            bias = plgpu.load(self.bias, layout=common.TILE)
+            scores += halved(bias) if bias.dtype == jnp.float16 else bias.astype(jnp.float32)
+        for name in "bias", "row_bias":
+            for axis, vectors in enumerate((self.per_row, self.per_column)):
+                if name in vectors:
+                    scores += self._along(axis, name)
+        return scores
+
+    def weights(self, capped: jax.Array) -> jax.Array:
+        """The softmax before masks and dropout, from the forward pass's statistics."""
+        scores = self.biased(capped)
+        if self.units.has_bias:  # Both may be huge, so they must cancel before they are scaled.
+            scores -= self.per_query("peak")
+        return jnp.exp2(scores * self.units.to_log2 - self.per_query("log_total"))
 
     def kept(self) -> jax.Array | None:
         """Where dropout keeps the weight."""
@@ -90,36 +185,50 @@ class ScoreTile:
         threshold = dropout.threshold(self.problem.spec.dropout_rate)
         return self._along(0, "seeds") * self._along(1, "seeds") > threshold
 
-    def uniform_where_empty(self, weights: jax.Array, log_total: jax.Array) -> jax.Array:
-        """A query that sees no key took the values' mean. Its `log_total` is `MASKED`, scaled."""
+    def uniform_where_empty(self, weights: jax.Array) -> jax.Array:
+        """A query that sees no key took the values' mean."""
         uniform = dropout.gain(self.problem.spec.dropout_rate) / self.problem.real_keys
-        return jnp.where(log_total < -1e20, uniform, weights)
+        if self.units.has_bias:
+            return jnp.where(self.per_query("peak") == self.units.masked, uniform, weights)
+        return jnp.where(self.per_query("log_total") < -1e20, uniform, weights)
 
-    def gradient_factors(self, rows: Sequence[Ref], columns: Sequence[Ref]) -> list[jax.Array]:
-        """The scores' gradient, and with keys as rows the kept weights, in the operands' dtype.
+    def through_cap(self, score_grads: jax.Array, capped: jax.Array) -> jax.Array:
+        has_cap = self.problem.spec.soft_cap is not None
+        return score_grads * (1 - capped * capped) if has_cap else score_grads
 
-        One side is (query, cotangent) and the other (key, value), so the product of their first
-        arrays is the scores, and that of their second is the weights' gradient.
+    def gradients(self, rows: Sequence[Ref], columns: Sequence[Ref]) -> Gradients:
+        """One side is (query, cotangent) and the other (key, value), or just their first halves.
+
+        So the product of their first arrays gives the scores, and that of their second is the
+        weights' gradient. Without the second there are only the weights.
         """
-        problem, spec = self.problem, self.problem.spec
+        spec, dtype = self.problem.spec, self.problem.dtype
 
         def products(*accumulators: Ref) -> list[jax.Array]:
             for accumulator, left, right in zip(accumulators, rows, columns, strict=True):
                 plgpu.wgmma(accumulator, left, common.transposed(right))
-            return [accumulator[...].astype(jnp.float32) for accumulator in accumulators]
+            # The exponentials run while the tensor cores work on the second product.
+            first = plgpu.wgmma_accumulator_load(accumulators[0], wait_n=len(rows) - 1)
+            capped = self.capped(first.astype(jnp.float32))
+            weights = lax.optimization_barrier(self.weights(capped))
+            return [capped, weights, *(x[...].astype(jnp.float32) for x in accumulators[1:])]
 
-        dtypes = spec.forward.sum_dtype, spec.backward.sum_dtype
-        scores, weight_grads = pl.run_scoped(products, *(plgpu.ACC(self.shape, x) for x in dtypes))
-        log_total, kept = self.per_query("log_total"), self.kept()
-        weights = where(self.allowed(), jnp.exp2(scores * problem.log2_scale - log_total))
+        sums = (spec.forward.sum_dtype, spec.backward.sum_dtype)[: len(rows)]
+        capped, weights, *weight_grads = pl.run_scoped(
+            products, *(plgpu.ACC(self.shape, x) for x in sums)
+        )
+        # Here a branch costs as much as it saves, unless it saves a load.
+        weights = self.hide(weights, 0.0, 0.0, branches=self.inputs.bits is not None)
+        kept = self.kept()
+        for_values = kept_weights = where(kept, weights)
+        if spec.rows_may_be_empty:
+            for_values = where(kept, self.uniform_where_empty(weights))
+        if not weight_grads:
+            return Gradients(None, for_values.astype(dtype), None)
         # The softmax's gradient. `mean_grad` is the row's sum of weights · weight_grads.
-        kept_weights, mean_grad = where(kept, weights), self.per_query("mean_grad")
         if kept is None:
-            factors = [weights * (weight_grads - mean_grad)]
+            grads = weights * (weight_grads[0] - self.per_query("mean_grad"))
         else:  # The values' gradient needs `kept_weights` too, so one select serves both.
-            factors = [kept_weights * weight_grads - weights * mean_grad]
-        if not self.rows_are_queries:
-            if spec.rows_may_be_empty:
-                kept_weights = where(kept, self.uniform_where_empty(weights, log_total))
-            factors.append(kept_weights)
-        return [factor.astype(problem.dtype) for factor in factors]
+            grads = kept_weights * weight_grads[0] - weights * self.per_query("mean_grad")
+        factors = self.through_cap(grads, capped), for_values, grads
+        return Gradients(*(factor.astype(dtype) for factor in factors))

@@ -18,9 +18,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....numerics import dropout
+from ...specs import Masks
 from .. import common
 from ..common import Ref
-from .layout import ROWS, Head, Problem, ScoreInputs
+from .layout import ROWS, Head, Problem, ScoreInputs, copy_in, copy_out
 from .scores import ScoreTile, where
 
 _SLOTS = 2  # Heads in shared memory: one at work, and one arriving.
@@ -52,8 +53,9 @@ def _blocks_per_core(problem: Problem) -> int:
     return common.SHARED_BYTES // (tile_bytes + 8192)
 
 
-def fits(problem: Problem) -> bool:
-    return problem.queries == problem.keys <= 2 * ROWS and _blocks_per_core(problem) > 0
+def fits(problem: Problem, masks: Masks) -> bool:
+    is_short = problem.queries == problem.keys <= 2 * ROWS and problem.dim <= 128
+    return is_short and masks.bias is None and _blocks_per_core(problem) > 0
 
 
 @dataclasses.dataclass
@@ -78,7 +80,7 @@ class _HeadShare:
         full = shared.full.at[self.slot]
         operands = problem.operand_views(inputs.operands, self.head)
         for index, source in enumerate([*operands, problem.view(inputs.cotangent, self.head)]):
-            plgpu.copy_gmem_to_smem(source.at[own], self.tile(index).at[own], full)
+            copy_in(source, own, self.tile(index).at[own], full)
         for sources, buffers in (
             (inputs.scores.per_row, shared.per_query),
             (inputs.scores.per_column, shared.per_key),
@@ -88,9 +90,10 @@ class _HeadShare:
                 plgpu.copy_gmem_to_smem(self.head.of(source).at[own], buffer, full)
 
     def _score_tile(self) -> ScoreTile:
-        allowed = self.inputs.scores.allowed
         return ScoreTile(
             problem=self.problem,
+            inputs=self.inputs.scores,
+            head=self.head,
             shape=(ROWS, self.problem.keys),
             row=self.row,
             column=0,
@@ -100,7 +103,6 @@ class _HeadShare:
                 for name, ref in self.shared.per_query.items()
             },
             per_column={name: ref.at[self.slot] for name, ref in self.shared.per_key.items()},
-            dense_mask=None if allowed is None else self.head.of(allowed),
         )
 
     def share_rows(self, scores: Ref, weight_grads: Ref) -> None:
@@ -117,18 +119,20 @@ class _HeadShare:
         # Dropout's gain moves into the weights, which saves a multiplication.
         tile, gain = self._score_tile(), dropout.gain(spec.dropout_rate)
         tile.per_row["log_total"] -= math.log2(gain)
-        log_total, kept = tile.per_query("log_total"), tile.kept()
-        exponents = scores[...].astype(jnp.float32) * problem.log2_scale - log_total
-        weights = where(tile.allowed(), jnp.exp2(exponents))
+        kept = tile.kept()
+        capped = tile.capped(scores[...].astype(jnp.float32))
+        weights = tile.hide(tile.weights(capped), 0.0, 0.0, branches=False)
         kept_weights = where(kept, weights)
         terms = kept_weights * weight_grads[...].astype(jnp.float32)
         if spec.rows_may_be_empty:
-            kept_weights = where(kept, tile.uniform_where_empty(weights, log_total))
+            kept_weights = where(kept, tile.uniform_where_empty(weights))
         shared.weights[own] = kept_weights.astype(problem.dtype)
 
         # The softmax's gradient. Whole rows are at hand, so their mean needs no earlier pass.
         mean_grad = common.spread(terms.sum(axis=1) * (1 / gain), 0, tile.shape)
-        shared.score_grads[own] = (terms - weights * mean_grad).astype(problem.dtype)
+        shared.score_grads[own] = tile.through_cap(terms - weights * mean_grad, capped).astype(
+            problem.dtype
+        )
         plgpu.commit_smem()
         plgpu.barrier_arrive(shared.written)
 
@@ -151,7 +155,7 @@ class _HeadShare:
             self.tile(index)[own] = grad.astype(self.problem.dtype)
         plgpu.commit_smem()
         for index, destination in enumerate(self.problem.grad_views(outputs, self.head)):
-            plgpu.copy_smem_to_gmem(self.tile(index).at[own], destination.at[own])
+            copy_out(self.tile(index).at[own], destination, own)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
@@ -184,7 +188,7 @@ def _kernel(
 def backward(
     problem: Problem, operands: Sequence[jax.Array], cotangent: jax.Array, scores: ScoreInputs
 ) -> list[jax.Array]:
-    """Arrays of `problem.grad_types`. `scores.per_row` includes the forward pass's `log_total`."""
+    """Arrays of `problem.grad_types`. `scores.per_row` includes the forward pass's statistics."""
     length, groups = problem.queries, problem.queries // ROWS
     room = _blocks_per_core(problem) * common.cores()
     blocks = min(problem.batch * problem.spec.heads, room)

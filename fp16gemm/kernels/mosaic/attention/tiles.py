@@ -19,10 +19,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import common
 from ..common import Index, Ref
-from .layout import ROWS, Head, Problem, ScoreInputs
+from .layout import ROWS, Head, Problem, ScoreInputs, copy_in, copy_out
 from .scores import ScoreTile
 
-STREAMED = ROWS  # Tokens in one stage.
+_VECTOR_BYTES = 7 * 4  # The most that a streamed token has of `ScoreInputs.per_column`.
+_RESERVED_BYTES = 4096  # For barriers, alignment and Pallas's own scratch.
 Carry = TypeVar("Carry")
 
 
@@ -30,24 +31,30 @@ class Tuning(NamedTuple):
     warpgroups: int  # In a team. They share the streamed tiles.
     stages: int  # Of the ring that those pass through.
     teams: int = 1  # In a block. Each has a ring and work of its own.
+    step: int = ROWS  # Tokens in a stage.
 
     @property
     def team_rows(self) -> int:
         return ROWS * self.warpgroups
 
-    def fitted(self, problem: Problem) -> Tuning:
-        """One warpgroup unless the lengths divide among more, and no more stages than tiles."""
-        divides = problem.queries % self.team_rows == problem.keys % self.team_rows == 0
-        tiles = max(problem.queries, problem.keys) // STREAMED
-        return Tuning(self.warpgroups if divides else 1, min(self.stages, tiles), self.teams)
+    def fitted(self, problem: Problem, bias: jax.Array | None, residents: int) -> Tuning:
+        """No more stages than tiles, and no more stages or teams than shared memory holds."""
+        row_bytes, tiles = 2 * problem.dim, max(problem.queries, problem.keys) // self.step
+        bias_bytes = 0 if bias is None else self.team_rows * bias.dtype.itemsize
+        stage = self.step * (2 * row_bytes + bias_bytes + _VECTOR_BYTES)
+        resident = residents * self.team_rows * row_bytes
+        stages, room = min(self.stages, tiles), common.SHARED_BYTES - _RESERVED_BYTES
+        teams = max(1, min(self.teams, room // (resident + stages * stage)))
+        return self._replace(stages=min(stages, (room // teams - resident) // stage), teams=teams)
 
 
 class Shared(NamedTuple):
     """A block's shared memory."""
 
     resident: Ref  # (warpgroups, 1 or 2, ROWS, dim)
-    streamed: Ref  # The teams' rings, end to end: (stages, 2, STREAMED, dim).
-    per_column: dict[str, Ref]  # Each (stages, STREAMED).
+    streamed: Ref  # The teams' rings, end to end: (stages, 2, step, dim).
+    per_column: dict[str, Ref]  # Each (stages, step).
+    bias: Ref | None  # (stages, a team's rows, step)
     loaded: Ref  # For each warpgroup, a barrier that its resident tiles have arrived.
     free: Ref  # For each stage, one that its team is done with it,
     keys_full: Ref  # one that a tile of keys has arrived,
@@ -55,24 +62,26 @@ class Shared(NamedTuple):
 
 
 def shared_memory(
-    problem: Problem, tuning: Tuning, inputs: ScoreInputs, *, backward: bool
+    problem: Problem, tuning: Tuning, by_query: ScoreInputs, by_key: ScoreInputs | None = None
 ) -> Shared:
-    """`inputs` has queries as rows."""
+    """Only the backward pass has `by_key`."""
     groups, stages = tuning.teams * tuning.warpgroups, tuning.teams * tuning.stages
-    residents = 2 if backward else 1
-    vectors = inputs.per_row if backward else inputs.per_column  # The queries' include the keys'.
+    residents, step, bias = 1 if by_key is None else 2, tuning.step, by_query.bias
+    vectors = by_query.per_column | ({} if by_key is None else by_key.per_column)
 
-    def full(streamed_vectors: dict[str, jax.Array]) -> plgpu.Barrier:
-        return plgpu.Barrier(num_arrivals=2 + len(streamed_vectors), num_barriers=stages)
+    def full(inputs: ScoreInputs) -> plgpu.Barrier:
+        return plgpu.Barrier(num_arrivals=inputs.streamed_copies, num_barriers=stages)
 
+    biases = stages, tuning.team_rows, step
     return Shared(
         resident=problem.tiles(groups, residents, ROWS, problem.dim),
-        streamed=problem.tiles(stages, 2, STREAMED, problem.dim),
-        per_column={name: plgpu.SMEM((stages, STREAMED), x.dtype) for name, x in vectors.items()},
+        streamed=problem.tiles(stages, 2, step, problem.dim),
+        per_column={name: plgpu.SMEM((stages, step), x.dtype) for name, x in vectors.items()},
+        bias=None if bias is None else common.shared_tiles(biases, bias.dtype),
         loaded=plgpu.Barrier(num_arrivals=residents, num_barriers=groups),
         free=plgpu.Barrier(num_arrivals=tuning.warpgroups, num_barriers=stages),
-        keys_full=full(inputs.per_column),
-        queries_full=full(inputs.per_row) if backward else None,
+        keys_full=full(by_query),
+        queries_full=None if by_key is None else full(by_key),
     )
 
 
@@ -80,7 +89,7 @@ class Stage(NamedTuple):
     """One step of the loop."""
 
     resident: Ref  # (1 or 2, ROWS, dim)
-    streamed: Ref  # (2, STREAMED, dim)
+    streamed: Ref  # (2, step, dim)
     scores: ScoreTile
 
 
@@ -106,7 +115,7 @@ class TileLoop:
         self.tokens = pl.ds(self.row, ROWS)
         self.resident = self.shared.resident.at[self.warpgroup]
         streamed = self.problem.keys if self.rows_are_queries else self.problem.queries
-        self.tiles = streamed // STREAMED
+        self.tiles = streamed // self.tuning.step
 
     def _span(self) -> tuple[Index, Index]:
         """The first streamed tile that the block needs, and how many."""
@@ -116,7 +125,9 @@ class TileLoop:
             # more than 128 only one forward block fits on a multiprocessor.
             return jnp.clip(span[0], 0, self.tiles), jnp.clip(span[1], 0, self.tiles)
         rows = self.tuning.team_rows
-        return self.problem.window_span(self.block * rows, rows, self.rows_are_queries)
+        return self.problem.window_span(
+            self.block * rows, rows, self.rows_are_queries, self.tuning.step
+        )
 
     def run(
         self,
@@ -132,9 +143,10 @@ class TileLoop:
         shared, inputs, head, stages = self.shared, self.inputs, self.head, self.tuning.stages
         full = shared.keys_full if self.rows_are_queries else shared.queries_full
         assert full is not None
+        width, rows = self.tuning.step, self.tuning.team_rows
         loaded = shared.loaded.at[self.warpgroup]
         for i, source in enumerate(resident):
-            plgpu.copy_gmem_to_smem(source.at[self.tokens], self.resident.at[i], loaded)
+            copy_in(source, self.tokens, self.resident.at[i], loaded)
 
         # No warpgroup is set aside to load: the last one does it between its products.
         (first, count), is_loader = self._span(), self.member == self.tuning.warpgroups - 1
@@ -144,12 +156,15 @@ class TileLoop:
 
         def fetch(step: Index) -> None:
             slot = slot_of(step)
-            tokens, barrier = pl.ds((first + step) * STREAMED, STREAMED), full.at[slot]
+            tokens, barrier = pl.ds(jnp.int32(first + step) * width, width), full.at[slot]
             for i, source in enumerate(streamed):
-                plgpu.copy_gmem_to_smem(source.at[tokens], shared.streamed.at[slot, i], barrier)
+                copy_in(source, tokens, shared.streamed.at[slot, i], barrier)
             for name, source in inputs.per_column.items():
                 buffer = shared.per_column[name].at[slot]
                 plgpu.copy_gmem_to_smem(head.of(source).at[tokens], buffer, barrier)
+            if shared.bias is not None:
+                bias = head.of(inputs.bias).at[pl.ds(self.block * rows, rows), tokens]
+                plgpu.copy_gmem_to_smem(bias, shared.bias.at[slot], barrier)
 
         for step in range(min(stages, self.tiles)):
             pl.when(is_loader & (step < count))(functools.partial(fetch, step))
@@ -161,6 +176,8 @@ class TileLoop:
         if (scale := self.problem.spec.early_scale) != 1:
             self.resident[0] = plgpu.load(self.resident.at[0], layout=common.TILE) * scale
             plgpu.commit_smem()
+
+        own_rows = pl.ds(self.member * ROWS, ROWS)
 
         def visit(step: jax.Array, carry: Carry) -> Carry:
             slot, wanted = slot_of(step), step + stages - 1
@@ -174,13 +191,15 @@ class TileLoop:
             plgpu.barrier_wait(full.at[slot])
             scores = ScoreTile(
                 problem=self.problem,
-                shape=(ROWS, STREAMED),
+                inputs=inputs,
+                head=head,
+                shape=(ROWS, width),
                 row=self.row,
-                column=(first + step) * STREAMED,
+                column=(first + step) * width,
                 rows_are_queries=self.rows_are_queries,
                 per_row=per_row,
-                per_column={name: ref.at[slot] for name, ref in shared.per_column.items()},
-                dense_mask=None if inputs.allowed is None else head.of(inputs.allowed),
+                per_column={name: shared.per_column[name].at[slot] for name in inputs.per_column},
+                bias=None if shared.bias is None else shared.bias.at[slot, own_rows],
             )
             carry = body(Stage(self.resident, shared.streamed.at[slot], scores), carry)
             # Only if a refill will wait for it: a kernel must leave no barrier half passed.
@@ -195,5 +214,5 @@ class TileLoop:
             self.resident[i] = value.astype(self.problem.dtype)
         plgpu.commit_smem()
         for i, destination in enumerate(destinations):
-            plgpu.copy_smem_to_gmem(self.resident.at[i], destination.at[self.tokens])
+            copy_out(self.resident.at[i], destination, self.tokens)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
