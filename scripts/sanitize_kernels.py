@@ -21,7 +21,7 @@ import numpy as np
 from fp16gemm import Mode, feed_forward, use_backend
 from fp16gemm.kernels.cuda.activation import pointwise
 from fp16gemm.kernels.cuda.activation.epilogue import Epilogue
-from fp16gemm.kernels.cuda.attention import attention
+from fp16gemm.kernels.cuda.attention import attention, decoding
 from fp16gemm.kernels.cuda.attention import tiling as attention_tiling
 from fp16gemm.kernels.cuda.cross_entropy import cross_entropy
 from fp16gemm.kernels.cuda.gemm import matmul
@@ -87,6 +87,13 @@ def attention_in(mode: Mode, dim: int, masks: Masks, **options: Any) -> None:
         run(partial(attention.backward_with, own, spec), inputs, masks, out, total, out)
 
 
+def decoding_of(queries: int) -> None:
+    spec = AttentionSpec(Mode.BF16, Mode.BF16, 6, 2, scale=0.1, rows_may_be_empty=True)
+    inputs = normal(2, queries, 6, 128), normal(2, 777, 2, 128), normal(2, 777, 2, 72)
+    filled = np.arange(777) < np.reshape([40, 777], (2, 1, 1, 1))
+    run(partial(decoding.forward, spec), inputs, Masks(filled))
+
+
 def norm_of(width: int, spec: NormSpec) -> None:
     x, vector = normal(131, width), normal(width, dtype=np.float32)
     inputs, dropped = NormInputs(x, x, vector, vector, vector), seeds(131, width)
@@ -133,12 +140,16 @@ def jobs() -> Iterator[Callable[[], None]]:
     ids = np.arange(203, dtype=np.int32)[None] // 70
     packed = Masks(None, ids, ids, seeds(1, 2, 203, 203))
     masked = Masks(normal(1, 1, 203, 203) > 0, None, None, None, normal(1, 2, 203, 203))
+    masked = masked._replace(row_bias=normal(1, 1, 203, dtype=np.float32))
     for job in (
         partial(attention_in, Mode.TRUE_FP16, 64, packed, dropout_rate=0.1),
         partial(attention_in, Mode.FP16_ACC32, 128, Masks(), window=(90, 0)),
     ):
         yield from (partial(as_on, capability, job) for capability in (TURING, None))
-    yield partial(attention_in, Mode.TRUE_FP16, 40, masked, rows_may_be_empty=True)
+    options = {"rows_may_be_empty": True, "soft_cap": 5.0, "bias_is_learned": True}
+    yield partial(attention_in, Mode.TRUE_FP16, 40, masked, **options)
+    yield partial(attention_in, Mode.FP16_ACC32, 200, Masks(), window=(None, 0))
+    yield partial(decoding_of, 3)
     yield pointwise_kernels
     yield partial(loss_of, 1027, LossSpec())
     yield partial(loss_of, 2112, LossSpec(soft_cap=30.0, sums_logits=True))

@@ -20,6 +20,12 @@ BF16 = np.dtype("bfloat16")
 SQUARE = (128, 128)
 
 
+def attention(queries, keys=128):
+    spec = specs.AttentionSpec(Mode.BF16, Mode.BF16, heads=2, key_heads=2, scale=0.125)
+    shape = specs.AttentionShape(1, queries, keys, 64, 64, BF16)
+    return [specs.AttentionCall(spec, shape, specs.Masks())]
+
+
 def linear(mode, *activation):
     return [specs.LinearCall(Policy(mode), BF16, 128, (SQUARE,), *activation)]
 
@@ -27,14 +33,9 @@ def linear(mode, *activation):
 # For each table, calls among which every entry finds one that it takes.
 CALLS = {
     "PRODUCT": [specs.ProductCall(mode) for mode in (Mode.BF16, Mode.TRUE_FP16, Mode.FP8)],
-    "ATTENTION": [
-        specs.AttentionCall(
-            specs.AttentionSpec(Mode.BF16, Mode.BF16, heads=2, key_heads=2, scale=0.125),
-            specs.AttentionShape(1, queries, 128, 64, 64, BF16),
-            specs.Masks(),
-        )
-        for queries in (128, 1)
-    ],
+    "ATTENTION": attention(128),
+    "CUDNN_FIRST": attention(128),
+    "DECODING": attention(1, keys=256),
     "DENSE": linear("bf16"),
     "MLP": linear("bf16", "gelu"),
     "GATED_MLP": linear("bf16", "silu", True),

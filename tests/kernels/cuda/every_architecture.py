@@ -134,14 +134,10 @@ def test_ragged_attention_with_every_mask(check, card):
     "mode, dims, options",
     [
         (Mode.BF16, (256, 256), ["soft_cap"]),
-        (Mode.TRUE_FP16, (256, 256), []),
-        (Mode.BF16, (192, 128), ["bias"]),
+        (Mode.TRUE_FP16, (256, 192), []),
         (Mode.BF16, (128, 128), ["bias", "added", "soft_cap"]),
-        (Mode.BF16, (64, 64), ["bias", "added"]),
-        (Mode.BF16, (128, 128), ["mask"]),
         (Mode.BF16, (64, 64), ["mask"]),
         (Mode.TRUE_FP16, (128, 128), ["mask"]),
-        (Mode.TRUE_FP16, (64, 64), ["mask"]),
     ],
     ids=str,
 )

@@ -161,6 +161,7 @@ CASES = {
         soft_cap=2,
         dropout_rate=0.25,
     ),
+    "one pass, bias, few keys": Case(BF16, 70, 99, bias=normal(7, 1, 1, 70, 99, dtype=BF16.dtype)),
     "bias of keys": Case(BF16, 70, 70, 2, bias=normal(7, 2, 1, 1, 70), window=(None, 0)),
     "wide heads": Case(BF16, 70, 131, dim=184, value_dim=136, window=(None, 0)),
 }
