@@ -14,6 +14,7 @@ from .ops.mlp import feed_forward, mlp
 from .ops.norm import add_layer_norm, add_norm
 from .ops.rope import rope
 from .precision import Mode, Policy, use_precision
+from .runtime.card import use_card
 from .tools.audit.report import audit
 from .tools.explain import explain
 from .transform.retarget import with_precision
@@ -45,6 +46,7 @@ __all__ = [
     "scale_loss",
     "toolkit",
     "use_backend",
+    "use_card",
     "use_precision",
     "with_loss_scale",
     "with_precision",

@@ -26,7 +26,7 @@ from ..runtime.card import local_cards, show_devices_to
 from .axes import BATCH, Axes, fold_into_batch, gather_weights, spread
 from .dot import Arithmetic
 from .primitive import vary_alike
-from .unfused import mark_unfused
+from .unfused import REFERENCE_SCOPE, mark_unfused
 
 
 class FusedOp(Generic[KernelsT]):
@@ -191,7 +191,9 @@ def run(op: FusedOp, inputs: Any, context: Any = ()) -> Any:
     leaves = gather_weights(spread(op.axes(inputs)[:2], (inputs, context)), leaves)
     inputs, context = jax.tree.unflatten(tree, leaves)
     if reason := _why_no_kernel(op, inputs, context):
-        return mark_unfused(op.reference(inputs, context, False)[0], op.table.operation, reason)
+        with jax.named_scope(REFERENCE_SCOPE):
+            output, _ = op.reference(inputs, context, False)
+        return mark_unfused(output, op.table.operation, reason)
     show_devices_to(fused_p)
     return _apply(op, *jax.tree.unflatten(tree, vary_alike(*leaves)))
 

@@ -1,7 +1,4 @@
-"""A mark on an operation that has kernels but runs without them, so that `explain` can say why.
-
-It is the identity, and lowers to nothing.
-"""
+"""Marks that let `explain` say what runs without kernels, and why. They lower to nothing."""
 
 from typing import Any, TypeVar
 
@@ -10,6 +7,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Tree = TypeVar("Tree")
+REFERENCE_SCOPE = "fp16gemm.reference"  # Around an operation that runs as plain JAX.
+PART_SCOPE = "fp16gemm.part:"  # With a number, around each product of one that has several.
 
 unfused_p = Primitive("fp16gemm_unfused")
 unfused_p.def_impl(lambda x, **_: x)
@@ -26,7 +25,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 ad.primitive_jvps[unfused_p] = _jvp
 
 
-def mark_unfused(outputs: Tree, operation: str, reason: str) -> Tree:
+def mark_unfused(outputs: Tree, operation: str, reason: str, is_miss: bool = False) -> Tree:
+    """For one of our operations or, as a miss, for a step that did not become part of one."""
     (first, *rest), tree = jax.tree.flatten(outputs)
-    marked = unfused_p.bind(first, operation=operation, reason=reason)
+    marked = unfused_p.bind(first, operation=operation, reason=reason, is_miss=is_miss)
     return jax.tree.unflatten(tree, [marked, *rest])

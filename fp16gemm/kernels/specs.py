@@ -216,7 +216,9 @@ class NormInputs(NamedTuple):
 
     @property
     def sum_dtype(self) -> np.dtype:
-        return jnp.result_type(self.x, self.x if self.residual is None else self.residual)
+        # Not fp32 for fp16 and bf16 together: the residual stream keeps its type.
+        terms = (x.dtype for x in (self.residual, self.x) if x is not None)
+        return max(terms, key=lambda dtype: dtype.itemsize)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ..numerics import dropout
 from ..ops.lora import Adapted
 from ..ops.norm import norm
 from ..precision import PrecisionLike
-from ..runtime.card import default_card
+from ..runtime.card import planned_card
 from .block import BlockKeys, block_step
 from .cache import Cache
 from .options import Remat, check_remat
@@ -32,7 +32,7 @@ def should_unroll(remat: Remat) -> bool:
     a block saves for the backward pass into one array for all layers, and out again. On a GPU those
     are two more passes over most of a step's memory. With remat, a block saves only its input.
     """
-    return default_card().is_nvidia and not remat
+    return planned_card().is_nvidia and not remat
 
 
 class _Stream(NamedTuple):

@@ -312,6 +312,7 @@ def packed_attention(
     segment_ids: jax.Array | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: dropout.KeyOrWords | None = None,
+    broadcast_dropout: bool = False,
 ) -> jax.Array:
     """Self-attention on the output of one fused projection, which kernels read in place.
 
@@ -321,7 +322,8 @@ def packed_attention(
         heads: the queries' heads.
         key_heads: the keys' and the values' heads, which divide `heads`. As many by default.
         precision, bias, mask, scale, soft_cap, is_causal, local_window_size, segment_ids,
-            dropout_rate, dropout_rng: as in `dot_product_attention`. The scale is a constant.
+            dropout_rate, dropout_rng, broadcast_dropout: as in `dot_product_attention`. The scale
+            is a constant.
 
     Returns:
         (batch, length, heads · dim).
@@ -339,7 +341,8 @@ def packed_attention(
     scores = heads, length, length
     if bias is not None:
         bias = _bias(bias, (batch,), scores)
-    seeds = dropout.draw(dropout_rng, dropout_rate, (batch, *scores))
+    dropped = (1, 1, length, length) if broadcast_dropout else (batch, *scores)
+    seeds = dropout.draw(dropout_rng, dropout_rate, dropped)
     op = _operation(
         precision,
         (qkv,),

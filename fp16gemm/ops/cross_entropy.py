@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from ..core import fusion
 from ..core.axes import Axes, gather_weights
@@ -26,7 +26,7 @@ from ..kernels.protocols import LossKernels
 from ..kernels.specs import LossCall, LossInputs, LossSpec, LossTerms, Targets
 from ..numerics.shapes import is_symbolic, pad_to, round_up
 from ..precision import AUTO, Mode, PrecisionLike, widen
-from ..runtime.card import default_card
+from ..runtime.card import planned_card
 from .rows import as_rows
 
 # Tensor cores need aligned rows, and a vocabulary such as GPT-2's 50,257 is not.
@@ -137,7 +137,7 @@ class _Cut(NamedTuple):
         mesh = max(x_type.sharding.mesh, table_type.sharding.mesh, key=lambda own: own.size)
         devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
         parts = max(n for n in range(1, _MOST_PARTS + 1) if math.gcd(classes, devices) % n == 0)
-        stays_narrow = dtype.itemsize == 2 and default_card().is_nvidia
+        stays_narrow = dtype.itemsize == 2 and planned_card().is_nvidia
         most = devices * (_MOST_NARROW_LOGITS if stays_narrow else _MOST_WIDE_LOGITS)
         pieces = 1 if is_symbolic([rows]) else math.ceil(rows * classes / most)
         classes //= parts
@@ -207,11 +207,16 @@ def softmax_terms(
     precision: PrecisionLike | Arithmetic = None,
     soft_cap: float | None = None,
     with_mean: bool = False,
+    dtype: DTypeLike | None = None,
 ) -> SoftmaxTerms:
-    """The terms of `linear_cross_entropy`, which describes the arguments, in `labels`' shape."""
+    """The terms of `linear_cross_entropy`, which describes the arguments, in `labels`' shape.
+
+    `dtype` is the logits', if not the mode's own.
+    """
     _check(x, kernel, labels, bias)
     arithmetic = Arithmetic.of(precision, x).without(Mode.FP8, "the output layer")
-    dtype = x.dtype if arithmetic.policy == AUTO else arithmetic.policy.forward.activation_dtype
+    usual = x.dtype if arithmetic.policy == AUTO else arithmetic.policy.forward.activation_dtype
+    dtype = jnp.dtype(usual if dtype is None else dtype)
     op = _Softmax(LossSpec(soft_cap, with_mean), request=arithmetic.request)
     # The kernel is mostly an embedding table's transpose, which this one undoes. A real transpose
     # would make XLA keep the table's gradient, and so its scatter and its optimizer, column-major.

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from ..core import fusion
 from ..core.axes import Axes
 from ..core.dot import Arithmetic
+from ..core.unfused import PART_SCOPE
 from ..dispatch import table as tables
 from ..dispatch.select import KernelTable
 from ..kernels.cuda.fp8.fp8_tiles import Operand, Side, reference_tiles
@@ -74,8 +75,9 @@ class _Mlp(fusion.FusedOp[LinearKernels]):
             self.arithmetic.policy, x.dtype, x.shape[0], kernels, self.activation, self.gated
         )
 
-    def product(self, x: jax.Array, kernel: Kernel) -> jax.Array:
-        return lora.product(x, kernel, self.arithmetic)
+    def product(self, x: jax.Array, kernel: Kernel, part: int) -> jax.Array:
+        with jax.named_scope(f"{PART_SCOPE}{part}"):
+            return lora.product(x, kernel, self.arithmetic)
 
     def merged(self, inputs: _Inputs) -> tuple[Any, ...]:
         """The inputs as the kernels take them."""
@@ -86,12 +88,15 @@ class _Mlp(fusion.FusedOp[LinearKernels]):
         self, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, Saved]:
         x, up, bias, down = inputs
-        before, activate = _widen_and_add(self.product(x, up), bias), ACTIVATIONS[self.activation]
+        before, activate = (
+            _widen_and_add(self.product(x, up, 0), bias),
+            ACTIVATIONS[self.activation],
+        )
         hidden = activate(before).astype(x.dtype)
         if not saves:
-            return self.product(hidden, down), ()
+            return self.product(hidden, down, 1), ()
         _, slope = jax.jvp(activate, (before,), (jnp.ones_like(before),))
-        return self.product(hidden, down), (hidden, slope.astype(x.dtype))
+        return self.product(hidden, down, 1), (hidden, slope.astype(x.dtype))
 
     def forward(
         self, kernels: LinearKernels, inputs: _Inputs, context: tuple[()], saves: bool
@@ -151,10 +156,10 @@ class _GatedMlp(_Mlp):
         self, inputs: _Inputs, context: tuple[()], saves: bool
     ) -> tuple[jax.Array, Saved]:
         x, up, bias, down = inputs
-        both = self.product(x, up)
+        both = self.product(x, up, 0)
         gate, value = self.halves(_widen_and_add(both, bias))
         hidden = (ACTIVATIONS[self.activation](gate) * value).astype(x.dtype)
-        return self.product(hidden, down), (both,) if saves else ()
+        return self.product(hidden, down, 1), (both,) if saves else ()
 
     def forward(
         self, kernels: LinearKernels, inputs: _Inputs, context: tuple[()], saves: bool

@@ -105,7 +105,7 @@ def check_kind(kind: str) -> NormKind:
     return kind  # type: ignore[return-value]
 
 
-def _run(
+def run_norm(
     inputs: NormInputs,
     kind: NormKind,
     epsilon: float,
@@ -145,7 +145,7 @@ def norm(
         epsilon: added to the variance.
         dtype: the result's, by default `x`'s.
     """
-    return _run(NormInputs(x, None, None, scale, bias), kind, epsilon, dtype)[0]
+    return run_norm(NormInputs(x, None, None, scale, bias), kind, epsilon, dtype)[0]
 
 
 def add_norm(
@@ -181,7 +181,9 @@ def add_norm(
         its residual. With `norm_first` that is `total`, in the wider dtype of `x` and `residual`.
     """
     inputs, copies = NormInputs(x, residual, input_bias, scale, bias), 1 if norm_first else 2
-    out, stream = _run(inputs, kind, epsilon, dtype, dropout_rate, dropout_rng, copies, norm_first)
+    out, stream = run_norm(
+        inputs, kind, epsilon, dtype, dropout_rate, dropout_rng, copies, norm_first
+    )
     return out, stream
 
 
@@ -235,5 +237,5 @@ def add_layer_norm(  # type: ignore[misc]
             layer and keep the other as its residual: the backward kernel then adds their gradients.
     """
     inputs = NormInputs(x, residual, input_bias, scale, bias)
-    outputs = _run(inputs, "layer", epsilon, None, dropout_rate, dropout_rng, copies=1 + fork)
+    outputs = run_norm(inputs, "layer", epsilon, None, dropout_rate, dropout_rng, copies=1 + fork)
     return outputs if fork else outputs[0]

@@ -14,6 +14,8 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from ..messages import unknown_name
+
 Capability = tuple[int, int]
 TURING, AMPERE, ADA, HOPPER = (7, 5), (8, 0), (8, 9), (9, 0)
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -59,6 +61,31 @@ class Card:
 
 
 H100 = Card("cuda", (9, 0), 132)
+CARDS = {
+    "t4": Card("cuda", TURING, 40),
+    "a100": Card("cuda", AMPERE, 108),
+    "rtx4090": Card("cuda", ADA, 128),
+    "h100": H100,
+    "b200": Card("cuda", (10, 0), 148),
+    "rtx5090": Card("cuda", (12, 0), 170),
+}
+# A user context is part of jit's cache key, so no trace made for one card serves another.
+_assumed = jax.make_user_context(None)
+
+
+def use_card(name: str) -> contextlib.AbstractContextManager[None]:
+    """Has `explain` tell what another card would run. What really runs stays as it is.
+
+    Args:
+        name: "t4", "a100", "rtx4090", "h100", "b200" or "rtx5090".
+    """
+    if (card := CARDS.get(re.sub(r"[\W_]", "", str(name).lower()))) is None:
+        raise unknown_name("card", str(name), CARDS)
+    return _assumed(card)
+
+
+def assumed_card() -> Card | None:
+    return _assumed.value
 
 
 def spell(capability: Capability) -> str:
@@ -97,15 +124,20 @@ def default_card() -> Card:
     return card_of(device).limited_to(capability_limit())
 
 
+def planned_card() -> Card:
+    """The card that a program is being traced for: `use_card`'s, or else the default one."""
+    return assumed_card() or default_card()
+
+
 def local_cards() -> list[Card]:
-    """The default card, and then the others on this host that are unlike it."""
-    default = default_card()
+    """The cards to trace for: `use_card`'s, the default one, and those here that are unlike it."""
+    default, assumed = default_card(), filter(None, [assumed_card()])
     if not default.is_nvidia:
-        return [default]
+        return [*assumed, default]
     others = (card_of(device).limited_to(capability_limit()) for device in jax.local_devices())
     kinds = {(card.capability, card.cores): card for card in others}
     kinds.pop((default.capability, default.cores), None)
-    return [default, *kinds.values()]
+    return [*assumed, default, *kinds.values()]
 
 
 def card_for(platform: str) -> Card:
@@ -124,7 +156,7 @@ def show_devices_to(primitive: Primitive) -> None:
 
     There is no public way. It is not always on, because JAX then lowers anew for each device.
     """
-    if len(local_cards()) > 1:
+    if sum(card is not assumed_card() for card in local_cards()) > 1:
         from jax._src.dispatch import prim_requires_devices_during_lowering
 
         prim_requires_devices_during_lowering.add(primitive)

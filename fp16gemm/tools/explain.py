@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from ..core.fusion import Call, fused_p
@@ -13,8 +15,8 @@ from ..core.unfused import unfused_p
 from ..dispatch.products import select_product
 from ..dispatch.select import Selection
 from ..messages import align
-from ..numerics.shapes import Gemm
-from ..runtime.card import default_card
+from ..numerics.shapes import Gemm, is_symbolic
+from ..runtime.card import planned_card
 from ..transform.rewrite import Site, sites
 from ..transform.scopes import Location
 from ..transform.tracing import jaxpr_of
@@ -31,6 +33,12 @@ class Matmul:
     mode: str | None  # What really runs. None if it bypasses fp16gemm.
     backend: str
     why: str
+    fused: bool = False  # Whether it is part of an operation that has kernels here.
+
+    @property
+    def flops(self) -> int:
+        is_known = self.shape is not None and not is_symbolic(self.shape)
+        return 2 * self.count * math.prod(self.shape or ()) if is_known else 0
 
     @property
     def bypasses(self) -> bool:
@@ -53,15 +61,37 @@ class Operation:
         return self.backend is not None
 
 
+@dataclasses.dataclass(frozen=True)
+class Missed:
+    """A softmax, a norm or a product that `with_precision` could not make part of an operation."""
+
+    path: str
+    name: str
+    count: int
+    source: str  # The file and the line.
+    why: str
+
+
 class Explanation(tuple[Matmul, ...]):
-    """A tuple of `Matmul` rows that prints as a table, with its `operations` below."""
+    """A tuple of `Matmul` rows that prints as a table, with its `operations` and `misses` below."""
 
     operations: tuple[Operation, ...]
+    misses: tuple[Missed, ...]
 
-    def __new__(cls, rows: Iterable[Matmul] = (), operations: Iterable[Operation] = ()) -> Self:
+    def __new__(
+        cls,
+        rows: Iterable[Matmul] = (),
+        operations: Iterable[Operation] = (),
+        misses: Iterable[Missed] = (),
+    ) -> Self:
         explanation = super().__new__(cls, rows)
-        explanation.operations = tuple(operations)
+        explanation.operations, explanation.misses = tuple(operations), tuple(misses)
         return explanation
+
+    @property
+    def fused_share(self) -> float:
+        """The share of the GEMMs' FLOPs that run in fused operations on kernels."""
+        return sum(row.flops for row in self if row.fused) / (sum(row.flops for row in self) or 1)
 
     @property
     def backend(self) -> str:
@@ -75,7 +105,14 @@ class Explanation(tuple[Matmul, ...]):
         return [op for op in self.operations if op.stage != "backward"]
 
     def __repr__(self) -> str:
-        return "\n\n".join(filter(None, [self._gemm_table(), self._operation_table()]))
+        tables = [self._gemm_table(), self._operation_table(), self._miss_table()]
+        if self and (self.operations or self.misses):
+            tables.append(f"FLOPs in fused kernels: {self.fused_share:.0%}")
+        return "\n\n".join(filter(None, tables))
+
+    def _miss_table(self) -> str:
+        rows = [(x.path or "-", x.name, str(x.count), x.source, x.why) for x in self.misses]
+        return align([("path", "not fused", "times", "source", "why"), *rows], [2]) if rows else ""
 
     def _operation_table(self) -> str:
         if not self.operations:
@@ -119,15 +156,19 @@ def _arithmetic(
         if fused and fused.implementation.multiplies:
             selection, mode = fused._replace(rule="part of a fused operation"), slot.mode
         else:
-            selection, mode = select_product(slot.mode, params["request"], default_card(), gemm)
+            selection, mode = select_product(slot.mode, params["request"], planned_card(), gemm)
         backend, reason = selection.implementation.name, selection.reason
         return str(mode), backend, f"set by {params['source']}; {reason}"
     dtypes = " by ".join(str(v.aval.dtype) for v in site.eqn.invars)  # type: ignore[attr-defined]
     if source := site.place.auto_source:
         return "auto", "xla", f"set by {source}; JAX's own dot of {dtypes}"
+    if site.sums_nothing:
+        return None, "xla", "it sums nothing, so it is no matmul and takes no mode"
     asked = params["precision"]
     asked = asked[0] if isinstance(asked, tuple) and asked[0] == asked[1] else asked
-    return None, "xla", f"lax.dot_general of {dtypes}" + (f", precision {asked}" if asked else "")
+    why = f"lax.dot_general of {dtypes}" + (f", precision {asked}" if asked else "")
+    kept = "; it keeps the highest precision unless a rule names its path" * site.asks_for_highest
+    return None, "xla", why + kept
 
 
 def _row(site: Site, fused: Selection | None) -> Matmul:
@@ -136,9 +177,9 @@ def _row(site: Site, fused: Selection | None) -> Matmul:
         lhs, rhs = (v.aval.shape for v in site.eqn.invars)  # type: ignore[attr-defined]
         gemm = Gemm.of(lhs, rhs, site.dims)
         shape = gemm.batch, gemm.m, gemm.n, gemm.k
-    return Matmul(
-        site.place.path, site.roles[0], shape, site.place.repeats, *_arithmetic(site, gemm, fused)
-    )
+    place, is_fused = site.place, fused is not None and fused.is_fused
+    how = _arithmetic(site, gemm, fused)
+    return Matmul(place.path, site.roles[0], shape, place.repeats, *how, is_fused)
 
 
 def _operations_in(jaxpr: Any, outer: Location) -> Iterator[tuple[JaxprEqn, Location]]:
@@ -152,21 +193,29 @@ def _operations_in(jaxpr: Any, outer: Location) -> Iterator[tuple[JaxprEqn, Loca
 
 def explain_jaxpr(jaxpr: Any) -> Explanation:
     """`explain` for a program that is already traced."""
-    operations = []
+    operations, misses = [], []
     selections: dict[int, Selection] = {}
     for eqn, place in _operations_in(jaxpr, Location()):
         params, backend = eqn.params, None
+        if params.get("is_miss"):
+            source = source_info_util.summarize(eqn.source_info)
+            misses.append(
+                Missed(place.path, params["operation"], place.repeats, source, params["reason"])
+            )
+            continue
         if eqn.primitive is unfused_p:
             name, stage, why = params["operation"], "forward", params["reason"]
         else:
-            selection = select_fused(Call.of(params, (v.aval for v in eqn.invars)), default_card())
+            selection = select_fused(Call.of(params, (v.aval for v in eqn.invars)), planned_card())
             selections |= {id(site.eqn): selection for site in sites(params["reference"], place)}
             name, why = params["op"].table.operation, selection.reason
             stage = "backward" if place.backward else "forward"
             backend = next(iter(selection.implementation.needs), None)
         operations.append(Operation(place.path, name, stage, place.repeats, backend, why))
     found = (site for site in sites(jaxpr) if not site.is_only_in_reference)
-    return Explanation((_row(site, selections.get(id(site.eqn))) for site in found), operations)
+    return Explanation(
+        (_row(site, selections.get(id(site.eqn))) for site in found), operations, misses
+    )
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

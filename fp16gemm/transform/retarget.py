@@ -9,15 +9,28 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from flax import linen
 from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.typing import DTypeLike
 
 from ..core import fusion
 from ..core.dot import Arithmetic
 from ..core.primitive import Slot, bind_dot, dot_p
-from ..precision import AUTO, Mode, Policy, PrecisionLike, check_precision, is_unset, parse_policy
+from ..precision import (
+    AUTO,
+    Mode,
+    Policy,
+    PrecisionLike,
+    check_dtype,
+    check_precision,
+    is_unset,
+    parse_policy,
+)
 from . import tracing
+from .fuse import Fuser
 from .rewrite import Rewriter, Site, sites
+from .scopes import Location
 from .weights import top_of
 
 Rules: TypeAlias = dict[str, PrecisionLike]
@@ -74,10 +87,18 @@ def _source(rules: Rules, pattern: str) -> str:
     return "with_precision" if list(rules) == [_EVERYTHING] else f"the rule {pattern!r}"
 
 
+def _keeps_its_precision(site: Site, pattern: str, policy: Policy, dtype: np.dtype | None) -> bool:
+    """Routers and position tables ask for the highest. Only a rule for their own path overrides."""
+    is_as_exact = dtype is None and set(policy.modes) <= {Mode.FP32, Mode.FP64}
+    return site.asks_for_highest and not (pattern.strip("*/") or is_as_exact)
+
+
 def _retarget_fused(rules: Rules, site: Site) -> JaxprEqn | None:
     """All of a fused operation's products have one path, so it changes mode as a whole."""
     pattern, op = _covering_rule(rules, site.place.path), site.eqn.params["op"]
     if pattern is None or is_unset(rules[pattern]):
+        return None
+    if _keeps_its_precision(site, pattern, parse_policy(rules[pattern]), None):
         return None
     arithmetic = Arithmetic(parse_policy(rules[pattern]), _source(rules, pattern), op.request)
     return fusion.with_arithmetic(site.eqn, arithmetic)
@@ -96,14 +117,18 @@ def _warn_if_the_weight_matters(site: Site, policy: Policy) -> None:
         )
 
 
-def _retarget(rules: Rules, settings: Settings, site: Site) -> JaxprEqn | None:
+def _retarget(
+    rules: Rules, settings: Settings, dtype: np.dtype | None, site: Site
+) -> JaxprEqn | None:
     eqn, path = site.eqn, site.place.path
-    if (pattern := _covering_rule(rules, path)) is None:
+    if site.sums_nothing or (pattern := _covering_rule(rules, path)) is None:
         return None
     fp16_operands = all(getattr(v.aval, "dtype", None) == "float16" for v in eqn.invars)
     arithmetic, is_named = settings[pattern, fp16_operands], not is_unset(rules[pattern])
     already_chosen = site.is_ours or site.place.auto_source is not None
     if (already_chosen and not is_named) or (arithmetic.policy == AUTO and not site.is_ours):
+        return None
+    if _keeps_its_precision(site, pattern, arithmetic.policy, dtype):
         return None
     if site.is_sealed:
         problem = f"with_precision cannot set the arithmetic of {eqn.primitive.name} at {path!r}"
@@ -133,46 +158,93 @@ def _retarget(rules: Rules, settings: Settings, site: Site) -> JaxprEqn | None:
     return eqn.replace(primitive=dot_p, params=params)
 
 
+def _has_a_mode(rules: Rules, settings: Settings, place: Location) -> bool:
+    pattern = _rule_for(rules, place.path)
+    return pattern is not None and any(settings[pattern, x].policy != AUTO for x in (False, True))
+
+
+def _warn_if_nothing_is_left(
+    rules: Rules, settings: Settings, dtype: np.dtype | None, found: list[Site]
+) -> None:
+    kept = [
+        _keeps_its_precision(site, pattern, settings[pattern, False].policy, dtype)
+        for site in found
+        if not site.sums_nothing and _has_a_mode(rules, settings, site.place)
+        if (pattern := _rule_for(rules, site.place.path))
+    ]
+    if kept and all(kept):
+        warnings.warn(
+            "with_precision changes nothing: every matmul asks for the highest precision, as under "
+            "jax_default_matmul_precision='highest'; unset that, or name their paths in a rule",
+            stacklevel=2,
+        )
+
+
+def _is_16_bit(site: Site) -> bool:
+    return min(v.aval.dtype.itemsize for v in site.eqn.invars) <= 2  # type: ignore[attr-defined]
+
+
 class _Retargeter:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._rewriters: dict[Any, Rewriter] = {}
+    def __init__(self, rules: Rules, dtype: np.dtype | None, fuse: bool) -> None:
+        self._rules, self._dtype, self._fuse = rules, dtype, fuse
+        self._passes: dict[Any, tuple[Rewriter, Fuser | None]] = {}
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return tracing.run(function, args, kwargs, self._evaluate)
 
     def _evaluate(self, jaxpr: ClosedJaxpr, inputs: list[Any]) -> Any:
-        top = top_of(jaxpr)
-        paths = list(dict.fromkeys(site.place.path for site in sites(jaxpr, top)))
-        _check_every_rule_is_used(self._rules, paths)
+        rules, dtype, top = self._rules, self._dtype, top_of(jaxpr)
+        found = sites(jaxpr, top)
+        _check_every_rule_is_used(rules, list(dict.fromkeys(site.place.path for site in found)))
         # Settings are read now: a custom backward rule runs after any `with` block has ended.
         settings = {
             (pattern, fp16): Arithmetic.resolve(precision, fp16_operands=fp16)
             for pattern, precision in self._rules.items()
             for fp16 in (False, True)
         }
+        _warn_if_nothing_is_left(rules, settings, dtype, found)
         rewriter = Rewriter(
-            functools.partial(_retarget, self._rules, settings),
-            functools.partial(_retarget_fused, self._rules),
+            functools.partial(_retarget, rules, settings, dtype),
+            functools.partial(_retarget_fused, rules),
         )
-        key = tuple(settings.values()), tuple(top.roles.values())
-        return self._rewriters.setdefault(key, rewriter).evaluate(jaxpr, inputs, top)
+        has_a_mode = functools.partial(_has_a_mode, rules, settings)
+        if not (self._fuse or dtype) or all(own.policy == AUTO for own in settings.values()):
+            fuser = None
+        else:
+            is_16_bit = any(_is_16_bit(site) for site in found if not site.is_sealed)
+            is_16_bit |= dtype is not None and dtype.itemsize == 2
+            is_late = any(site.place.backward for site in found)
+            fuser = Fuser(has_a_mode, dtype, is_16_bit, self._fuse, is_late)
+        key = *settings.values(), *top.roles.values(), fuser and (fuser.is_16_bit, fuser.is_late)
+        rewriter, fuser = self._passes.setdefault(key, (rewriter, fuser))
+        if fuser is None:
+            return rewriter.evaluate(jaxpr, inputs, top)
+        return fuser.evaluate(rewriter(jaxpr, top), inputs, Location())
 
 
 def with_precision(
-    fn: Callable[..., Any], rules: PrecisionLike | Mapping[str, PrecisionLike]
+    fn: Callable[..., Any],
+    rules: PrecisionLike | Mapping[str, PrecisionLike],
+    *,
+    dtype: DTypeLike | None = None,
+    fuse: bool = True,
 ) -> Callable[..., Any]:
-    """Returns `fn` with every float matmul, and its gradients, in a mode or a policy.
+    """Returns `fn` with its matmuls in a mode, and its attention, norms, MLPs and loss fused.
 
-    It reaches inside jit, scan, while, cond, remat, `shard_map` and custom derivatives, and
-    overrides any precision that the code sets. NNX objects among the arguments are updated as by
-    `nnx.jit`. A matmul that it cannot change raises or warns.
+    It reaches inside jit, scan, while, cond, remat, `shard_map` and custom derivatives. A product
+    that sums nothing stays as written. So does one that asks for the highest precision, unless a
+    rule names its path. A matmul that it cannot change raises or warns. NNX objects among the
+    arguments are updated as by `nnx.jit`.
 
     Args:
         fn: any function that JAX can trace, or an NNX module, or a method of one.
         rules: a precision, or a dict from patterns of module paths to precisions, such as
             ``{"*/attention/*": "tf32", "*": "true_fp16"}``. The first match wins, and `explain`
             lists the paths. None stands for `use_precision` and the environment.
+        dtype: the type in which products and fused operations pass their results on. Parameters,
+            all other steps and `fn`'s results keep theirs. None keeps the code's types.
+        fuse: whether the operations that `fn` spells out become our fused ones. For that, wrap the
+            loss and not its gradient.
     """
     if not callable(fn):
         raise TypeError(f"with_precision takes the function first; got {fn!r}")
@@ -187,7 +259,9 @@ def with_precision(
         raise ValueError(f"rules map patterns to modes, like {{'*': 'tf32'}}; got {rules!r}")
     for precision in rules.values():
         check_precision(precision)
-    retargeter, bound = _Retargeter(rules), tracing.unbind(fn)
+    check_dtype(dtype)
+    retargeter = _Retargeter(rules, None if dtype is None else np.dtype(dtype), fuse)
+    bound = tracing.unbind(fn)
     held = jax.tree.leaves((bound.args, bound.keywords), is_leaf=tracing.is_stateful)
     if any(map(tracing.is_stateful, held)):
         # A partial keeps the module in sight of `explain`.

@@ -19,6 +19,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_i
 from ..core.fusion import Stage, fused_p
 from ..core.primitive import dot_p
 from ..numerics.shapes import DimensionNumbers
+from ..precision import Mode, Source
 from . import tracing
 from .scopes import Location, Roles
 from .weights import roles_by_side, top_of
@@ -50,6 +51,29 @@ class Site:
     @property
     def dims(self) -> DimensionNumbers:
         return self.eqn.params["dims" if self.is_ours else "dimension_numbers"]
+
+    @property
+    def sums_nothing(self) -> bool:
+        """Whether it is a stock product that only multiplies, as one that makes RoPE's angles."""
+        if self.is_sealed or self.is_ours:
+            return False
+        shape = self.eqn.invars[0].aval.shape  # type: ignore[attr-defined]
+        return all(isinstance(shape[i], int) and shape[i] == 1 for i in self.dims[0][0])
+
+    @property
+    def asks_for_highest(self) -> bool:
+        """Whether its own code asks for fp32's precision or more."""
+        params = self.eqn.params
+        if self.eqn.primitive is fused_p:
+            source, mode = params["op"].arithmetic.source, params["op"].arithmetic.policy.forward
+        elif self.is_ours:
+            source, mode = params["source"], params["slots"][0].mode
+        else:
+            asked = params.get("precision")
+            names = [getattr(x, "name", "") for x in (asked if type(asked) is tuple else [asked])]
+            exact = (*Mode.FP32.info.aliases, *Mode.FP64.info.aliases)
+            return any(name.lower() in exact for name in names)
+        return source == Source.ARGUMENT and mode in (Mode.FP32, Mode.FP64)
 
     @property
     def roles(self) -> tuple[str, ...]:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
 from ..core.dot import AUTO_SCOPE
 from ..core.fusion import Stage, fused_p
+from ..core.unfused import PART_SCOPE, REFERENCE_SCOPE
 from .tracing import PATH_SCOPE
 
 _RECOMPUTED = "rematted_computation"
+# Around a fused operation whose products came from several modules: their paths, between bars.
+_PARTS_SCOPE = "fp16gemm.parts:"
 
 
 def _is_transform(entry: Any) -> bool:
@@ -33,6 +37,44 @@ def _without_echo(stack: tuple[Any, ...]) -> tuple[Any, ...]:
                 if rest[:size] == rest[size : 2 * size]:
                     return stack[:start] + rest[size:]
     return stack
+
+
+def shared_scopes(parts: Sequence[Sequence[Any]]) -> Any:
+    """The scopes of a fused operation, given those of what each of its products stands for."""
+    stacks = [scopes.stack for part in parts for scopes in part]
+    shared = sum(
+        1 for _ in itertools.takewhile(lambda x: len(set(x)) == 1, zip(*stacks, strict=False))
+    )
+    outer = type(parts[0][0])(stacks[0][:shared])
+    above = _path_of([entry.name for entry in outer.stack if not _is_transform(entry)])
+
+    def own_path(scopes: Any) -> str:
+        path = _path_of([entry.name for entry in scopes.stack if not _is_transform(entry)])
+        return path.removeprefix(above).removeprefix("/")
+
+    names = ["+".join(dict.fromkeys(map(own_path, part))) for part in parts]
+    if not any(names):
+        return outer
+    return outer.extend(names[0] if len(set(names)) == 1 else _PARTS_SCOPE + "|".join(names))
+
+
+def _path_of(scopes: list[str]) -> str:
+    if labels := [i for i, scope in enumerate(scopes) if scope.startswith(PATH_SCOPE)]:
+        # An NNX label is a whole path, so the innermost says it all.
+        scopes[labels[0] : labels[-1] + 1] = [scopes[labels[-1]].removeprefix(PATH_SCOPE)]
+    parts: list[str] = []
+    names: list[str] = []
+    for scope in scopes:
+        if scope.startswith(_PARTS_SCOPE):
+            names = scope.removeprefix(_PARTS_SCOPE).split("|")
+        elif scope.startswith(PART_SCOPE) and names:
+            scope = names[int(scope.removeprefix(PART_SCOPE))]
+        # Linen opens `name.method` when a module calls a method of its own.
+        is_own_method = parts and scope.startswith(parts[-1].partition(".")[0] + ".")
+        is_jaxs = scope == "checkpoint" or _is_subscripts(scope)
+        if scope and not (is_own_method or is_jaxs or scope.startswith("fp16gemm.")):
+            parts.append(scope)
+    return "/".join(parts)
 
 
 class Roles(NamedTuple):
@@ -76,18 +118,12 @@ class Location:
     @property
     def path(self) -> str:
         """The modules and named scopes around it, such as ``Model/layer_0/attention/query``."""
-        scopes = list(self.scopes)
-        if labels := [i for i, scope in enumerate(scopes) if scope.startswith(PATH_SCOPE)]:
-            # An NNX label is a whole path, so the innermost says it all.
-            scopes[labels[0] : labels[-1] + 1] = [scopes[labels[-1]].removeprefix(PATH_SCOPE)]
-        parts: list[str] = []
-        for scope in scopes:
-            # Linen opens `name.method` when a module calls a method of its own.
-            is_own_method = parts and scope.startswith(parts[-1].partition(".")[0] + ".")
-            is_jaxs = scope == "checkpoint" or _is_subscripts(scope)
-            if not (is_own_method or is_jaxs or scope.startswith(AUTO_SCOPE)):
-                parts.append(scope)
-        return "/".join(parts)
+        return _path_of(list(self.scopes))
+
+    @property
+    def is_in_our_operation(self) -> bool:
+        """Whether it is part of a fused operation that runs as plain JAX."""
+        return REFERENCE_SCOPE in self.scopes
 
     @property
     def auto_source(self) -> str | None:

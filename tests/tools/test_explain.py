@@ -139,7 +139,7 @@ def test_a_stacks_operations_are_counted_with_their_families(pretend):
         (name, stage, 3, family) for name, family in families.items() for stage in STAGES
     }
     assert found.backend == "hopper+mma"
-    assert str(found).endswith("Operations: 18 of 18 fused")
+    assert str(found).endswith("Operations: 18 of 18 fused\n\nFLOPs in fused kernels: 100%")
 
 
 @needs_hopper_jax

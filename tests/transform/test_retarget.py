@@ -45,7 +45,7 @@ def in_shard_map(x, w):
 
 PRODUCTS = {
     "matmul": jnp.matmul,
-    "highest": functools.partial(jnp.dot, precision="highest"),
+    "high": functools.partial(jnp.dot, precision="high"),
     "einsum": functools.partial(jnp.einsum, "ik,kj->ij"),
     "einsum that swaps": lambda x, w: jnp.einsum("aib,ij->ajb", x[..., None], w)[..., 0],
     "ours": functools.partial(fp16gemm.matmul, precision="bf16"),
@@ -128,6 +128,46 @@ def test_a_jitted_function_compiles_once_and_keeps_its_own_arithmetic(caplog):
     assert inner(ALONG_ROWS, ONES)[0, 0] == EXACT
 
 
+def angles(positions, frequencies, precision):
+    return jnp.sin(jnp.einsum("t,k->tk", positions, frequencies, precision=precision))
+
+
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_a_product_that_sums_nothing_stays_as_written(precision):
+    args = np.arange(2048, dtype=np.float32), np.float32([1, 0.3, 0.01]), precision
+    wrapped = with_precision(angles, "bf16", dtype=jnp.bfloat16)
+    np.testing.assert_allclose(wrapped(*args), np.sin(np.outer(*args[:2])), atol=1e-6)
+    (row,) = explain(wrapped, *args)
+    assert row.bypasses and "it sums nothing" in row.why
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        functools.partial(jnp.dot, precision="highest"),
+        functools.partial(jnp.dot, precision=lax.DotAlgorithmPreset.F32_F32_F32),
+        functools.partial(fp16gemm.dense, precision="fp32"),
+    ],
+)
+def test_the_highest_precision_is_kept_unless_a_rule_names_its_path(product):
+    def model(x, w):
+        return jax.named_call(product, name="router")(x, w)[0, 0], (x @ w)[0, 0]
+
+    kept = with_precision(model, "true_fp16", dtype=jnp.float16)
+    assert kept(ALONG_ROWS, ONES) == (EXACT, SWAMPED)
+    named = with_precision(model, {"router": "true_fp16", "*": "true_fp16"})
+    assert named(ALONG_ROWS, ONES) == (SWAMPED, SWAMPED)
+    row = explain(kept, ALONG_ROWS, ONES)[0]
+    assert row.mode == "fp32" or "unless a rule names its path" in row.why
+
+
+def test_it_says_so_if_nothing_is_left_for_the_mode():
+    with jax.default_matmul_precision("highest"):
+        with pytest.warns(UserWarning, match="changes nothing: every matmul asks for the highest"):
+            assert with_precision(jnp.dot, "true_fp16")(ALONG_ROWS, ONES)[0, 0] == EXACT
+        assert explain(with_precision(jnp.dot, "fp32"), ALONG_ROWS, ONES)[0].mode == "fp32"
+
+
 def transformer(library, rules=None):
     """A stock model's loss, under `rules` if any, with its arguments and the library's `grad`."""
     loss = linen_loss if library == "linen" else nnx_loss
@@ -161,7 +201,7 @@ def test_rules_follow_module_paths_with_gradients_inside_or_outside(library):
     (wrapped, args, grad), (plain, *_) = transformer(library, rules), transformer(library)
     expected = dict.fromkeys(["attention", "query", "key", "value"], "tf32")
     expected |= {"out": "fp32", "up": "true_fp16", "down": "true_fp16", "embed.attend": "bf16"}
-    for step in (grad(wrapped), with_precision(grad(plain), rules)):
+    for step in (grad(wrapped), with_precision(grad(plain), rules, fuse=False)):
         found = {(row.path.split("/")[-1], row.mode) for row in explain(step, *args)}
         assert found == set(expected.items())
 
@@ -174,7 +214,7 @@ def test_fp32_matches_the_unwrapped_linen_model():
     variables = stock_models.linen_variables()
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(jax.grad(linen_loss, has_aux=True))(variables, KEY)
-    step = jax.jit(jax.grad(with_precision(linen_loss, "fp32"), has_aux=True))
+    step = jax.jit(jax.grad(with_precision(linen_loss, "fp32", fuse=False), has_aux=True))
     gradients, state = step(variables, KEY)
     assert_trees_close((gradients, state), expected)
     before, after = (s["batch_stats"]["BatchNorm_0"]["mean"] for s in (variables, state))
@@ -188,7 +228,7 @@ def test_fp32_matches_the_unwrapped_nnx_model_and_its_state_advances():
 
     with jax.default_matmul_precision("highest"):
         expected = two_steps(nnx_loss)
-    first, second, state = two_steps(with_precision(nnx_loss, "fp32"))
+    first, second, state = two_steps(with_precision(nnx_loss, "fp32", fuse=False))
     assert_trees_close((first, second, state), expected)
     assert abs(first[0] - second[0]) > 1e-4  # Another dropout mask.
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from ...runtime import cuda_libraries
-from ...runtime.card import TURING, Capability, Card
+from ...runtime.card import TURING, Capability, Card, assumed_card
 
 FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32)
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
@@ -23,6 +23,6 @@ def refusal(card: Card, capability: Capability = TURING) -> str | None:
     """Why none of these kernels, or none that needs that capability, can run."""
     if lack := card.lacks(capability):
         return lack
-    if cuda_libraries.load("nvrtc") is None:
+    if cuda_libraries.load("nvrtc") is None and card != assumed_card():
         return "it needs NVRTC, which pip install 'jax[cuda13]' brings"
     return None

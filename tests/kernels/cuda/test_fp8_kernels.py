@@ -235,7 +235,7 @@ def test_explain_says_what_keeps_a_layer_from_them(pretend):
     assert choice("fp8")[1] == {"part of a fused operation"}
     assert choice("bf16", wrap=lambda f: with_precision(f, "fp8"))[1] == choice("fp8")[1]
     assert "multiples of 128" in choice("fp8", width=96)[0].why
-    assert "fp8 in all three GEMMs" in choice("fp8,weight_grad=bf16")[0].why
+    assert "not support weight_grad=bf16" in choice("fp8,weight_grad=bf16")[0].why
     assert "a mode other than bf16" in choice("fp8,weight_grad=tf32")[0].why
 
 

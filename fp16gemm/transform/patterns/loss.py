@@ -1,0 +1,241 @@
+"""An output layer with its softmax cross-entropy, so that no fp32 logits exist."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ...ops.cross_entropy import softmax_terms
+from ..graph.algebra import as_product, choice, summands
+from ..graph.indices import Axis, Index, Subscripts, flat, new_axis, only, size, without
+from ..graph.run import Match, Results, Run
+from ..graph.view import Miss, View
+from .dense import Layer, as_layer, operand_dtype
+from .softmax import Softmax, as_capped, as_log_softmax, take_log_total
+
+
+class Pick(NamedTuple):
+    """`gain * values[label] + floor * values.sum()` along `classes`, as smoothed labels give.
+
+    Attributes:
+        mode: what a gather does with a label that is no class. None if that picks nothing.
+        summed: the rows that the same step sums over.
+    """
+
+    values: View
+    classes: Axis
+    labels: View
+    mode: lax.GatherScatterMode | None = None
+    gain: float = 1.0
+    floor: float = 0.0
+    summed: Axis = ()
+
+
+def _is_count(view: View, axis: Axis) -> bool:
+    """Whether a value is its own index along an axis, as `arange` is."""
+    if view.op == "convert_element_type":
+        return _is_count(view.operand(0), axis)
+    if view.op == "select_n" and view.operand(0).op == "lt":  # It wraps negative indices.
+        number, zero = view.operand(0).operands()
+        return zero.number == 0 and _is_count(number, axis) and _is_count(view.operand(1), axis)
+    return view.op == "iota" and flat(view.subscripts[view.node.params["dimension"]]) == flat(axis)
+
+
+def _as_gathered(view: View) -> Pick | None:
+    """As by `take_along_axis`, or by `values[arange(n), labels]`."""
+    node, numbers = view.node, view.node.params["dimension_numbers"]
+    shape, columns = node.inputs[0].aval.shape, numbers.start_index_map
+    if set(node.params["slice_sizes"]) != {1}:
+        return None
+    rows = tuple(axis for i, axis in enumerate(view.subscripts) if i not in numbers.offset_dims)
+    batches = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    axes, labels = {own: rows[theirs] for own, theirs in batches}, []
+    for i, dimension in enumerate(columns):
+        column = view.input(1, (*rows, (Index(len(columns), value=i),) if len(columns) > 1 else ()))
+        counted = [x for x in rows if size(x) == shape[dimension] and _is_count(column, x)]
+        axes[dimension] = counted[0] if counted else new_axis(shape[dimension], is_bound=True)
+        labels += [] if counted else [(column, axes[dimension])]
+    if len(labels) != 1 or any(n > 1 for i, n in enumerate(shape) if i not in axes):
+        return None
+    values = view.input(0, tuple(axes.get(i, ()) for i in range(len(shape))))
+    return Pick(values, labels[0][1], labels[0][0], node.params["mode"])
+
+
+def _as_one_hot_sum(view: View) -> Pick | None:
+    inner, summed = view.reduced()
+    term = as_product(inner)
+    weights = [(own.view, 0.0, 1.0) for own in term.conditions if own.truth]
+    for own, power in term.powers[:]:
+        if power == 1 and (found := choice(own)):
+            term.powers.remove((own, power))
+            weights.append((found.condition, float(found.if_false), float(found.if_true)))
+    if len(weights) != 1 or len(term.conditions) > 1 or [power for _, power in term.powers] != [1]:
+        return None
+    is_label, off, on = weights[0]
+    for count, labels in (
+        (is_label.operands(), is_label.operands()[::-1]) if is_label.op == "eq" else ()
+    ):
+        classes = without(count.indices, labels.indices)
+        for axis in [(index,) for index in only(summed, classes)]:
+            if _is_count(count, axis) and jnp.issubdtype(labels.dtype, jnp.integer):
+                gain, floor = term.coefficient * (on - off), term.coefficient * off
+                return Pick(
+                    term.powers[0][0], axis, labels, None, gain, floor, without(summed, axis)
+                )
+    return None
+
+
+def _as_pick(view: View) -> Pick | None:
+    if view.op == "gather":
+        return _as_gathered(view)
+    return _as_one_hot_sum(view) if view.op == "reduce_sum" else None
+
+
+@dataclasses.dataclass
+class _Logits:
+    """`cap(scale * layer)`, of which a slice may keep some rows, as in `logits[:, :-1]`.
+
+    `windows` has, for each axis that is cut, the layer's indices, the first row and the slice's.
+    """
+
+    layer: Layer
+    scale: float
+    soft_cap: float | None
+    windows: list[tuple[Axis, int, Axis]]
+
+
+def _read_logits(view: View, classes: Axis) -> _Logits:
+    scale, soft_cap, windows = 1.0, None, []
+    while (layer := as_layer(view)) is None:
+        inner: View | None
+        term = as_product(view)
+        if view.op == "slice" and set(view.node.params["strides"] or [1]) == {1}:
+            shape, starts = view.node.inputs[0].aval.shape, view.node.params["start_indices"]
+            axes = [
+                x if size(x) == n else new_axis(n)
+                for x, n in zip(view.subscripts, shape, strict=True)
+            ]
+            cuts = zip(axes, starts, view.subscripts, strict=True)
+            windows += [cut for cut in cuts if cut[0] is not cut[2]]
+            inner = view.input(0, tuple(axes))
+        elif soft_cap is None and scale > 0 and (capped := as_capped(term)):
+            soft_cap, term = capped[0] * scale, capped[1]
+            scale, inner = scale * term.coefficient, term.sole()
+        elif view.op == "tanh" or (inner := term.sole()) is view:
+            inner = None
+        else:
+            scale *= term.coefficient
+        if inner is None:
+            raise Miss(f"its logits come from {view.op or 'an input'}, and not from a dense layer")
+        view = inner
+    cut_twice = len(
+        {index for *_, part in windows for index in flat(part)}
+        & {i for w in windows for i in flat(w[0])}
+    )
+    if set(flat(layer.features)) != set(flat(classes)) or cut_twice:
+        raise Miss("its classes are not the features of the layer before it")
+    return _Logits(layer, scale, soft_cap, windows)
+
+
+def _terms(run: Run, logits: _Logits, pick: Pick) -> tuple[Any, Any, Any, Subscripts]:
+    """For each row its log-sum-exp, the pick of its logits and that pick's total weight."""
+    layer, count = logits.layer, size(pick.classes)
+    # A slice's rows are computed with the rest, since leaving them out would copy `x`.
+    whole = [window[0] for window in logits.windows]
+    others = [(index,) for index in without(layer.rows, *whole)]
+    axes = sorted([*others, *whole], key=lambda axis: flat(layer.rows).index(flat(axis)[0]))
+    parts = {window[0]: window[1:] for window in logits.windows}
+    starts, kept = (
+        zip(*(parts.get(axis, (0, axis)) for axis in axes), strict=True) if axes else ((), ())
+    )
+    labels = run.read(pick.labels, kept).astype(jnp.int32)
+    is_class = (labels >= 0) & (labels < count)
+    if pick.mode not in (None, lax.GatherScatterMode.FILL_OR_DROP):
+        labels, is_class = jnp.clip(labels, 0, count - 1), jnp.ones_like(is_class)
+    padding = [(at, size(a) - size(b) - at, 0) for a, at, b in zip(axes, starts, kept, strict=True)]
+    labels = lax.pad(labels, jnp.int32(0), padding) if parts else labels
+
+    dtype = operand_dtype(run, layer.product)
+    if dtype != run.dtype:  # Then the logits keep the code's type, which may be wider.
+        dtype = jnp.promote_types(dtype, layer.product.outputs[0].aval.dtype)
+    x = run.read(layer.x, (*axes, layer.depth))
+    kernel = run.read(layer.weight, (layer.depth, flat(pick.classes)))
+    bias = run.read_vector(layer.bias, flat(pick.classes))
+    if logits.scale != 1:
+        x, bias = x * logits.scale, None if bias is None else bias * logits.scale
+    terms = softmax_terms(
+        x.astype(dtype),
+        kernel.astype(dtype),
+        labels,
+        bias,
+        precision=layer.arithmetic,
+        soft_cap=logits.soft_cap,
+        with_mean=bool(pick.floor),
+        dtype=dtype,
+    )
+    rows = tuple(slice(at, at + size(axis)) for at, axis in zip(starts, kept, strict=True))
+    log_total, picked, mean = jax.tree.map(lambda own: own[rows], terms)
+
+    if pick.mode == lax.GatherScatterMode.FILL_OR_DROP:
+        picked = jnp.where(is_class, picked, jnp.nan)
+    picked, weight = pick.gain * picked, pick.gain * is_class
+    if mean is not None:
+        picked, weight = picked + pick.floor * count * mean, weight + pick.floor * count
+    return log_total, picked, weight, kept
+
+
+def _match(
+    view: View, pick: Pick, softmax: Softmax, sign: float | None, log_total: View | None = None
+) -> Match:
+    """`sign * (log-sum-exp - pick of the logits)` or, with no sign, a pick of their log-softmax."""
+    try:
+        if softmax.conditions or flat(softmax.indices) != flat(pick.classes):
+            raise Miss(
+                "its softmax is masked, or runs along another axis than its labels pick from"
+            )
+        logits = _read_logits(softmax.scores, pick.classes)
+    except Miss as miss:
+        raise Miss(str(miss), softmax.exp) from None
+
+    def compute(run: Run) -> Results:
+        total, picked, weight, axes = _terms(run, logits, pick)
+        loss = picked - weight * total if sign is None else sign * (total - picked)
+        left = tuple(without(axis, pick.summed) for axis in axes)
+        if pick.summed:
+            shape = [index.size for index in flat(*axes)]
+            summed = [i for i, index in enumerate(flat(*axes)) if index in flat(pick.summed)]
+            loss = loss.reshape(shape).sum(summed)
+        return [(loss, left), *([(total, axes)] if log_total else [])]
+
+    results, layer = [view, *filter(None, [log_total])], logits.layer
+    try:
+        operands = [*layer.operands, pick.labels]
+        return Match("softmax", results, operands, [layer.product], compute, [[layer.product]])
+    except Miss:
+        raise Miss("its logits are used elsewhere too", softmax.exp) from None
+
+
+def find(view: View) -> Match | None:
+    if (pick := _as_pick(view)) is not None:
+        softmax = as_log_softmax(pick.values)
+        return softmax and _match(view, pick, softmax, None)
+    sides = view.operands() if view.op in ("add", "sub") else []
+    for position, total in enumerate(sides):
+        terms = summands(total, sign=-1 if position and view.op == "sub" else 1)
+        if (found := take_log_total(terms)) is None or terms:
+            continue
+        sign, argument, softmax = found
+        other = summands(sides[1 - position], False, 1 if position or view.op == "add" else -1)
+        pick = _as_pick(other[0][1]) if len(other) == 1 and other[0][0] == -sign else None
+        if pick and not pick.summed and argument.binds_to(pick.values):
+            # A z-loss squares the same log-sum-exp.
+            is_result = (
+                total.is_shared
+                and total.op == "add"
+                and sign == (-1 if position and view.op == "sub" else 1)
+            )
+            if argument.is_same(softmax.scores) or not total.is_shared:
+                return _match(view, pick, softmax, sign, total if is_result else None)
+    return None

@@ -1,0 +1,181 @@
+"""Rotary position embeddings, in either pairing: two features at a time turn by tables."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ...ops.rope import turn
+from ..graph.algebra import Term, as_sum
+from ..graph.indices import Axis, Index, Subscripts, flat, only, regroup, size, without
+from ..graph.program import Node, is_float, is_recomputed
+from ..graph.run import Match, Results, Run
+from ..graph.view import Miss, View
+
+
+class _Table(NamedTuple):
+    sign: float
+    view: View
+
+
+class _Reading(NamedTuple):
+    x: View
+    half: Index
+    table: _Table
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotation:
+    """`y0 = x0 * cos[0] - x1 * sin[0]` and `y1 = x1 * cos[1] + x0 * sin[1]`, for each pair.
+
+    Attributes:
+        x: with both halves of each pair.
+        dim: the indices of a head's features, and `pairs` the one that counts its pairs.
+        cosines, sines: for each half. Nothing is assumed of their values.
+        steps: the products with them.
+    """
+
+    x: View
+    dim: Axis
+    pairs: Axis
+    is_interleaved: bool
+    cosines: Sequence[_Table]
+    sines: Sequence[_Table]
+    steps: Sequence[Node]
+
+    @property
+    def tables(self) -> list[View]:
+        return [table.view for table in (*self.cosines, *self.sines)]
+
+    @property
+    def positions(self) -> Axis:
+        """The indices, other than the pair's, along which the angles differ."""
+        found = flat(*(view.indices for view in self.tables))
+        return without(only(self.x.indices, found), self.dim)
+
+    def read_tables(self, run: Run, batch: Axis, length: Axis) -> list[jax.Array]:
+        """The cosines and the sines, each (batch or 1, length, 2, pairs)."""
+        axes = batch if only(batch, self.positions) else (), length, self.pairs
+        return [
+            jnp.stack([sign * run.read(view, axes) for sign, view in halves], axis=2)
+            for halves in (self.cosines, self.sines)
+        ]
+
+    def turns_like(self, other: "Rotation", tokens: Subscripts, others: Subscripts) -> bool:
+        """Whether both have the same tables, each at its own indices of the tokens."""
+        pairs = zip((*self.cosines, *self.sines), (*other.cosines, *other.sines), strict=True)
+        return self.is_interleaved == other.is_interleaved and all(
+            a.sign == b.sign
+            and is_recomputed(a.view.wire, b.view.wire)
+            and a.view.footprint((*tokens, self.pairs)) == b.view.footprint((*others, other.pairs))
+            for a, b in pairs
+        )
+
+
+def _with(view: View, old: Index, new: Index) -> View:
+    subscripts = tuple(
+        tuple(new if i is old else i for i in flat(axis)) for axis in view.subscripts
+    )
+    return dataclasses.replace(view, subscripts=subscripts)
+
+
+def _half_of(x: View, pairs: Axis, is_interleaved: bool) -> Index | None:
+    """The index beside the pairs' that says which half of a pair a view of `x` is."""
+    stored = flat(*x.subscripts)
+    if pairs[0] not in stored:
+        return None
+    place = stored.index(pairs[-1]) + 1 if is_interleaved else stored.index(pairs[0]) - 1
+    half = stored[place] if 0 <= place < len(stored) else None
+    return half if half and half.size == 2 and half.value is not None else None
+
+
+def _readings(term: Term, rows: Axis, pairs: Axis, is_interleaved: bool) -> list[_Reading]:
+    """The ways to read a product as one half of `x` times a table."""
+    if len(term.powers) != 2 or term.conditions or any(power != 1 for _, power in term.powers):
+        return []
+    views = [view for view, _ in term.powers]
+    return [
+        _Reading(x, half, _Table(term.coefficient, table))
+        for x, table in (views, views[::-1])
+        if not without(rows, x.indices) and (half := _half_of(x, pairs, is_interleaved))
+    ]
+
+
+def _read(view: View, half: Index, pairs: Axis, is_interleaved: bool) -> Rotation | None:
+    """Reads the formula once for each half of the pairs, with `half` held at that value."""
+    cosines, sines, steps, inputs = [], [], [], []
+    for own_half in 0, 1:
+        result = _with(view, half, Index(2, value=own_half)).source()
+        terms = as_sum(result) if result.op in ("add", "sub") else []
+        rows = without(view.indices, [half])
+        readings = [_readings(term, rows, flat(pairs), is_interleaved) for term in terms]
+        for both in itertools.product(*readings):
+            if sorted(own.half.value or 0 for own in both) == [0, 1]:
+                break
+        else:
+            return None
+        by_half = {own.half.value: own.table for own in both}
+        inputs += [_with(own.x, own.half, half) for own in both]
+        sine = by_half[1 - own_half]
+        cosines.append(by_half[own_half])
+        sines.append(sine if own_half else sine._replace(sign=-sine.sign))
+        steps.append(result.node)
+    if not all(x.is_same(inputs[0]) for x in inputs):
+        return None
+    x = inputs[0]
+    if any(own.note for own in inputs):  # Then `x` is read from there, and it must be one note.
+        halves = [own.note and _half_of(own.note, flat(pairs), is_interleaved) for own in inputs]
+        if not all(halves) or len({own.note.wire for own in inputs if own.note}) > 1:
+            return None
+        x = dataclasses.replace(x, note=_with(x.note, halves[0], half))  # type: ignore[arg-type]
+    dim = (*pairs, half) if is_interleaved else (half, *pairs)
+    return Rotation(x, dim, pairs, is_interleaved, cosines, sines, steps)
+
+
+def as_rotation(view: View, dim: Axis) -> Rotation | None:
+    """Reads a value as a rotation along `dim`."""
+    if view.op not in ("add", "sub", "concatenate", "stack") or not is_float(view.dtype):
+        return None
+    if size(dim) % 2 or size(dim) < 4:
+        return None
+    # Trying a pairing cuts the indices for good, so each is first tried on new ones.
+    for is_interleaved in False, True:
+        shape = (size(dim) // 2, 2) if is_interleaved else (2, size(dim) // 2)
+        stored = flat(*view.subscripts)
+        copies = {index: Index(index.size, value=index.value) for index in stored}
+        trial = View(view.wire, tuple(tuple(copies[i] for i in flat(x)) for x in view.subscripts))
+        found = None
+        for own, axis in (trial, tuple(copies[i] for i in flat(dim))), (view, dim):
+            cut = regroup((axis,), shape)
+            halves, pairs = (cut or ((), ()))[:: -1 if is_interleaved else 1]
+            if not (found := cut and _read(own, halves[0], pairs, is_interleaved)):
+                break
+        if found:
+            return found
+    return None
+
+
+def find(view: View) -> Match | None:
+    # The features come last: one axis, or two if the halves of the pairs were stacked.
+    found = as_rotation(view, flat(*view.subscripts[-1:]))
+    if found is None and 2 in view.wire.aval.shape[-2:]:
+        found = as_rotation(view, flat(*view.subscripts[-2:]))
+    if found is None:
+        return None
+    rest = without(found.x.indices, found.dim)
+    length = found.positions[-1:]
+    before = rest[: rest.index(length[0])] if length else ()
+    axes = before, length, without(rest, before, length), found.dim
+
+    def compute(run: Run) -> Results:
+        tables = found.read_tables(run, *axes[:2])
+        out = turn(run.read(found.x, axes), *tables, interleaved=found.is_interleaved)
+        return [(out, axes)]
+
+    try:
+        return Match("rope", [view], [found.x, *found.tables], found.steps, compute)
+    except Miss:
+        return None

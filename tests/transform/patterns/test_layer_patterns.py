@@ -1,0 +1,176 @@
+"""Dense layers, MLPs, RoPE and look-ups, each in random spellings and with a step changed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from fp16gemm import explain, with_precision
+from tests.support.spellings import Writer, assert_keeps_its_meaning, found, placed
+
+SIZES = {"b": 2, "t": 4, "i": 4, "j": 2, "o": 4, "p": 3}
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sampled(3)
+def test_any_einsum_that_is_a_dense_layer(seed):
+    w = Writer(seed)
+    depth, features = w.pick("i", "ij"), w.pick("o", "op")
+    x_is, w_is, out_is = map(w.shuffled, ("bt" + depth, depth + features, "bt" + features))
+    bias_is = w.pick(features, "o", "t", "bo")  # The last two are no layer's bias.
+    params = {"w": w.array(w_is, SIZES), "bias": w.array(bias_is, SIZES)}
+
+    def layer(params, x):
+        product = jnp.einsum(f"{w_is},{x_is}->{out_is}", params["w"], x)
+        return placed(params["bias"], bias_is, out_is) + product
+
+    x = w.array(x_is, SIZES)
+    assert found(layer, params, x) == ({"dense": 1}, [])
+    assert_keeps_its_meaning(layer, params, x)
+
+
+ACTIVATIONS = [
+    jax.nn.gelu,
+    jax.nn.relu,
+    jax.nn.silu,
+    lambda x: jax.nn.gelu(x, approximate=False),
+    lambda x: x * (1 + lax.erf(x / jnp.sqrt(2.0))) / 2,
+    lambda x: x * jax.nn.sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x)),
+    lambda x: x / (1 + jnp.exp(-x)),
+    lambda x: jnp.maximum(0.0, x),
+]
+OTHER_FUNCTIONS = {
+    "quick gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "relu6": jax.nn.relu6,
+    "squared relu": lambda x: jax.nn.relu(x) ** 2,
+    "another cubic": lambda x: 0.5 * x * (1 + jnp.tanh(0.7978845608 * (x + 0.0447 * 1.01 * x**3))),
+    "stopped gate": lambda x: x * lax.stop_gradient(jax.nn.sigmoid(x)),
+    "shifted relu": lambda x: jnp.maximum(x, -1000.0),
+    "mixing rows": lambda x: x * jax.nn.sigmoid(x.swapaxes(0, 1)),
+}
+
+
+def write_mlp(seed, activation, gate=None):
+    w = Writer(seed)
+    gate = gate or w.pick("none", "two layers", "halves", "pairs")
+    has_bias, is_stored_transposed = w.random.random(2) < 0.5
+    params = {"up": w.normal(4, 12), "other": w.normal(4, 6), "down": w.normal(6, 4)}
+    params |= {"up_bias": w.normal(12), "down_bias": w.normal(4)}
+
+    def mlp(params, x):
+        both = x @ params["up"] + params["up_bias"] if has_bias else x @ params["up"]
+        alone = (
+            jnp.einsum("btf,hf->bth", x, params["other"].T)
+            if is_stored_transposed
+            else x @ params["other"]
+        )
+        hidden = {
+            "none": lambda: activation(alone + params["up_bias"][:6] if has_bias else alone),
+            "two layers": lambda: (
+                alone * activation(x @ params["up"][:, :6] + params["up_bias"][6:])
+            ),
+            "halves": lambda: activation(both[..., 6:]) * both[..., :6],
+            "pairs": lambda: activation(both[..., ::2]) * both[..., 1::2],
+            "other input": lambda: activation(alone) * (x.swapaxes(0, 1) @ params["up"][:, :6]),
+        }[gate]()
+        return hidden @ params["down"] + params["down_bias"]
+
+    return gate, (mlp, params, 3 * w.normal(3, 3, 4))
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.sampled(4)
+def test_any_spelling_of_an_mlp(seed):
+    gate, case = write_mlp(seed, ACTIVATIONS[seed % len(ACTIVATIONS)])
+    assert found(*case) == ({"mlp" if gate == "none" else "gated mlp": 1}, [])
+    assert_keeps_its_meaning(*case, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("name", [*OTHER_FUNCTIONS, "other input"])
+@pytest.mark.sampled(2)
+def test_another_function_between_two_layers_stays_as_written(name):
+    gate = "none" if name in OTHER_FUNCTIONS else name
+    _, case = write_mlp(0, OTHER_FUNCTIONS.get(name, jax.nn.silu), gate)
+    assert set(found(*case)[0]) == {"dense"}
+    assert_keeps_its_meaning(*case, tolerance=1e-5)
+
+
+def test_an_mlps_products_keep_their_paths_and_layers_in_two_modes_stay_apart():
+    def mlp(params, x):
+        with jax.named_scope("block"):
+            up, down = (jax.named_call(jnp.matmul, name=name) for name in ("up", "down"))
+            return down(jax.nn.relu(up(x, params[0])), params[1])
+
+    args = np.ones((2, 4, 4), np.float32), np.ones((3, 4), np.float32)
+    for rules, names in ("bf16", ["mlp"]), ({"*/up": "tf32", "*": "bf16"}, ["dense", "dense"]):
+        explanation = explain(with_precision(mlp, rules), *args)
+        assert [row.path for row in explanation] == ["block/up", "block/down"]
+        assert [operation.name for operation in explanation.operations] == names
+
+
+def in_halves(x, cos, sin):
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+def by_rotating_half(x, cos, sin):
+    cos, sin = (jnp.concatenate([table, table * 0.9], axis=-1) for table in (cos, sin))
+    return x * cos + jnp.concatenate([-x[..., 4:], x[..., :4]], axis=-1) * sin
+
+
+def in_pairs(x, cos, sin):
+    pairs = x.reshape(*x.shape[:-1], 4, 2)
+    a, b = pairs[..., 0], pairs[..., 1]
+    return jnp.stack([cos * a - sin * b, sin * a + cos * b], axis=-1).reshape(x.shape)
+
+
+def by_rotating_every_two(x, cos, sin):
+    swapped = jnp.stack([-x[..., 1::2], x[..., ::2]], axis=-1).reshape(x.shape)
+    return x * jnp.repeat(cos, 2, axis=-1) + swapped * jnp.repeat(sin, 2, axis=-1)
+
+
+def backwards(x, cos, sin):
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos + b * sin, b * cos - a * sin], axis=-1)
+
+
+def without_swapping(x, cos, sin):
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - a * sin, b * cos + a * sin], axis=-1)
+
+
+def unpaired(x, cos, sin):
+    a, b = x[..., ::2], x[..., 1::2]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+ROPES = [in_halves, by_rotating_every_two, by_rotating_half, in_pairs, backwards]
+
+
+@pytest.mark.parametrize("rope", [*ROPES, without_swapping, unpaired])
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.sampled(4)
+def test_rope_in_both_pairings_and_its_angles_keep_their_gradient(rope, seed):
+    w, sizes = Writer(seed), {"b": 2, "t": 5, "h": 3, "d": 8, "p": 4}
+    letters, angles_are = w.shuffled("bth"), w.pick("tp", "btp")
+
+    def turned(params):
+        angles = placed(params["angles"], angles_are, letters + "p")
+        return rope(params["x"], jnp.cos(angles), jnp.sin(angles))
+
+    params = {"x": w.array(letters + "d", sizes), "angles": w.array(angles_are, sizes)}
+    assert found(turned, params) == ({"rope": 1} if rope in ROPES else {}, [])
+    assert_keeps_its_meaning(turned, params)
+
+
+@pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16])
+def test_a_16_bit_tables_gradient_is_summed_in_fp32(stored):
+    def total(table):
+        return jnp.take(table.astype(jnp.bfloat16), np.zeros(1024, int), axis=0).sum(
+            dtype="float32"
+        )
+
+    table = jnp.ones((3, 4), stored)
+    assert jax.grad(total)(table)[0, 0] == 256  # bf16 cannot add 1 to that.
+    assert jax.grad(with_precision(total, "bf16"))(table)[0].tolist() == [1024] * 4

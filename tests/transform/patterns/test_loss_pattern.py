@@ -1,0 +1,104 @@
+"""An output layer and its cross-entropy are found however they are written."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from tests.support.spellings import Writer, assert_keeps_its_meaning, found
+
+CLASSES = 7
+
+
+def taken(values, labels):
+    return jnp.take_along_axis(values, labels[..., None], axis=-1)[..., 0]
+
+
+def by_two_indices(logits, labels):
+    rows = jax.nn.log_softmax(logits.reshape(-1, CLASSES))
+    return -rows[jnp.arange(len(rows)), labels.ravel()]
+
+
+def with_z_loss(logits, labels):
+    log_total = jax.nn.logsumexp(logits, axis=-1)
+    return log_total - taken(logits, labels) + 0.1 * log_total**2
+
+
+def one_hot(labels):
+    return jax.nn.one_hot(labels, CLASSES)
+
+
+LOSSES = {
+    "optax": optax.softmax_cross_entropy_with_integer_labels,
+    "optax, smoothed": lambda z, y: optax.softmax_cross_entropy(
+        z, optax.smooth_labels(one_hot(y), 0.2)
+    ),
+    "log_softmax": lambda z, y: -taken(jax.nn.log_softmax(z), y),
+    "optax, one-hot": lambda z, y: optax.softmax_cross_entropy(z, one_hot(y)),
+    "summed at once": lambda z, y: -jnp.sum(one_hot(y) * jax.nn.log_softmax(z)),
+    "by hand": lambda z, y: -taken(z - jnp.log(jnp.exp(z).sum(-1, keepdims=True)), y),
+    "less logsumexp": lambda z, y: taken(z - jax.nn.logsumexp(z, -1, keepdims=True), y),
+    "one-hot logits": lambda z, y: jax.nn.logsumexp(z, -1) - (z * one_hot(y)).sum(-1),
+    "two indices": by_two_indices,
+    "vmap": jax.vmap(jax.vmap(lambda z, y: -jax.nn.log_softmax(z)[y])),
+    "z-loss": with_z_loss,
+}
+OTHERS = {
+    "logits returned": lambda z, y: (LOSSES["optax"](z, y), z),
+    "softmax along the rows": lambda z, y: taken(jax.nn.log_softmax(z, axis=1), y),
+    "soft labels": lambda z, y: optax.softmax_cross_entropy(z, jax.nn.softmax(one_hot(y))),
+    "another's total": lambda z, y: jax.nn.logsumexp(2 * z, -1) - taken(z, y),
+    "added": lambda z, y: jax.nn.logsumexp(z, -1) + taken(z, y),
+    "classes reversed": lambda z, y: LOSSES["optax"](z[..., ::-1], y),
+    "maximum not put back": lambda z, y: (
+        jnp.log(jnp.exp(z - z.max(-1, keepdims=True)).sum(-1)) - taken(z, y)
+    ),
+    "masked": lambda z, y: optax.softmax_cross_entropy(z, one_hot(y), where=z > -1),
+}
+
+
+def write(seed, loss):
+    w = Writer(seed)
+    is_tied, has_bias, is_shifted = w.random.random(3) < 0.5
+    step = w.pick(lambda z: z, lambda z: z / 3, lambda z: 2 * jnp.tanh(z / 2))
+    params = {"table": w.normal(CLASSES, 4), "bias": w.normal(CLASSES)}
+    # Some are no class. JAX counts a negative one from the end, and `one_hot` gives it no class.
+    labels = w.random.integers(-1, CLASSES, (2, 7 - 2 * is_shifted))
+
+    def function(params, x):
+        logits = jnp.einsum("btf,cf->btc", x, params["table"]) if is_tied else x @ params["table"].T
+        logits = step(logits + params["bias"] if has_bias else logits)
+        return loss(logits[:, 1:-1] if is_shifted else logits, labels)
+
+    return function, params, w.normal(2, 7, 4)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.sampled(4)
+def test_any_spelling_is_found_and_keeps_its_meaning(name, seed):
+    case = write(2 * list(LOSSES).index(name) + seed, LOSSES[name])
+    assert found(*case) == ({"cross entropy": 1}, [])
+    assert_keeps_its_meaning(*case)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.sampled(2)
+def test_one_changed_step_leaves_the_code_as_written(name):
+    case = write(list(OTHERS).index(name), OTHERS[name])
+    operations, misses = found(*case)
+    assert operations == {"dense": 1} and {name for name, _ in misses} == {"softmax"}
+    assert_keeps_its_meaning(*case)
+
+
+def test_a_label_that_is_masked_out_may_be_anything():
+    labels = np.array([[3, -100, 1, 99, 0, 2, 6]] * 2)
+
+    def function(params, x):
+        losses = LOSSES["optax"](x @ params, labels)
+        return losses, jnp.where(labels % 100 < CLASSES, losses, 0) * (labels >= 0)
+
+    case = Writer(0).normal(4, CLASSES), Writer(1).normal(2, 7, 4)
+    assert found(function, *case) == ({"cross entropy": 1}, [])
+    assert_keeps_its_meaning(function, *case)

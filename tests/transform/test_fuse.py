@@ -1,0 +1,260 @@
+"""Operations are found inside every transform, on every card, and in the types that are asked."""
+
+import equinox
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import fp16gemm
+from fp16gemm import explain, use_card, with_precision
+from tests.support import stock_models
+from tests.support.cards import needs_hopper_jax
+from tests.support.spellings import Writer, assert_keeps_its_meaning, found, value_and_grads
+from tests.support.swamping import ALONG_ROWS, EXACT, ONES, SWAMPED, three_sums
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+BLOCK = {"norm": 1, "dense": 2, "attention": 1, "mlp": 1}
+
+
+def weights(width=8, *layers):
+    w = Writer(0)
+    sides = {"qk": (1, 1), "v": (1, 1), "up": (1, 2), "down": (2, 1)}
+    return {k: w.normal(*layers, a * width, b * width) / width**0.5 for k, (a, b) in sides.items()}
+
+
+def block(params, x, note=lambda name, x: x, heads=2):
+    """Of (..., length, width). `note` is called between the steps of each operation."""
+    centred = note("centred", x - x.mean(-1, keepdims=True))
+    h = centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
+    q, v = ((h @ params[name]).reshape(*x.shape[:-1], heads, -1) for name in ("qk", "v"))
+    scores = note("scores", jnp.einsum("...thd,...shd->...hts", note("query", q), q))
+    x = x + jnp.einsum("...hts,...shd->...thd", jax.nn.softmax(scores), v).reshape(x.shape)
+    return x + note("hidden", jax.nn.gelu(x @ params["up"])) @ params["down"]
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=jax.devices("cpu"))
+
+
+def in_shard_map(params, x):
+    mesh = mesh_of(AxisType.Auto)
+    return jax.shard_map(block, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))(
+        params, x
+    )
+
+
+def in_scan(params, x):
+    return lax.scan(lambda x, _: (jax.checkpoint(block)(params, x), None), x, length=3)[0]
+
+
+TRANSFORMS = {
+    "scan of remat": (in_scan, 3),
+    "vmap": (jax.vmap(block, (None, 0)), 1),
+    "shard_map": (in_shard_map, 1),
+    "jit": (
+        jax.jit(lambda params, x: block(params, x, jax.jit(lambda _, x: x, static_argnums=0))),
+        1,
+    ),
+    "cond": (lambda params, x: lax.cond(x[0, 0, 0] < 9, block, lambda _, x: x, params, x), 1),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.sampled(3)
+def test_operations_are_found_inside(name):
+    (function, repeats), args = TRANSFORMS[name], (weights(), Writer(1).normal(4, 6, 8))
+    assert found(function, *args) == ({name: repeats * n for name, n in BLOCK.items()}, [])
+    assert_keeps_its_meaning(function, *args)
+    assert ("scan[" in str(jax.make_jaxpr(with_precision(function, "fp32"))(*args))) == (
+        repeats > 1
+    )
+
+
+def test_equinox_under_vmap():
+    def build(key):
+        return (
+            equinox.nn.LayerNorm(8),
+            equinox.nn.MultiheadAttention(2, 8, key=key),
+            equinox.nn.MLP(8, 8, 16, 1, jax.nn.gelu, key=key),
+        )
+
+    arrays, rest = equinox.partition(equinox.filter_jit(build)(jax.random.key(0)), equinox.is_array)
+
+    def function(params, x):
+        norm, attention, mlp = equinox.combine(params, rest)
+
+        def one_row(x):
+            h = jax.vmap(norm)(x)
+            return jax.vmap(mlp)(x + attention(h, h, h, mask=np.tri(6, dtype=bool)))
+
+        return jax.vmap(one_row)(x)
+
+    x = Writer(0).normal(3, 6, 8)
+    assert found(function, arrays, x) == ({"norm": 1, "dense": 4, "attention": 1, "mlp": 1}, [])
+    assert_keeps_its_meaning(function, arrays, x)
+
+
+@pytest.mark.parametrize("library", ["linen", "nnx"])
+def test_stock_flax(library):
+    if library == "linen":
+        args = stock_models.linen_loss, stock_models.linen_variables(), jax.random.key(0)
+    else:
+        args = stock_models.nnx_loss, stock_models.nnx_transformer()
+    operations, _ = found(*args)
+    assert operations["attention"] == stock_models.LAYERS
+    assert found(*args, fuse=False) == ({}, [])
+
+
+def test_constraints_and_names_neither_stop_a_match_nor_get_lost():
+    mesh = mesh_of(AxisType.Auto)
+    specs = {
+        "centred": P("data"),
+        "query": P("data", None, "model"),
+        "scores": P("data", "model"),
+        "hidden": P("data", None, "model"),
+    }
+
+    def note(name, x):
+        return checkpoint_name(
+            lax.with_sharding_constraint(x, NamedSharding(mesh, specs[name])), name
+        )
+
+    def function(params, x):
+        return block(params, x, note)
+
+    args = weights(), Writer(1).normal(4, 6, 8)
+    assert found(function, *args) == (BLOCK, [])
+    assert_keeps_its_meaning(function, *args)
+    eqns = jax.make_jaxpr(with_precision(function, "fp32"))(*args).eqns
+    assert {eqn.params["name"] for eqn in eqns if eqn.primitive.name == "name"} == set(specs)
+    constrained = {
+        (eqn.invars[0].aval.shape, eqn.params["sharding"].spec)
+        for eqn in eqns
+        if eqn.primitive.name == "sharding_constraint"
+    }
+    free = P.UNCONSTRAINED  # The hidden layer's split passes to both weights.
+    assert {((8, 16), P(free, "model")), ((16, 8), P("model", free))} <= constrained
+
+
+@pytest.mark.parametrize("spec", [P("data"), P("data", "model")], ids=["batch", "length"])
+@pytest.mark.sampled(1)
+def test_under_an_explicit_mesh(spec):
+    def function(params, x):
+        x = jax.nn.standardize(x)
+        return jax.nn.gelu(x @ params["up"]) @ params["down"]
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        args = jax.device_put(weights(), P()), jax.device_put(Writer(1).normal(4, 6, 8), spec)
+        operations, misses = found(function, *args)
+        if spec == P("data") or not misses:  # Only a newer JAX can merge two axes that are split.
+            assert (operations, misses) == ({"norm": 1, "mlp": 1}, [])
+        assert all("the mesh splits" in why for _, why in misses)
+        plain, wrapped = (
+            jax.jit(jax.value_and_grad(lambda *args, f=f: jnp.sin(f(*args)).sum()))(*args)
+            for f in (function, with_precision(function, "fp32"))
+        )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), wrapped, plain)
+
+
+def test_code_that_is_already_differentiated_gets_the_mode_and_is_told_so():
+    gradient = with_precision(jax.grad(lambda *args: block(*args).sum()), "bf16")
+    with pytest.warns(UserWarning, match="wrap the loss and then take its gradient"):
+        explanation = explain(gradient, weights(), np.ones((2, 6, 8), np.float32))
+    assert {row.mode for row in explanation} == {"bf16"} and not explanation.operations
+    assert all("differentiated" in miss.why for miss in explanation.misses)
+
+
+def language_model(params, ids):
+    x = block(params, params["table"][ids], heads=1)
+    logits = (x @ params["table"].T).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, ids).mean()
+
+
+@needs_hopper_jax
+@pytest.mark.parametrize("written_in", [jnp.float32, jnp.bfloat16])
+def test_with_a_dtype_every_operation_reaches_a_kernel_on_a_card_that_is_not_here(written_in):
+    def loss(params, ids):
+        return language_model(jax.tree.map(lambda x: x.astype(written_in), params), ids)
+
+    args = weights(64) | {"table": Writer(0).normal(256, 64)}, np.zeros((2, 64), np.int32)
+    with use_card("h100"):
+        fast = explain(jax.grad(with_precision(loss, "true_fp16", dtype=jnp.float16)), *args)
+        slow = explain(with_precision(loss, "true_fp16"), *args)
+    assert all(op.fused for op in fast.operations) and not fast.misses
+    assert {row.backend for row in fast} == {"hopper"}
+    assert fast.fused_share > 0.5 and slow.fused_share < 0.2
+    assert any("dtype" in op.why for op in slow.operations)
+    with use_card("RTX 4090"):
+        assert "hopper" not in explain(with_precision(loss, "true_fp16"), *args).backend
+    with pytest.raises(ValueError, match="unknown card 'h10'"):
+        use_card("h10")
+
+
+def test_dtype_narrows_what_products_pass_on_and_nothing_else():
+    def function(params, x):
+        out = x @ params  # 4100.25 in each place. In fp16 that is 4100, and its square is inf.
+        return out, jnp.square(out).mean()
+
+    params, x = np.full((4, 2), 1025, np.float32), np.float32([[1, 1, 1, 1 + 2**-10]])
+    narrow, wide = (with_precision(function, "fp16_acc32", dtype=own) for own in ("float16", None))
+    assert [own.dtype for own in narrow(params, x)] == [np.float32] * 2
+    assert narrow(params, x)[0].tolist() == [[4100.0] * 2] and narrow(params, x)[1] == 4100**2
+    assert wide(params, x)[0][0, 0] == np.float32(4101 + 2**-10)
+    assert jax.grad(lambda params: narrow(params, x)[0].sum())(params).dtype == np.float32
+
+
+def test_an_fp32_model_in_16_bits_stays_close():
+    args = weights(), Writer(1).normal(4, 6, 8)
+    expected = value_and_grads(block, *args)
+    got = value_and_grads(with_precision(block, "fp16_acc32", dtype=jnp.float16), *args)
+    errors = jax.tree.map(lambda a, b: np.linalg.norm(a - b) / np.linalg.norm(b), got, expected)
+    assert all(1e-5 < error < 5e-3 for error in jax.tree.leaves(errors))
+
+
+def first_of_an_mlp(x, w):
+    return jax.nn.relu(x @ w) @ jnp.eye(len(w))
+
+
+def second_of_an_mlp(x, w):
+    return jax.nn.relu(x @ jnp.eye(len(w))) @ w
+
+
+@pytest.mark.parametrize("function", [jnp.matmul, first_of_an_mlp, second_of_an_mlp])
+@pytest.mark.parametrize("mode, expected", [("true_fp16", SWAMPED), ("fp16_acc32", 2052)])
+def test_each_found_gemm_sums_in_the_modes_accumulator(function, mode, expected):
+    def layer(x, w):
+        return function(x, w)
+
+    assert three_sums(with_precision(layer, mode, dtype=jnp.float16)) == (expected,) * 3
+
+
+def test_the_products_of_a_found_attention_and_loss_do_too():
+    def attention(q, k):  # The first key's score is the sum, and the second's is 2048.
+        keys = jnp.stack([k[0], jnp.eye(128)[0]])
+        return (jax.nn.softmax(q[:2] @ keys.T) @ jnp.eye(2))[0, 0]
+
+    def loss(x, w):
+        logits = x[:2] @ jnp.stack([w[0], jnp.eye(128)[0]], axis=1)
+        return jnp.exp(-optax.softmax_cross_entropy_with_integer_labels(logits, np.zeros(2, int)))[
+            0
+        ]
+
+    for function, name in (attention, "attention"), (loss, "cross entropy"):
+        assert found(function, ALONG_ROWS, ONES)[0] == {name: 1}
+        assert with_precision(function, "true_fp16")(ALONG_ROWS, ONES) == pytest.approx(0.5, 1e-3)
+        assert with_precision(function, "fp16_acc32")(ALONG_ROWS, ONES) > 0.97
+    assert EXACT > SWAMPED + 3.9
+
+
+def test_our_own_layers_are_not_found_again():
+    def layer(x):
+        return fp16gemm.dot_product_attention(x, x, x, precision="bf16")
+
+    assert found(layer, np.ones((1, 4, 2, 8), np.float32)) == ({"attention": 1}, [])
