@@ -18,7 +18,7 @@ from fp16gemm.models.encoders.inputs import Batch
 from fp16gemm.models.training import step
 
 from ..precision import Mode, Policy
-from .loops import Loop, random_weights, stepping, training
+from .loops import Loop, Wrapped, random_weights, stepping, training
 from .timing import Program, Result
 
 
@@ -117,6 +117,9 @@ def peer(
 def ours(
     facts: Result, config: BertConfig, batch: Batch, mode: Mode, way: str, loop: Loop = training
 ) -> Program:
+    if way == "wrapped":
+        stock = StockBert(_config_for(loop, config), jnp.bfloat16, flax.linen)
+        return loop(facts, Wrapped(stock, mode), batch, mode)
     if way != "trainer":
         model_class = BlockBert if way == "blocks" else StockBert
         model = model_class(_config_for(loop, config), mode.activation_dtype, fp16gemm.linen)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import linen as nn
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 
@@ -19,6 +18,7 @@ from .timing import Program, Result, lower
 
 WAYS = {
     "trainer": "the step of `fp16gemm train`",
+    "wrapped": "stock Flax code in bf16, wrapped in `with_precision`",
     "import": "stock Flax code with its import changed",
     "blocks": "a model built on `Transformer` and `linear_cross_entropy`",
     "qk-norm": "the same with `qk_norm`",
@@ -37,6 +37,14 @@ def random_weights(shapes: Any, dtype: DTypeLike = np.float32) -> Any:
         return jnp.asarray(values.astype(dtype))
 
     return jax.tree.map_with_path(weight, shapes)
+
+
+class Wrapped:
+    """A stock linen model whose `apply` is wrapped in a mode, with no other change."""
+
+    def __init__(self, model: Any, mode: Mode) -> None:
+        self.init, self.dtype = model.init, model.dtype
+        self.apply = fp16gemm.with_precision(model.apply, mode, dtype=mode.activation_dtype)
 
 
 def stepping(facts: Result, step: Any, state: Any, batch: Batch) -> Program:
@@ -64,7 +72,7 @@ def _trained_and_frozen(model: Any, batch: Batch) -> tuple[Any, Any]:
     }
 
 
-def training(facts: Result, model: nn.Module, batch: Batch, mode: Mode | None) -> Program:
+def training(facts: Result, model: Any, batch: Batch, mode: Mode | None) -> Program:
     """One jitted step with plain optax, for a model that returns its loss."""
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4, weight_decay=0.01))
     is_scaled = mode is not None and mode.dtype == jnp.float16

@@ -29,7 +29,7 @@ class Model(NamedTuple):
     shapes: list[tuple[int, int]]
 
 
-_BERT_WAYS = "trainer", "import", "blocks"
+_BERT_WAYS = "trainer", "wrapped", "import", "blocks"
 _DECODER_WAYS = "blocks", "import", "qk-norm", "lora"
 MODELS = {
     "bert": Model(bert, bert.model_config, "stock Flax", _BERT_WAYS, [(128, 128), (32, 512)]),

@@ -79,7 +79,7 @@ def test_the_ways_of_a_model_do_its_peers_work(on_cpu, module, monkeypatch):
     config = module.model_config(small=True)
     batch = module.random_batch(config, 2, 16)
     peer = module.peer({}, config, batch, jnp.bfloat16)
-    for way in "import", "blocks":
+    for way in "import", "blocks", *["wrapped"] * (module is bert):
         assert module.ours({}, config, batch, Mode.BF16, way) == peer
 
 
