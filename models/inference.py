@@ -77,11 +77,11 @@ class Predictor:
             keys = {"text_column"}
         self.needs_pair = "pair_column" in keys & origin.settings.keys()
         if "data" in given:
-            given |= origin.settings_for(given, keys)
+            given |= origin.settings_for(given, keys, task.usual_columns)
         elif "prompt" in keys & origin.settings.keys():
             given.setdefault("prompt", origin.settings["prompt"])
         given |= task.prompts(sentence, given, has_roles=evaluating)
-        self.options = DataOptions.of(given)
+        self.options = DataOptions.of({**task.usual_columns, **given})
         if evaluating:
             task = task.for_evaluation(self.options)
         task.check(self.options, predicting=not evaluating)

@@ -14,6 +14,7 @@ from .data.textfile import TextFile, file_type
 from .encoders.config import EncoderConfig
 from .errors import InputError
 from .progress import package_log
+from .tasks import TASKS
 from .tasks.task import DataOptions
 
 log = logging.getLogger(__name__)
@@ -53,12 +54,13 @@ class Origin:
         # A pretrained masked LM still knows the positions that this run did not reach.
         reads_further = settings["task"] == "mlm" and settings.get("init_from")
         kept = {key: settings[key] for key in SETTINGS if settings.get(key) not in (None, [], "")}
+        usual = {**_USUAL, **TASKS[settings["task"]].usual_columns}
         return cls(
             task=settings["task"],
             seq_len=settings["seq_len"],
             max_length=None if reads_further else settings["seq_len"],
             file_type=file_type(Path(settings.get("data") or next(iter(settings["text"]), ""))),
-            settings={k: x for k, x in kept.items() if _USUAL.get(k) not in (x, [x])},
+            settings={k: x for k, x in kept.items() if usual.get(k) not in (x, [x])},
         )
 
     @classmethod
@@ -83,7 +85,11 @@ class Origin:
         return dataclasses.replace(config, other_fields=json.dumps(fields))
 
     def settings_for(
-        self, given: Mapping[str, Any], keys: Collection[str], needs_pair: bool = True
+        self,
+        given: Mapping[str, Any],
+        keys: Collection[str],
+        usual: Mapping[str, Any],
+        needs_pair: bool = True,
     ) -> dict[str, Any]:
         """The run's settings that apply to another file, and that the user has not replaced.
 
@@ -92,6 +98,7 @@ class Origin:
         Args:
             given: the user's settings, with the file under "data".
             keys: the settings to consider.
+            usual: the task's `usual_columns`.
             needs_pair: whether a file without the run's second text is an error.
         """
         path = Path(given["data"])
@@ -99,6 +106,7 @@ class Origin:
         if file_type(path) != self.file_type:
             own = _without(own, _FILE_FORMAT)
         optional = ["columns", "negative_column", "label_column", "text_column"]
+        needs_pair &= "pair_column" not in usual
         optional = [key for key in optional + ["pair_column"] * (not needs_pair) if key in own]
         level = package_log.level
         package_log.setLevel(logging.ERROR)  # the readers' remarks on a wrong guess would mislead
@@ -110,7 +118,9 @@ class Origin:
                 for count in range(len(optional) + 1)
                 for left_out in itertools.combinations(optional, count)
             )
-            fitting = (x for x in choices if not optional or _has_columns({**x, **given}, keys))
+            fitting = (
+                x for x in choices if not optional or _has_columns({**usual, **x, **given}, keys)
+            )
             found = next(fitting, None)
         finally:
             package_log.setLevel(level)
@@ -132,10 +142,9 @@ def _has_columns(settings: Mapping[str, Any], keys: Collection[str]) -> bool:
     if "label_column" in keys and (settings.get("label_column") or "negative_column" not in keys):
         columns += options.class_columns or [options.label_column]
     try:
-        next(Table(options.data or "", options.read_options).rows(columns, lists=columns))
+        return Table(options.data or "", options.read_options).has_columns(columns)
     except InputError:
         return False
-    return True
 
 
 def _as_flags(settings: Mapping[str, Any]) -> str:

@@ -49,6 +49,7 @@ def _command(arguments: argparse.Namespace) -> int:
             tags=predictor.labels if isinstance(predictor.task, Tagging) else None,
             has_columns=bool(options.read_options.header)
             or getattr(arguments, "text_column", None) not in (None, "text"),
+            verbatim=predictor.task.verbatim,
         )
         count, columns = _survey(rows())  # a bad row is found before anything compiles
         answers = predictor.predict(rows(), operator.attrgetter("values"), count)

@@ -21,6 +21,7 @@ def read_texts(
     label_column: str,
     tags: Sequence[str] | None = None,
     has_columns: bool = False,
+    verbatim: bool = False,
 ) -> Iterator[Row]:
     """Every row, with its texts as the file has them. A list of words becomes `JoinedWords`.
 
@@ -31,20 +32,19 @@ def read_texts(
         label_column: The name of a column that is not read, but shows that a line is a header.
         tags: A tagger's tags, or None for another model.
         has_columns: Whether the user has said that it has these columns, even as a `.txt` file.
+        verbatim: Whether a table's texts keep their line ends too.
     """
     kind, columns = file_type(path), [text_columns[0], label_column]
     rows: Iterator[Row]
-    if len(text_columns) > 1:
-        rows = Table(path, options).rows(text_columns, lists=text_columns[:1], verbatim=True)
-    elif (
-        kind in _PLAIN_TEXT and not has_columns and _is_a_text_a_line(path, options, columns, tags)
-    ):
+    may_be_lines = len(text_columns) == 1 and kind in _PLAIN_TEXT and not has_columns
+    if may_be_lines and _is_a_text_a_line(path, options, columns, tags):
         lines = enumerate(TextFile(path, options.encoding).lines(verbatim=True), 1)
         rows = (Row(f"line {number}", (line.removesuffix("\n"),), (), ()) for number, line in lines)
-    elif tags is not None or kind.startswith(".conll"):
+    elif len(text_columns) == 1 and (tags is not None or kind.startswith(".conll")):
         rows = open_tagged(path, options, columns, with_tags=False).rows()
     else:
-        rows = Table(path, options).rows(text_columns, lists=text_columns[:1], verbatim=True)
+        table = Table(path, options, keeps_line_ends=verbatim)
+        rows = table.rows(text_columns, lists=text_columns[:1], verbatim=True)
     for row in rows:
         first = row.values[0] if isinstance(row.values[0], str) else JoinedWords(row.values[0])
         names, cells = (row.names, row.cells) if row.names else (["text"], [str(first)])

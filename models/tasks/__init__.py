@@ -1,5 +1,6 @@
 """What a model can be trained to do. A new task is a file here and an entry in `TASKS`."""
 
+from .answering import Answering
 from .classification import Classification
 from .embedding import Embed
 from .masked_lm import MaskFilling
@@ -20,5 +21,6 @@ TASKS: dict[str, Task] = {
         Tagging(),
         Embed(),
         Reranking(),
+        Answering(),
     )
 }

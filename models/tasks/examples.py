@@ -151,6 +151,18 @@ def pack(lengths: np.ndarray, row_length: int, slots: int) -> np.ndarray:
     return matrix
 
 
+def example_of_each_token(batch: Batch, slots: np.ndarray) -> np.ndarray:
+    """(rows, length), with -1 for padding, for a batch that was laid out from `slots`."""
+    padded = np.pad(slots, ((0, 0), (1, 0)), constant_values=-1)
+    return np.take_along_axis(padded, batch["segment_ids"], axis=1)
+
+
+def by_example(values: np.ndarray, owners: np.ndarray) -> list[np.ndarray]:
+    """The tokens' values, (tokens, width), as one array for each example, in order."""
+    order = np.argsort(owners, kind="stable")[np.sum(owners < 0) :]
+    return np.split(values[order], np.flatnonzero(np.diff(owners[order])) + 1)
+
+
 def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`arange(start, start + length)` for each pair, end to end."""
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())

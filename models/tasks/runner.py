@@ -15,7 +15,7 @@ from ..encoders.modules import Model
 from ..encoders.tensor_names import Params
 from ..errors import InputError
 from ..progress import progress_bar
-from .examples import Examples, pack
+from .examples import Examples, by_example, example_of_each_token, pack
 
 log = logging.getLogger(__name__)
 
@@ -114,6 +114,22 @@ class Runner:
             order = np.concatenate([slots[slots >= 0] for slots, _ in batches])
             outputs = np.concatenate([np.asarray(out)[slots >= 0] for slots, out in batches])
             return self._finite(outputs[np.argsort(order)])
+
+        return finish
+
+    def start_examples(self, examples: Examples) -> Pending[list[np.ndarray]]:
+        """Each example's logits at all its tokens, the special ones too: (tokens, labels)."""
+        owners, outputs = [], []
+        for slots, length in self._batches(examples):
+            batch = examples.lay_out(slots, length)
+            owners.append(example_of_each_token(batch, slots).ravel())
+            outputs.append(self._start(batch))
+
+        def finish() -> list[np.ndarray]:
+            logits = np.concatenate(
+                [np.reshape(x, (-1, x.shape[-1])) for x in map(np.asarray, outputs)]
+            )
+            return list(map(self._finite, by_example(logits, np.concatenate(owners))))
 
         return finish
 

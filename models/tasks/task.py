@@ -123,6 +123,7 @@ class Task(abc.ABC):
     problem_type: ClassVar[str | None] = None  # for the exported config.json
     fixed_labels: ClassVar[tuple[str, ...]] = ()  # its outputs' names, if no file decides them
     flags: ClassVar[tuple[str, ...]] = ()  # those of OPTIONAL_FLAGS that it takes
+    usual_columns: ClassVar[Mapping[str, Any]] = {}  # defaults of its own, by their settings' names
     reads_text: ClassVar[bool] = False  # whether it reads --text, or else --data
     verbatim: ClassVar[bool] = False  # whether `predict` keeps spaces and separate accents
     main_scores: ClassVar[tuple[str, ...]] = ()  # what --keep-best maximizes, before the loss
@@ -164,6 +165,10 @@ class Task(abc.ABC):
 
     def for_model(self, config: EncoderConfig) -> Task:
         """This task, with what it needs to know of the model."""
+        return self
+
+    def for_dataset(self, data: Dataset) -> Task:
+        """This task, with what its `metrics` need to know of a run's data."""
         return self
 
     def for_head(self, head: Sequence[str], labels: Sequence[str]) -> tuple[Task, tuple[str, ...]]:

@@ -106,6 +106,7 @@ class Experiment:
         if options.pair_column and not self.task.compares_examples:
             check_pairs(self.model, self.tokenizer)
         self.data = files.dataset(tokenize(files, self.tokenizer, root), self.tokenizer)
+        self.task = self.task.for_dataset(self.data)
         self._source = str(files)
         self._check_same_data()
         self.optimizer = self._optimizer_config()
@@ -217,7 +218,7 @@ class Experiment:
         if task.head.suffix == saved.head.suffix:
             given = {key: getattr(settings, key) for key in settings.given}
             keys = [key for key in (*COLUMNS, "prompt", "pair_prompt") if task.takes(key)]
-            found = origin.settings_for(given, keys, needs_pair=False)
+            found = origin.settings_for(given, keys, task.usual_columns, needs_pair=False)
         if "seq_len" not in settings.given:
             positions = saved.config.max_positions
             if task.refines:

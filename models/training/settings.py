@@ -166,6 +166,10 @@ def load_settings(flags: Mapping[str, Any], saved: Settings | None = None) -> Se
         settings = dataclasses.replace(settings, given=settings.given - {"eval_every"})
     for source, values in [*layers, (None, flags)]:
         settings = apply_values(settings, values, source)
+    if saved is None:
+        usual = TASKS[settings.task].usual_columns
+        filled = apply_values(settings, {k: usual[k] for k in usual.keys() - settings.given}, None)
+        settings = dataclasses.replace(filled, given=settings.given)
     _check_together(settings)
     return settings
 

@@ -64,6 +64,13 @@ class Table:
     def is_blank(self) -> bool:
         return self._file is not None and not _start(self._file)
 
+    def has_columns(self, columns: Sequence[str]) -> bool:
+        """Whether a first row can be read with these columns, whatever it holds in them."""
+        try:
+            return any(self._raw_rows(columns, verbatim=False, wide=False))
+        except InputError:
+            return False
+
     def class_names(self, column: str) -> tuple[str, ...]:
         """The classes that the file itself lists for `column`, in its order, if it does."""
         listed = {stored_class_names(shard, column) for shard in self._shards}
