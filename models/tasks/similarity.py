@@ -25,7 +25,7 @@ def in_batch_losses(vectors: jax.Array, keys: jax.Array) -> jax.Array:
     """
     is_missing = keys[1:].ravel() < 0
     # Renumbered from 0, so that they can index an array of the batch's size.
-    keys = jnp.searchsorted(jnp.sort(keys.ravel()), keys)
+    keys = jnp.searchsorted(jnp.sort(keys.ravel()), keys, method="scan_unrolled")
     candidates, candidate_keys = lax.collapse(vectors[1:], 0, 2), keys[1:].ravel()
 
     @jax.checkpoint
