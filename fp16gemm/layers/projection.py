@@ -14,6 +14,7 @@ from ..core.einsum import einsum, spell_out
 from ..ops.dense import dense
 from ..ops.rows import can_merge
 from ..precision import AUTO, PrecisionLike, widen
+from ..transform.fuse import fused
 from . import hooks
 
 
@@ -46,6 +47,25 @@ def add_bias(out: jax.Array, bias: jax.Array, dtype: DTypeLike) -> jax.Array:
     return (widen(out) + _rounded(widen(bias), dtype)).astype(jnp.result_type(out, dtype))
 
 
+def _product_and_bias(
+    product: Callable[[jax.Array, jax.Array, PrecisionLike], jax.Array],
+    hook: Callable[..., jax.Array],
+    precision: PrecisionLike,
+    *operands: Any,
+) -> jax.Array:
+    """`product(inputs, kernel, precision) + bias`, where `product` calls the layer's `hook`."""
+    policy = Arithmetic.of(precision, *operands[:2]).policy
+    is_ours = hook in (dot_general, einsum)
+
+    def layer(inputs: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
+        call = functools.partial(product, inputs, kernel)
+        out = call(precision) if is_ours else hooks.run_hook(hook, call, precision, inputs, kernel)
+        return out if bias is None else add_bias(out, bias, kernel.dtype)
+
+    # What finds the dense layers in a wrapped function finds this one, in whatever layout.
+    return (fused(layer) if is_ours and policy != AUTO else layer)(*operands)
+
+
 def project(
     inputs: jax.Array,
     kernel: jax.Array,
@@ -74,7 +94,7 @@ def project(
     summed = tuple(sorted(a + inputs.ndim if a < 0 else a for a in axis))
     kept = inputs.ndim - len(summed)
     features = kernel.shape[batch_axes + len(summed) :]
-    if (
+    if (  # The usual layout needs no search.
         hook is dot_general
         and all(option is None for option in hook_options.values())
         and batch_axes == 0
@@ -98,18 +118,12 @@ def project(
     batch = tuple(range(batch_axes))
     dims = (summed, tuple(range(batch_axes, batch_axes + len(summed)))), (batch, batch)
 
-    def call(precision: PrecisionLike) -> jax.Array:
+    def product(inputs: jax.Array, kernel: jax.Array, precision: PrecisionLike) -> jax.Array:
         return hook(inputs, kernel, dims, precision=precision, **hook_options)
 
-    out = (
-        call(precision)
-        if hook is dot_general
-        else hooks.run_hook(hook, call, precision, inputs, kernel)
-    )
-    if bias is None:
-        return out
-    shape = inputs.shape[:batch_axes] + (1,) * (kept - batch_axes) + features
-    return add_bias(out, bias.reshape(shape), kernel.dtype)
+    if bias is not None:
+        bias = bias.reshape(inputs.shape[:batch_axes] + (1,) * (kept - batch_axes) + features)
+    return _product_and_bias(product, hook, precision, inputs, kernel, bias)
 
 
 def project_einsum(
@@ -125,14 +139,11 @@ def project_einsum(
     """Like `project`, for a product given by subscripts. `hook` is the layer's `einsum_op`."""
     hooks.check_unpatched(Arithmetic.of(precision, inputs, kernel).policy)
 
-    def call(precision: PrecisionLike) -> jax.Array:
+    def product(inputs: jax.Array, kernel: jax.Array, precision: PrecisionLike) -> jax.Array:
         return hook(subscripts, inputs, kernel, precision=precision, **hook_options)
 
-    out = (
-        call(precision) if hook is einsum else hooks.run_hook(hook, call, precision, inputs, kernel)
-    )
-    if bias is None:
-        return out
-    (_, kernel_labels), output = spell_out(subscripts, [inputs.shape, kernel.shape])
-    sizes = dict(zip(kernel_labels, kernel.shape, strict=True))
-    return add_bias(out, bias.reshape([sizes.get(c, 1) for c in output]), kernel.dtype)
+    if bias is not None:
+        (_, kernel_labels), output = spell_out(subscripts, [inputs.shape, kernel.shape])
+        sizes = dict(zip(kernel_labels, kernel.shape, strict=True))
+        bias = bias.reshape([sizes.get(label, 1) for label in output])
+    return _product_and_bias(product, hook, precision, inputs, kernel, bias)

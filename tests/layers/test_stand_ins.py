@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import fp16gemm
 from fp16gemm import explain, linen, nnx, use_precision
+from tests.support.cards import RTX_4090, needs_nvrtc
 from tests.support.fixtures import on_cpu  # noqa: F401
 from tests.support.stock_models import filled
 
@@ -174,6 +175,29 @@ def test_each_projection_of_attention_is_a_dense_with_its_bias():
     found = explain(layer.apply, jax.eval_shape(layer.init, KEY, Q[0]), Q[0]).operations
     assert [op.name for op in found] == ["dense"] * 3 + ["attention", "dense"]
     assert found[0].path == "MultiHeadAttention/query"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: linen.Dense(64),
+        lambda: linen.DenseGeneral((2, 32), axis=(2, 3)),
+        lambda: linen.DenseGeneral(64, axis=(1, 3)),
+        lambda: linen.Einsum((2, 64, 64), "bthd,hdo->bto"),
+        lambda: linen.Einsum((3, 2, 64, 64), "btnd,cndh->cbth", use_bias=False),
+    ],
+)
+@needs_nvrtc
+def test_layers_of_any_layout_and_no_dtype_reach_the_kernels(build, pretend):
+    pretend(RTX_4090)
+    x = jax.ShapeDtypeStruct((64, 4, 2, 64), jnp.float32)
+    with use_precision("true_fp16", dtype=jnp.float16):
+        params = jax.eval_shape(build().init, KEY, x)
+        assert [(op.name, op.fused) for op in explain(build().apply, params, x).operations] == [
+            ("dense", True)
+        ]
+        traced = jax.make_jaxpr(build().apply)(params, x)
+    assert "add" not in {eqn.primitive.name for eqn in traced.eqns}  # The kernel has the bias.
 
 
 def test_lora_follows_the_mode():

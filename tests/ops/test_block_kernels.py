@@ -173,6 +173,47 @@ def test_a_stack_matches_the_reference(family, model):
     assert_close(value_and_grads(ours, params, x), expected, 1e-2)
 
 
+@on(MMA_ON_CPU, MMA, HOPPER)
+@pytest.mark.sampled(0)
+def test_a_block_takes_a_mask_a_bias_and_a_soft_cap(family):
+    options = {"num_heads": 2, "mlp_features": 128, "soft_cap": 2.0}
+    layer = linen.TransformerBlock(**options, precision="fp16_acc32")
+    x, bias = normal(0, 1, 128, 128), normal(1, 1, 2, 128, 128)
+    mask = (normal(2, 128, 128) > 0) | np.eye(128, dtype=bool)
+    params = jax.tree.map(lambda w: w / 3, filled(jax.eval_shape(layer.init, KEY, x))["params"])
+
+    def ours(params, x, bias):
+        return jnp.float32(layer.apply({"params": params}, x, mask=mask, bias=jnp.float16(bias)))
+
+    def expected(params, x, bias):
+        return reference.block(params, x, mask=mask, bias=bias, **options)
+
+    args = params, x, bias
+    assert backends(ours, *args, operation="attention") == {family.backend}
+    assert_close(value_and_grads(ours, *args), value_and_grads(expected, *args), 1e-2)
+
+
+@on(MMA_ON_CPU, MMA, HOPPER)
+@pytest.mark.sampled(0)
+def test_ragged_rows_decode_on_the_kernel(family):
+    options = MODELS["qwen"][0] | {"num_heads": 4, "mlp_features": 64}
+    layer = linen.TransformerBlock(**options, decode=True, precision="fp16_acc32")
+    x, lengths, rows = normal(0, 2, 256, 64), np.array([31, 5]), np.arange(2)
+    shapes = jax.eval_shape(layer.init, KEY, x)
+    params = jax.tree.map(lambda w: w / 3 if w.ndim == 2 else w, filled(shapes["params"]))
+
+    def step(cache, x, lengths=None):
+        variables = {"params": params, "cache": cache}
+        y, changed = layer.apply(variables, x, lengths=lengths, mutable="cache")
+        return y, changed["cache"]
+
+    empty = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes["cache"])
+    args = jax.jit(step)(empty, x[:, :32], lengths)[1], x[rows, lengths][:, None]
+    assert None not in backends(step, *args, operation="attention")
+    expected = jax.jit(lambda: reference.block(params, x[:, :32], **options))()
+    assert_close(jax.jit(step)(*args)[0][:, 0], expected[rows, lengths], 5e-3)
+
+
 @on(REFERENCE, MMA, HOPPER)
 @pytest.mark.parametrize(("mode", "expected"), [("true_fp16", SWAMPED), ("fp16_acc32", 2052)])
 def test_each_gemm_of_a_block_swamps_in_true_fp16_alone(family, mode, expected):
