@@ -17,7 +17,7 @@ from ..messages import align, unknown_name
 from ..precision import Mode, parse_mode
 from ..runtime.card import default_card
 from ..runtime.software import software
-from . import attention, gemm, train
+from . import attention, attention_cases, gemm, train
 from .loops import WAYS
 from .timing import Options, Result
 from .variants import DEFAULT, check_variant
@@ -52,7 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--shape",
         nargs="+",
-        help="BATCHxLENGTH; for gemm, MxNxK or a word of a shape's name, such as square or qkv",
+        help="BATCHxLENGTH; for gemm, MxNxK or a word of a shape's name, such as square or qkv; "
+        f"for attention, also {', '.join(attention_cases.KINDS)}",
     )
     parser.add_argument(
         "--variant",
@@ -102,6 +103,10 @@ def _measure(args: argparse.Namespace, small: bool) -> list[Result]:
     options = Options(modes, list(map(check_variant, variants)), args.repeats, **peers)
     if args.what == "gemm":
         return gemm.run(options, _gemms(args.shape, small))
+    if args.what == "attention" and not all(text[:1].isdigit() for text in args.shape or ()):
+        if unknown := set(args.shape) - set(attention_cases.KINDS):
+            raise unknown_name("kind of attention", min(unknown), attention_cases.KINDS)
+        return attention_cases.run(options, args.shape, small)
     shapes = [_sizes(text, "BATCHxLENGTH") for text in args.shape or ()]
     shapes = shapes or ([(4, 32)] if small else [])
     if args.what == "attention":

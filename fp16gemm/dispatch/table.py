@@ -98,13 +98,12 @@ PRODUCT = KernelTable(
     capability=None,
     race=_race_products,
 )
+_AFTER_CUDNN = attention.ATTENTION, hopper_attention.PADDING_ATTENTION
 ATTENTION = KernelTable(
-    "attention",
-    (hopper_attention.ATTENTION, cudnn.ATTENTION, attention.ATTENTION),
-    _attention_refusal,
+    "attention", (hopper_attention.ATTENTION, cudnn.ATTENTION, *_AFTER_CUDNN), _attention_refusal
 )
 CUDNN_FIRST = dataclasses.replace(
-    ATTENTION, entries=(cudnn.ATTENTION, hopper_attention.ATTENTION, attention.ATTENTION)
+    ATTENTION, entries=(cudnn.ATTENTION, hopper_attention.ATTENTION, *_AFTER_CUDNN)
 )
 DECODING = KernelTable("attention", (attention.DECODING,), _decoding_refusal)
 

@@ -36,6 +36,14 @@ def test_gemm_errors_tell_the_modes_apart(capsys):
     assert max(row["of_peak"] for row in rows) == 1
 
 
+def test_each_attention_option_is_timed_beside_the_job_without_it(capsys, on_cpu):
+    flags = "--shape mask bias decoding --precision fp32 --repeats 1 --json"
+    assert bench.main(["attention", *flags.split()]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [row["name"] for row in rows[1::2]] == ["is_causal", "no bias", "copying the keys"]
+    assert rows[0]["speedup"] == pytest.approx(rows[1]["ms"] / rows[0]["ms"])
+
+
 def test_attention_table_on_a_cpu_says_it_is_emulated(capsys):
     with jax.default_device(jax.devices("cpu")[0]):
         assert bench.main(["attention", "--precision", "bf16", "--repeats", "1"]) == 0

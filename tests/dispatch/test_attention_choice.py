@@ -29,6 +29,8 @@ on_h100 = functools.partial(pytest.param, H100, marks=needs_hopper_jax)
         on_h100((2, 64, 2, 64), 64, {}, "hopper"),
         on_h100((2, 64, 2, 256), 64, {"implementation": "cudnn"}, "cudnn"),
         on_h100((2, 64, 2, 64), 64, {"implementation": "cudnn", "soft_cap": 9}, "hopper"),
+        on_h100((2, 512, 2, 72), 512, {}, "hopper"),
+        on_h100((2, 197, 2, 72), 197, {}, "mma"),
         on_h100((2, 16, 2, 64), 256, {}, "mma"),
         on_h100((2, 16, 2, 64), 255, {}, None),
     ],
