@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import fp16gemm
 from fp16gemm import linen
+from fp16gemm.ops.attention import AddedMask
 from fp16gemm.ops.mlp import mlp
 from tests.sharding.test_sharded_products import collectives, make_mesh, put
 from tests.support import reference_blocks as reference
@@ -81,6 +82,28 @@ def test_attention_is_split_by_batch_and_heads(kind, key_heads, fake_kernels):
     ours = functools.partial(fp16gemm.dot_product_attention, precision="fp32")
     found, moved = run_sharded(with_gradients(ours, 4), make_mesh(kind), args, specs)
     assert_close(found, with_gradients(jax.nn.dot_product_attention, 4)(*args), 1e-5)
+    assert {shape for *_, shape in fake_kernels} == {(2, 5, 2, 8)} and not moved
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_an_added_mask_and_the_residual_are_split_too(kind, fake_kernels):
+    def attend(function, x, added):
+        out, residual = function(x, added)
+        return out * jnp.tanh(residual[..., None])
+
+    def ours(x, added):
+        options = {"mask": AddedMask(added), "precision": "fp32", "return_residual": True}
+        return fp16gemm.dot_product_attention(x, x, x, **options)
+
+    def theirs(x, added):
+        return jax.nn.dot_product_attention(x, x, x, added, return_residual=True)
+
+    args = normal(0, 4, 5, 4, 8), np.float32(-1e9) * (normal(1, 4, 1, 5, 5) > -0.8)
+    steps = [with_gradients(functools.partial(attend, own), 1) for own in (ours, theirs)]
+    found, moved = run_sharded(
+        steps[0], make_mesh(kind), args, (P("data", None, "model"), P("data"))
+    )
+    assert_close(found, steps[1](*args), 1e-5)
     assert {shape for *_, shape in fake_kernels} == {(2, 5, 2, 8)} and not moved
 
 
