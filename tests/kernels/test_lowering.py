@@ -187,6 +187,18 @@ def test_attention_with_one_tile_on_one_side(pretend, queries, keys):
 
 
 @needs_hopper_jax
+def test_attention_reads_a_length_that_fills_no_tile_in_place(pretend):
+    def loss(x):
+        return dot_product_attention(x, x, x, precision="true_fp16").sum()
+
+    pretend(H100)
+    text = for_cuda(jax.grad(loss), jax.ShapeDtypeStruct((2, 197, 2, 64), jnp.float16))
+    assert "fp16gemm_attention_grad" in text
+    lengths = set(re.findall(r"2x(\d+)x128xf16", text))
+    assert lengths == ({"197"} if jax.__version_info__ < (0, 12) else {"197", "200"})
+
+
+@needs_hopper_jax
 def test_kernels_gelu_is_exact():
     from fp16gemm.kernels.mosaic.gemm.activations import VALUE_AND_SLOPE
 

@@ -141,7 +141,9 @@ class Problem:
         """A length in global memory. Copies stop at an array's end, so most need no padding."""
         if length < max(self.tile):
             return max(self.tile)
-        return length if self.dim <= 64 else round_up(length, _TILE_ROWS)
+        # `untiled` needs a Ref that lists its transforms, which those of JAX 0.12 do not.
+        can_untile = hasattr(self.tiles(ROWS, self.dim).get_ref_aval(), "transforms")
+        return length if self.dim <= 64 and can_untile else round_up(length, _TILE_ROWS)
 
     def flatten(self, x: jax.Array) -> jax.Array:
         x = x.reshape(*x.shape[:2], -1)
