@@ -76,6 +76,7 @@ def interpret(monkeypatch, on_cpu):
 
     from fp16gemm.kernels.mosaic import common
     from fp16gemm.kernels.mosaic.attention import layout
+    from fp16gemm.kernels.mosaic.gemm import copies
 
     # The interpreter has effects that a kernel has not, which a callback hides from the caller.
     # Its state is global, so one thread runs every launch.
@@ -90,6 +91,7 @@ def interpret(monkeypatch, on_cpu):
     monkeypatch.setattr(plgpu, "wgmma_accumulator_load", lambda ref, wait_n: ref[...])
     monkeypatch.setattr(plgpu, "ACC", plgpu.REGS)
     monkeypatch.setattr(layout, "untiled", lambda buffer: buffer)  # It has no tiles.
+    monkeypatch.setattr(copies, "_untiled", lambda buffer: buffer)  # Its buffers have no tiles.
     monkeypatch.setattr(common, "cores", lambda: CORES)
     monkeypatch.setattr(common, "launch", launch)
     with ThreadPoolExecutor(1) as thread:

@@ -4,6 +4,7 @@ Operands are small whole numbers wherever they can be, so that every accumulator
 """
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ from fp16gemm.kernels.mosaic.gemm import PRODUCT
 from fp16gemm.kernels.mosaic.gemm.activations import VALUE_AND_SLOPE
 from fp16gemm.kernels.mosaic.gemm.tiling import Tiling, tilings
 from fp16gemm.numerics.shapes import Gemm
-from tests.support.cards import needs_hopper_jax
+from fp16gemm.runtime.card import H100
+from tests.support.cards import for_cuda, needs_hopper_jax
 from tests.support.oracle import SWAMPING, TOLERANCE, assert_close, normal, swamping_sum
 
 pytestmark = needs_hopper_jax
@@ -226,6 +228,62 @@ def test_a_gate_when_blocks_take_several_turns():
     found = both_passes(*map(np.float16, (x, up, down)))
     for got, want in zip(found, (hidden, hidden, grads), strict=True):
         assert np.array_equal(got, np.float16(want))
+
+
+def layer_products(mode, x, kernel, bias, cotangent):
+    from fp16gemm.kernels.mosaic.gemm import dense
+
+    hidden, slope = dense.linear_activation(x, kernel, bias, "relu", mode, True)
+    return (
+        hidden,
+        dense.input_grad(cotangent, kernel, mode),
+        *dense.activation_input_grad(x, kernel.T, slope, mode),
+        *dense.weight_grads([(x, cotangent), (cotangent, x)], mode),
+    )
+
+
+def check_layer(run, mode, rows, inputs, outputs):
+    x, cotangent = whole(0, rows, inputs), whole(1, rows, outputs)
+    kernel, bias = whole(2, inputs, outputs), whole(3, outputs)
+    args = (own.astype(mode.dtype) for own in (x, kernel, bias, cotangent))
+    found = run(functools.partial(layer_products, mode), *args)
+    product, kernel_grad = x @ kernel, x.T @ cotangent
+    hidden, inner = np.maximum(product + bias, 0), product * (product + bias > 0)
+    inner_sums = np.float32(inner.astype(mode.dtype)).sum(axis=0)
+    expected = hidden, cotangent @ kernel.T, inner, inner_sums, kernel_grad, kernel_grad.T
+    for got, want in zip(found, expected, strict=True):
+        assert np.array_equal(got, want.astype(got.dtype))
+
+
+@pytest.mark.parametrize("shape", [(140, 72, 136), (70, 8, 24)], ids=str)
+@pytest.mark.sampled(1)
+def test_widths_that_end_inside_a_tile(run, shape):
+    check_layer(run, Mode.TRUE_FP16, *shape)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    "mode, shape",
+    [
+        (Mode.BF16, (4104, 1152, 4304)),
+        (Mode.TRUE_FP16, (3001, 776, 3112)),
+        (Mode.FP16_STAGED, (2056, 1000, 1280)),
+        (Mode.FP16_ACC32, (520, 256, 30000)),
+    ],
+    ids=str,
+)
+def test_wide_layers_that_end_inside_a_tile(mode, shape):
+    check_layer(lambda layer, *args: jax.jit(layer)(*args), mode, *shape)
+
+
+def test_an_odd_width_costs_no_padded_activation(pretend):
+    """It also fails if Pallas changes the references that `copies` takes apart."""
+    pretend(H100)
+    shapes = (200, 128), (128, 328), (328,), (200, 328)
+    args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    text = for_cuda(functools.partial(layer_products, Mode.BF16), *args)
+    padded = set(re.findall(r"stablehlo.pad.*-> tensor<1x(\d+x\d+)", text))
+    assert padded == {"128x384"}  # The kernel.
 
 
 def shared_launches(x, y):

@@ -23,8 +23,8 @@ def _load_linear() -> LinearKernels:
 
 
 def _refusal(call: LinearCall, card: Card) -> str | None:
-    if any(side % 64 for kernel in call.kernels for side in kernel):
-        return "it needs widths that are multiples of 64"
+    if any(side % 8 for kernel in call.kernels for side in kernel):
+        return "it needs widths that are multiples of 8"
     return None
 
 

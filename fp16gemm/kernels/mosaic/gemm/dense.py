@@ -1,7 +1,7 @@
 """A dense layer's products on the GEMM kernel, forward and backward.
 
 Activations are (rows, features) and kernels are (inputs, outputs), all in the mode's 16-bit dtype.
-Widths are multiples of 64, and rows are padded to one.
+Widths are multiples of 8, and rows are padded to one.
 """
 
 from collections.abc import Sequence
@@ -20,6 +20,12 @@ from .gemm_kernel import Job, hungriest_mode, multiply
 from .tiling import CHUNK, Tiling, faster_together, gate_tilings
 
 
+def _padded(matrix: jax.Array, width_multiple: int = 8) -> jax.Array:
+    """As a batch of one, with sides that the kernel takes."""
+    sides = map(round_up, matrix.shape, (8, width_multiple))
+    return pad_to(matrix[None], (1, *(max(side, CHUNK) for side in sides)))
+
+
 def _times_kernel(
     x: jax.Array,
     kernel: jax.Array,
@@ -29,17 +35,18 @@ def _times_kernel(
     transposed: bool = False,
     tiling: Tiling | None = None,
 ) -> list[jax.Array]:
-    """The epilogue's outputs for `x @ kernel`, or `x @ kernel.T`, with the rows still padded."""
-    rows, columns = round_up(len(x), CHUNK), kernel.shape[0 if transposed else 1]
-    gemm = Gemm(1, rows, columns, x.shape[1], b_transposed=transposed)
-    job = Job([pad_to(x[None], gemm.a_shape)], [kernel[None]], gemm, mode, epilogue)
-    return multiply([job], tiling)[0]
+    """The epilogue's outputs for `x @ kernel`, or `x @ kernel.T`, still padded."""
+    # XLA pads the kernel as it casts it, and both passes use that one copy.
+    a, b = _padded(x), _padded(kernel, CHUNK)
+    columns = max(kernel.shape[0 if transposed else 1], CHUNK)
+    gemm = Gemm(1, a.shape[1], columns, a.shape[2], b_transposed=transposed)
+    return multiply([Job([a], [b], gemm, mode, epilogue)], tiling)[0]
 
 
 def linear(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, mode: Mode) -> jax.Array:
     epilogue = Epilogue(x.dtype) if bias is None else BiasActivation(x.dtype, bias)
     (y,) = _times_kernel(x, kernel, mode, epilogue)
-    return y[0, : len(x)]
+    return y[0, : len(x), : kernel.shape[1]]
 
 
 def linear_activation(
@@ -50,28 +57,27 @@ def linear_activation(
     mode: Mode,
     with_slope: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    epilogue = BiasActivation(x.dtype, bias, activation, with_slope)
-    results = [result[0, : len(x)] for result in _times_kernel(x, kernel, mode, epilogue)]
+    padded = _times_kernel(x, kernel, mode, BiasActivation(x.dtype, bias, activation, with_slope))
+    results = [result[0, : len(x), : kernel.shape[1]] for result in padded]
     return results[0], results[1] if with_slope else None
 
 
 def input_grad(cotangent: jax.Array, kernel: jax.Array, mode: Mode) -> jax.Array:
     (x_grad,) = _times_kernel(cotangent, kernel, mode, Epilogue(cotangent.dtype), transposed=True)
-    return x_grad[0, : len(cotangent)]
+    return x_grad[0, : len(cotangent), : len(kernel)]
 
 
 def activation_input_grad(
     cotangent: jax.Array, kernel: jax.Array, slope: jax.Array, mode: Mode
 ) -> tuple[jax.Array, jax.Array]:
-    rows, columns = slope.shape
-    epilogue = TimesSlope(pad_to(slope[None], (1, round_up(rows, CHUNK), columns)))
+    (rows, columns), epilogue = slope.shape, TimesSlope(_padded(slope))
     gradient, partial_sums = _times_kernel(cotangent, kernel, mode, epilogue, transposed=True)
-    return gradient[0, :rows], partial_sums[:, :columns].sum(axis=0)
+    return gradient[0, :rows, :columns], partial_sums[:, :columns].sum(axis=0)
 
 
 def _fuses_gate(inner: int, bias: jax.Array | None) -> bool:
-    """Gated models seldom have a bias. With one, the gate is a kernel of its own."""
-    return bias is None and inner >= 4 * CHUNK
+    """Gated models seldom have a bias. With one, or an odd width, the gate is its own kernel."""
+    return bias is None and inner >= 4 * CHUNK and inner % CHUNK == 0
 
 
 def linear_gate(
@@ -100,16 +106,23 @@ def gate_input_grad(
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     if not _fuses_gate(len(kernel), bias):
         return pointwise.gate_grad(both, bias, activation, input_grad(cotangent, kernel, mode))
-    (rows, columns), (_, tiling) = both.shape, gate_tilings(mode)
-    padded = pad_to(both[None], (1, round_up(rows, CHUNK), columns))
-    epilogue = gates.GateGradient(padded, activation)
+    rows, (_, tiling) = len(both), gate_tilings(mode)
+    epilogue = gates.GateGradient(_padded(both), activation)
     hidden, grad = _times_kernel(cotangent, kernel, mode, epilogue, transposed=True, tiling=tiling)
     return hidden[0, :rows], grad[0, :rows], None
 
 
-def _gradient_job(x: jax.Array, cotangent: jax.Array, mode: Mode, epilogue: Epilogue) -> Job:
-    gemm = Gemm(1, x.shape[1], cotangent.shape[1], round_up(len(x), CHUNK), a_transposed=True)
-    a, b = pad_to(x[None], gemm.a_shape), pad_to(cotangent[None], gemm.b_shape)
+def _is_swapped(x: jax.Array, cotangent: jax.Array) -> bool:
+    """Whether to make a weight gradient's transpose. Only a left operand may end inside a tile, so
+    where both do, the narrower one goes right and is padded."""
+    inputs, outputs = x.shape[1], cotangent.shape[1]
+    return outputs % CHUNK > 0 and (inputs % CHUNK == 0 or inputs < outputs)
+
+
+def _gradient_job(left: jax.Array, right: jax.Array, mode: Mode, epilogue: Epilogue) -> Job:
+    """For `left.T @ right`."""
+    a, b = _padded(left), _padded(right, CHUNK)
+    gemm = Gemm(1, a.shape[2], b.shape[2], a.shape[1], a_transposed=True)
     return Job([a], [b], gemm, mode, epilogue)
 
 
@@ -126,10 +139,14 @@ def weight_grads(pairs: Sequence[tuple[jax.Array, jax.Array]], mode: Mode) -> li
 
     A weight has too few tiles to fill the card, and K is not split, so they share a launch.
     """
-    jobs = [_gradient_job(x, cotangent, mode, Epilogue(x.dtype)) for x, cotangent in pairs]
-    if _should_share_a_launch(jobs):
-        return _products(jobs)
-    return [_products([job])[0] for job in jobs]
+    operands = [pair[::-1] if _is_swapped(*pair) else pair for pair in pairs]
+    jobs = [_gradient_job(left, right, mode, Epilogue(left.dtype)) for left, right in operands]
+    launches = [jobs] if _should_share_a_launch(jobs) else [[job] for job in jobs]
+    products = (product for launch in launches for product in _products(launch))
+    return [
+        (product.T if _is_swapped(x, cotangent) else product)[: x.shape[1], : cotangent.shape[1]]
+        for product, (x, cotangent) in zip(products, pairs, strict=True)
+    ]
 
 
 def weight_and_bias_grads(
@@ -144,7 +161,7 @@ def weight_and_bias_grads(
     wide = Mode.FP16_ACC32 if mode.dtype == jnp.float16 else mode
     ones = jnp.ones((len(x), 2 * CHUNK), x.dtype)
     bias = _gradient_job(ones, cotangent, wide, KeepFp32(x.dtype))
-    if not _should_share_a_launch([bias, weight]):
-        return _products([weight])[0], cotangent.sum(axis=0, dtype=jnp.float32)
+    if cotangent.shape[1] % CHUNK or not _should_share_a_launch([bias, weight]):
+        return weight_grads([(x, cotangent)], mode)[0], cotangent.sum(axis=0, dtype=jnp.float32)
     sums, kernel_grad = _products([bias, weight])
-    return kernel_grad, sums[0, : cotangent.shape[1]]
+    return kernel_grad[: x.shape[1]], sums[0, : cotangent.shape[1]]

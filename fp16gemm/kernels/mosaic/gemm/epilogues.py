@@ -9,11 +9,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from ....numerics.shapes import Gemm, round_up
+from ....numerics.shapes import Gemm, pad_to, round_up
 from ...specs import Activation
 from .. import common
 from ..common import Allocation, Index, Ref
 from .activations import VALUE_AND_SLOPE
+from .copies import facing
 from .tiling import CHUNK, Tiling
 
 
@@ -104,7 +105,8 @@ class BiasActivation(Epilogue):
         self.activation, self.results = activation, 2 if with_slope else 1
         if bias is not None:
             self.name += "_bias"
-            self.operand, self.shared_bytes = bias.astype(jnp.float32), 4 * self.widest
+            self.operand = pad_to(bias.astype(jnp.float32), (max(len(bias), CHUNK),))
+            self.shared_bytes = 4 * self.widest
         if activation is not None:
             self.name += f"_{activation}"
 
@@ -164,7 +166,8 @@ class TimesSlope(Epilogue):
     def _fetch(self, tile: OutputTile, index: int) -> None:
         if index < len(tile.tiling.chunks):
             source = tile.chunk(tile.operand, *tile.tiling.chunks[index])
-            plgpu.copy_gmem_to_smem(source, *tile.slot(index))
+            buffer, loaded = tile.slot(index)
+            plgpu.copy_gmem_to_smem(source, facing(buffer, tile.operand), loaded)
 
     def prefetch(self, tile: OutputTile) -> None:
         self._fetch(tile, 0)

@@ -22,6 +22,7 @@ from ....precision import Mode
 from .. import common
 from ..common import Index, Ref
 from .accumulate import Feed, accumulate
+from .copies import facing
 from .epilogues import Epilogue, OutputTile
 from .tiling import CHUNK, STEP, Tiling, choose_tiling, tilings
 
@@ -29,9 +30,10 @@ _BAND = 12  # Tiles go in bands this wide at most, so that those in flight share
 
 
 class Job(NamedTuple):
-    """One GEMM, with sizes that are multiples of 64. Tiles may overhang its edges.
+    """One GEMM, with sizes that are multiples of 8, from 64 on. Tiles may overhang its edges.
 
-    Each operand is one array, or for fp16x3 its high and its low half.
+    Each operand is one array, or for fp16x3 its high and its low half. `b` may be padded with
+    zeros. Unless it is transposed, it must be to a width that is a multiple of 64.
     """
 
     a: Sequence[jax.Array]
@@ -52,7 +54,9 @@ class _Inputs(NamedTuple):
 class _Shared(NamedTuple):
     """A block's shared memory."""
 
-    a: Sequence[Ref]  # The ring: (stages, block_m, STEP), or that transposed.
+    # The ring: (stages, block_m, STEP), or that transposed, or if `Tiling.in_strips`
+    # (stages, stack, STEP, m).
+    a: Sequence[Ref]
     b: Sequence[Ref]  # (stages, STEP, n), or that transposed.
     epilogue: Sequence[Ref]
     free: Ref  # For each stage, a barrier that its consumers are done.
@@ -82,7 +86,7 @@ class _Block:
     clusters: int
 
     def __post_init__(self) -> None:
-        self.steps, self.stages = self.job.gemm.k // STEP, self.shared.a[0].shape[0]
+        self.steps, self.stages = -(-self.job.gemm.k // STEP), self.shared.a[0].shape[0]
         left = self.tiling.spans(self.job.gemm) - self.cluster
         self.turns = common.divide(left + self.clusters - 1, self.clusters)[0]
 
@@ -110,41 +114,50 @@ class _Block:
         gemm, tiling, inputs, shared = self.job.gemm, self.tiling, self.inputs, self.shared
         multicast = "pair" if tiling.paired else None
 
+        def parts_of_a(row: jax.Array, stage: Ref) -> list[tuple[pl.Slice, Ref]]:
+            if not tiling.in_strips:
+                return [(pl.ds(row, tiling.block_m), stage)]
+            return [(pl.ds(row + i * CHUNK, CHUNK), stage.at[i]) for i in range(tiling.stack)]
+
         @pl.loop(0, self.turns)
         def _tile(turn: jax.Array) -> None:
             batch, row, column = self.locate(turn)
-            rows, columns = pl.ds(row, tiling.block_m), pl.ds(column, tiling.n)
+            columns = pl.ds(column, tiling.n)
 
             @pl.loop(0, self.steps)
             def _step(step: jax.Array) -> None:
                 (slot, full, free), depth = self.stage(turn, step), pl.ds(step * STEP, STEP)
                 pl.when(turn * self.steps + step >= self.stages)(lambda: plgpu.barrier_wait(free))
-                a_index = (depth, rows) if gemm.a_transposed else (rows, depth)
                 b_index = (columns, depth) if gemm.b_transposed else (depth, columns)
                 for a, ring in zip(inputs.a, shared.a, strict=True):
-                    plgpu.copy_gmem_to_smem(a.at[batch, *a_index], ring.at[slot], full)
+                    for rows, buffer in parts_of_a(row, ring.at[slot]):
+                        a_index = (depth, rows) if gemm.a_transposed else (rows, depth)
+                        plgpu.copy_gmem_to_smem(a.at[batch, *a_index], facing(buffer, a), full)
                 for b, ring in zip(inputs.b, shared.b, strict=True):
-                    plgpu.copy_gmem_to_smem(
-                        b.at[batch, *b_index], ring.at[slot], full, collective_axes=multicast
-                    )
+                    source, buffer = b.at[batch, *b_index], facing(ring.at[slot], b)
+                    plgpu.copy_gmem_to_smem(source, buffer, full, collective_axes=multicast)
 
         # The other block of a pair still signals this one's barriers, so it must not leave early.
         @pl.loop(0, jnp.minimum(self.turns * self.steps, self.stages))
         def _drain(slot: jax.Array) -> None:
             plgpu.barrier_wait(shared.free.at[slot])
 
-    def feed(self, turn: jax.Array, own_rows: pl.Slice) -> Feed:
-        gemm, flip = self.job.gemm, common.transposed
+    def feed(self, turn: jax.Array, place: Index) -> Feed:
+        """For the warpgroup at that place in the block's stack."""
+        gemm, tiling, flip = self.job.gemm, self.tiling, common.transposed
+        own_rows = pl.ds(place * tiling.m, tiling.m)
+
+        def own_part(left: Ref) -> Ref:
+            if tiling.in_strips:
+                return flip(left.at[place])
+            return flip(left.at[:, own_rows]) if gemm.a_transposed else left.at[own_rows]
 
         def acquire(step: Index) -> tuple[list[Ref], list[Ref]]:
             stage = self.stage(turn, step)
             lefts = [ring.at[stage.slot] for ring in self.shared.a]
             rights = [ring.at[stage.slot] for ring in self.shared.b]
             plgpu.barrier_wait(stage.full)
-            return (
-                [flip(x.at[:, own_rows]) if gemm.a_transposed else x.at[own_rows] for x in lefts],
-                [flip(x) if gemm.b_transposed else x for x in rights],
-            )
+            return list(map(own_part, lefts)), [flip(x) if gemm.b_transposed else x for x in rights]
 
         def release(step: Index) -> None:
             plgpu.barrier_arrive(self.stage(turn, step).free)
@@ -155,7 +168,7 @@ class _Block:
         tiling, epilogue, shared = self.tiling, self.job.epilogue, self.shared
         warpgroup, buffers = lax.axis_index("warpgroup"), shared.out.shape[1]
         first, stride = (warpgroup, 2) if tiling.take_turns else (0, 1)
-        offset = 0 if tiling.take_turns else warpgroup * tiling.m
+        place = 0 if tiling.take_turns else warpgroup
 
         @pl.loop(0, common.divide(self.turns - first + stride - 1, stride)[0])
         def _tile(own_turn: jax.Array) -> None:
@@ -169,13 +182,13 @@ class _Block:
                 plgpu.wait_smem_to_gmem(buffers - 1 if count else 0, wait_read_only=True)
                 buffer[...] = chunk
                 plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(buffer, destination)
+                plgpu.copy_smem_to_gmem(facing(buffer, self.outputs[0]), destination)
                 return buffer
 
             batch, row, column = self.locate(turn)
             tile = OutputTile(
                 batch,
-                row + offset,
+                row + place * tiling.m,
                 column,
                 warpgroup,
                 tiling,
@@ -185,7 +198,7 @@ class _Block:
                 store=store,
             )
             epilogue.prefetch(tile)
-            feed = self.feed(turn, own_rows=pl.ds(offset, tiling.m))
+            feed = self.feed(turn, place)
             epilogue.finish(accumulate(self.job.mode, (tiling.m, tiling.n), feed), tile)
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -202,12 +215,14 @@ def _shared_memory(job: Job, tiling: Tiling) -> _Shared:
     # A multicast load overwrites the stage in both blocks of a pair, so both must be done with it.
     pair_barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("pair",))
     free_barrier = pair_barrier if tiling.paired else plgpu.Barrier
+    a_shape = (stages, tiling.stack, STEP, CHUNK) if tiling.in_strips else ring.a_shape
+    loads = planes * (1 + tiling.stack if tiling.in_strips else 2)
     return _Shared(
-        a=[common.shared_tiles(ring.a_shape, x.dtype) for x in job.a],
+        a=[common.shared_tiles(a_shape, x.dtype) for x in job.a],
         b=[common.shared_tiles(ring.b_shape, x.dtype) for x in job.b],
         epilogue=epilogue.scratch(tiling),
         free=free_barrier(num_arrivals=tiling.stack, num_barriers=stages),
-        full=plgpu.Barrier(num_arrivals=2 * planes, num_barriers=stages * groups // tiling.stack),
+        full=plgpu.Barrier(num_arrivals=loads, num_barriers=stages * groups // tiling.stack),
         out=common.shared_tiles((groups, buffers, CHUNK, CHUNK), epilogue.dtype),
     )
 

@@ -17,13 +17,15 @@ class Tiling:
     A block stacks the tiles of `stack` warpgroups, which then read the right operand once. With a
     stack of one it has two warpgroups that take turns, so that one's epilogue hides behind the
     other's products. If `paired`, two blocks one above the other form a cluster, and one
-    multicast load gives the right operand to both.
+    multicast load gives the right operand to both. `in_strips`, each warpgroup's part of a
+    transposed left operand is loaded by itself, so that it may end anywhere. Then `m` is `CHUNK`.
     """
 
     m: int
     n: int
     stack: int = 1
     paired: bool = False
+    in_strips: bool = False
 
     @property
     def take_turns(self) -> bool:
@@ -94,6 +96,8 @@ def choose_tiling(gemms: Sequence[Gemm], mode: Mode, cores: int, widest: int = 2
     """The fastest tiling for these GEMMs to share in one launch."""
     rows, columns = min(gemm.m for gemm in gemms), min(widest, *(gemm.n for gemm in gemms))
     fitting = [t for t in tilings(mode) if t.span[0] <= rows and t.span[1] <= columns]
+    if any(gemm.a_transposed and gemm.m % CHUNK for gemm in gemms):
+        fitting = [dataclasses.replace(t, in_strips=True) for t in fitting if t.m == CHUNK]
     return min(fitting, key=lambda tiling: _microseconds(tiling, gemms, cores))
 
 
