@@ -24,6 +24,7 @@ from fp16gemm.kernels.cuda.activation.epilogue import Epilogue
 from fp16gemm.kernels.cuda.attention import attention, decoding
 from fp16gemm.kernels.cuda.attention import tiling as attention_tiling
 from fp16gemm.kernels.cuda.cross_entropy import cross_entropy
+from fp16gemm.kernels.cuda.fp8 import fp8_gate
 from fp16gemm.kernels.cuda.gemm import matmul
 from fp16gemm.kernels.cuda.gemm import tiling as gemm_tiling
 from fp16gemm.kernels.cuda.norm import norm
@@ -129,6 +130,13 @@ def fp8_mlp(backend: str | None) -> None:
             run(jax.grad(lambda *a: feed_forward(*a, precision="fp8").sum(), range(4)), *args)
 
 
+def fp8_gates() -> None:
+    both = normal(256, 512, dtype=jnp.bfloat16)
+    if default_card().capability >= Mode.FP8.info.capability:
+        run(lambda both: fp8_gate.gate(both, "silu"), both)
+        run(lambda both, grad: fp8_gate.gate_grad(both, "silu", grad), both, both[:, :256])
+
+
 def as_on(capability: Capability | None, job: Callable[[], None]) -> None:
     with compiling_for(default_card().limited_to(capability)):
         job()
@@ -150,7 +158,7 @@ def jobs() -> Iterator[Callable[[], None]]:
     yield partial(attention_in, Mode.TRUE_FP16, 40, masked, **options)
     yield partial(attention_in, Mode.FP16_ACC32, 200, Masks(), window=(None, 0))
     yield partial(decoding_of, 3)
-    yield pointwise_kernels
+    yield from (pointwise_kernels, fp8_gates)
     yield partial(loss_of, 1027, LossSpec())
     yield partial(loss_of, 2112, LossSpec(soft_cap=30.0, sums_logits=True))
     layouts = itertools.cycle(itertools.product([False, True], repeat=2))

@@ -102,7 +102,7 @@ class LinearKernels(Protocol):
         mode: Mode,
         saves: bool,
         /,
-    ) -> tuple[Array, Array | None]:
+    ) -> tuple[Any, Array | None]:
         """The gated activation of `x @ kernel + bias` and, if it `saves`, `x @ kernel`."""
 
     def gate_input_grad(
@@ -114,7 +114,7 @@ class LinearKernels(Protocol):
         kind: Activation,
         mode: Mode,
         /,
-    ) -> tuple[Array, Array, Array | None]:
+    ) -> tuple[Any, Any, Array | None]:
         """The hidden layer again, and the gradients of `both` and of `bias`."""
 
 

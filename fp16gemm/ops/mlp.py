@@ -14,6 +14,7 @@ from ..core.dot import Arithmetic
 from ..core.unfused import PART_SCOPE
 from ..dispatch import table as tables
 from ..dispatch.select import KernelTable
+from ..kernels.cuda.fp8.fp8_dense import Layers
 from ..kernels.cuda.fp8.fp8_tiles import Operand, Side, reference_tiles
 from ..kernels.protocols import LinearKernels
 from ..kernels.specs import Activation, LinearCall
@@ -173,6 +174,8 @@ class _GatedMlp(_Mlp):
     ) -> tuple[Any, Any, Any]:
         mode = self.arithmetic.policy.input_grad
         down = lora.merged_again(inputs.down_kernel, cotangent, self.arithmetic)
+        if isinstance(kernels, Layers) and any(isinstance(own, Adapted) for own in inputs):
+            kernels = dataclasses.replace(kernels, rounds_gate_grads=False)  # Adapters read bf16.
         return kernels.gate_input_grad(
             cotangent, down, saved[0], inputs.up_bias, self.activation, mode
         )

@@ -19,6 +19,7 @@ from fp16gemm import Mode, dot_product_attention, feed_forward, packed_attention
 from fp16gemm.kernels.cuda.activation import pointwise
 from fp16gemm.kernels.cuda.activation.epilogue import Epilogue
 from fp16gemm.kernels.cuda.cross_entropy import cross_entropy
+from fp16gemm.kernels.cuda.fp8 import fp8_gate
 from fp16gemm.kernels.cuda.gemm import matmul
 from fp16gemm.kernels.cuda.gemm import tiling as gemm_tiling
 from fp16gemm.kernels.cuda.rope import rope
@@ -192,6 +193,15 @@ def test_fp8(check, card):
     shapes = (8192, 1024), (1024, 4096), (4096,), (4096, 1024)
     args = (array(*shape, dtype=jnp.bfloat16) for shape in shapes)
     check(card, with_gradients(lambda *args: feed_forward(*args, precision="fp8")), *args)
+
+
+@pytest.mark.parametrize("card", [RTX_4090, H100], ids=["ada", "hopper"])
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_the_fp8_gate(check, card, activation):
+    def both_passes(both):
+        return fp8_gate.gate(both, activation), fp8_gate.gate_grad(both, activation, both[:, :5632])
+
+    check(card, both_passes, array(256, 11264, dtype=jnp.bfloat16))
 
 
 @BOTH_CARDS

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from fp16gemm import dense, dot_general, explain, matmul, use_backend, with_precision
 from fp16gemm.kernels.cuda.fp8 import fp8_tiles
 from fp16gemm.kernels.cuda.fp8.fp8_tiles import Side, Wanted
+from fp16gemm.ops.lora import Adapted
 from fp16gemm.ops.mlp import mlp
 from fp16gemm.runtime.card import H100, Card, default_card
 from tests.sharding.test_sharded_kernels import run_sharded, with_gradients
@@ -174,6 +175,30 @@ def test_mlp(kernels, rows, width, inner, gated):
         assert_close(kernels.run(ours, *args), expected[0], 2.5 * TOLERANCE)
 
 
+def test_a_gate_without_a_bias_writes_fp8_itself(kernels):
+    (x, up, _, down), cotangent = mlp_arguments(200, 128, 256, gated=True), bf16(4, 200, 128)
+
+    def ours(x, up, down):
+        return mlp(x, up, None, down, gated=True, precision="fp8")
+
+    out, (x_grad, up_grad, _, down_grad) = defined_mlp(x, up, 0, down, cotangent, gated=True)
+    found = pull_back(kernels, ours, cotangent, x, up, down)
+    assert_close(found, (out, (x_grad, up_grad, down_grad)), 2.5 * TOLERANCE)
+
+
+@pytest.mark.thorough
+def test_adapters_on_a_gated_mlp_get_their_gradients(kernels):
+    (x, up, _, down), cotangent = mlp_arguments(128, 128, 128, gated=True), bf16(4, 128, 128)
+    a, b = bf16(5, 128, 4), np.zeros((4, 128), jnp.bfloat16)
+
+    def ours(b):
+        return mlp(x, up, None, Adapted(down, a, b), gated=True, precision="fp8")
+
+    gate, value = np.split(in_bf16(defined(x, up)), 2, axis=1)
+    expected = (gelu_and_slope(gate)[0] * value @ np.float64(a)).T @ np.float64(cotangent)
+    assert_close(pull_back(kernels, ours, cotangent, b)[1], [expected], 2.5 * TOLERANCE)
+
+
 @pytest.mark.fp8
 def test_an_mlp_whose_blocks_take_many_turns():
     """Each tile is then finished while the next is multiplied."""
@@ -241,12 +266,14 @@ def test_explain_says_what_keeps_a_layer_from_them(pretend):
 
 @needs_hopper_jax
 @pytest.mark.thorough
-def test_a_step_casts_each_array_once(pretend):
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_step_casts_each_array_once(pretend, gated):
     sharding = jax.sharding.SingleDeviceSharding(absent_gpus()[0])
     pretend(H100)
-    args = mlp_arguments(256, 128, 256)
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in args]
-    step = with_gradients(functools.partial(mlp, precision="fp8"), 4)
+    x, up, _, down = mlp_arguments(256, 128, 256, gated)
+    types = [jax.ShapeDtypeStruct(own.shape, own.dtype, sharding=sharding) for own in (x, up, down)]
+    layer = functools.partial(mlp, gated=gated, precision="fp8")
+    step = with_gradients(lambda x, up, down: layer(x, up, None, down), 3)
     lines = step.lower(*types).compile().as_text().splitlines()
     # The input, the two weights and the cotangent. The hidden layer and its gradient need none.
     assert sum("fp16gemm_mma_fp8_cast" in line and "custom-call" in line for line in lines) == 4

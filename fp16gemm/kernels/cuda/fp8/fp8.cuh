@@ -21,7 +21,6 @@ constexpr u32 SCALES_START = RUN * RUN, TILE_BYTES = SCALES_START + 4 * RUN;
 // A staged tile's values are followed by each warp's largest.
 constexpr u32 LARGEST_START = 2 * RUN * RUN, STAGED_BYTES = LARGEST_START + 128;
 constexpr bool READS_COLUMNS = HAS_BY_COLUMNS || HAS_COLUMN_SUMS;
-constexpr bool SHARES_SCALE = ROWS_GO_RIGHT || COLUMNS_GO_RIGHT;
 constexpr int INFINITY_BITS = 0x7f800000;
 
 #define FOR_HALVES(half) _Pragma("unroll") for (int half = 0; half < 2; half++)
@@ -109,7 +108,11 @@ DEVICE void quantize(const Quarter& held, int largest, u8* tile, u32 run) {
 }
 
 // One warp's part in rounding a tile. Between `end_rows` and `add_columns`, all must pass a barrier.
-struct Rounding {
+// AS_RIGHT says whether the columns are to be a right operand.
+template <bool BY_ROWS, bool BY_COLUMNS, bool COLUMN_SUMS, bool AS_RIGHT>
+struct RoundingAs {
+  static constexpr bool IS_STAGED = BY_COLUMNS || COLUMN_SUMS, SHARES_SCALE = ROWS_GO_RIGHT || AS_RIGHT;
+
   const Fp8Arguments& args;
   Place place;
   u32 warp;
@@ -126,11 +129,11 @@ struct Rounding {
 
   DEVICE void add_rows(int half, Quarter& held) {
     const u32 row = own_run(half);
-    if (HAS_BY_ROWS && !ROWS_GO_RIGHT) quantize(held, largest_among<4>(largest_of(held)), tile(args.by_rows), row);
+    if (BY_ROWS && !ROWS_GO_RIGHT) quantize(held, largest_among<4>(largest_of(held)), tile(args.by_rows), row);
     if (SHARES_SCALE) largest = max(largest, largest_finite(held));
-    if (!READS_COLUMNS) return;
+    if (!IS_STAGED) return;
     FOR_FOUR(i) {
-      if (COLUMNS_GO_RIGHT) {  // Staged in the order in which they will be kept.
+      if (AS_RIGHT) {  // Staged in the order in which they will be kept.
         FOR_FOUR(j) store_shared(place.offset(row, 4 * i + j) + 4 * (threadIdx.x % 4), held.parts[i][j]);
       } else {
         store_shared(place.offset(row, own_chunk(i)), held.parts[i]);
@@ -153,10 +156,10 @@ struct Rounding {
     const u32 lane = threadIdx.x % 32, row = lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2, run = own_run(half);
     Quarter held;
     FOR_FOUR(i) held.parts[i] = load_matrices<true>(place.offset(row, 2 * warp + half) + 32 * 256 * i);
-    if (HAS_BY_COLUMNS) {
-      quantize(held, COLUMNS_GO_RIGHT ? tiles_largest() : largest_among<4>(largest_of(held)), tile(args.by_columns), run);
+    if (BY_COLUMNS) {
+      quantize(held, AS_RIGHT ? tiles_largest() : largest_among<4>(largest_of(held)), tile(args.by_columns), run);
     }
-    if (HAS_COLUMN_SUMS) store_sum(held, COLUMNS_GO_RIGHT ? right_order(run) : run);
+    if (COLUMN_SUMS) store_sum(held, AS_RIGHT ? right_order(run) : run);
   }
 
   DEVICE void store_sum(const Quarter& held, u32 column) const {
@@ -170,3 +173,6 @@ struct Rounding {
     if (threadIdx.x % 4 == 0) store_global(args.column_sums.at(place.down) + RUN * place.across + column, sum);
   }
 };
+
+// To the forms that the kernel's own arguments ask for.
+using Rounding = RoundingAs<HAS_BY_ROWS, HAS_BY_COLUMNS, HAS_COLUMN_SUMS, COLUMNS_GO_RIGHT>;

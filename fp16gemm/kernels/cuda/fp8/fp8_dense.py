@@ -18,6 +18,7 @@ from ....precision import Mode
 from ...specs import Activation
 from ..activation import pointwise
 from ..activation.epilogue import Epilogue
+from . import fp8_gate
 from .fp8_matmul import Launch, multiply
 from .fp8_tiles import Operand, Results, Side, Wanted, cast
 
@@ -59,6 +60,7 @@ class Layers:
 
     launch: Launch
     saves: bool = True  # Whether a backward pass follows.
+    rounds_gate_grads: bool = True  # Or leaves them in bf16, for a reader other than a GEMM.
 
     def _forward(
         self, x: Matrix, kernel: jax.Array, wanted: Wanted, epilogue: Epilogue
@@ -116,9 +118,12 @@ class Layers:
         activation: Activation,
         mode: Mode,
         saves: bool,
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[Matrix, jax.Array]:
+        """Gated models seldom have a bias. With one, the hidden layer passes through bf16."""
         both = self.linear(x, kernel, None, mode)
-        return pointwise.gate(both, bias, activation), both
+        if bias is not None:
+            return pointwise.gate(both, bias, activation), both
+        return Rounded.of(len(x), fp8_gate.gate(_in_whole_tiles(both), activation)), both
 
     def gate_input_grad(
         self,
@@ -128,8 +133,12 @@ class Layers:
         bias: jax.Array | None,
         activation: Activation,
         mode: Mode,
-    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-        return pointwise.gate_grad(both, bias, activation, self.input_grad(cotangent, kernel, mode))
+    ) -> tuple[jax.Array | Operand, Matrix, jax.Array | None]:
+        rows, results = self._backward(cotangent, kernel, _BF16, Epilogue())
+        if bias is not None or not self.rounds_gate_grads:
+            return pointwise.gate_grad(both, bias, activation, results.out[0, :rows])
+        hidden, grad = fp8_gate.gate_grad(_in_whole_tiles(both), activation, results.out[0])
+        return hidden, Rounded.of(rows, grad), None
 
     def weight_grads(
         self, pairs: Sequence[tuple[jax.Array | Operand, Matrix]], mode: Mode

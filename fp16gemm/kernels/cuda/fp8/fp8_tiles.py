@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 
 from ....numerics import fp8
 from ....numerics.fp8 import RUN
-from ....runtime.card import ADA, HOPPER, target_card
+from ....runtime.card import ADA, HOPPER, Capability, target_card
 from ....runtime.launch import Kernel
 
 TILE_BYTES = RUN * RUN + 4 * RUN
@@ -102,13 +102,17 @@ class Results(NamedTuple):
         return cls(out, slope, Operand(by_rows, False), Operand(by_columns, True), sums)
 
 
+def fp8_capability() -> Capability:
+    """For a kernel that only converts to fp8. Ada's PTX needs a newer driver than Hopper's."""
+    return HOPPER if target_card().is_hopper else ADA
+
+
 def cast(x: jax.Array, wanted: Wanted) -> Results:
     """A bf16 matrix, whose sides are multiples of 128, in fp8."""
     down, across = (side // RUN for side in x.shape)
     constants = {"ACROSS": across, **wanted.constants}
     shared_bytes = STAGED_BYTES * wanted.is_staged
-    # Ada's PTX needs a newer driver than Hopper's.
-    target = HOPPER if target_card().is_hopper else ADA
+    target = fp8_capability()
     kernel = Kernel("fp8_cast", constants, down * across, 256, shared_bytes, 4, capability=target)  # type: ignore[arg-type]
     return Results.of(kernel({"x": x}, wanted.outputs(1, down, across)))
 
