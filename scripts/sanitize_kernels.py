@@ -104,7 +104,8 @@ def norm_of(width: int, spec: NormSpec) -> None:
 
 def pointwise_kernels() -> None:
     x, bias = normal(131, 272), normal(272, dtype=np.float32)
-    run(pointwise.activate_grad, *run(lambda *a: pointwise.activate(*a, "gelu", True), x, bias))
+    _, slope = run(lambda *a: pointwise.activate(*a, "gelu", True), x, bias)
+    run(lambda x, slope: pointwise.finish(x, Epilogue(slope=slope)), x, slope)
     run(lambda x: pointwise.times_slope_at(x, "gelu", x), x)
     hidden = run(lambda *a: pointwise.gate(*a, "silu"), x, bias)
     run(lambda x, bias, grad: pointwise.gate_grad(x, bias, "silu", grad), x, bias, hidden)

@@ -221,7 +221,8 @@ def test_norms(check, card, width):
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu", "silu"])
 def test_activations(check, card, activation):
     def activations(x, bias):
-        plain = pointwise.activate_grad(*pointwise.activate(x, bias, activation, True))
+        hidden, slope = pointwise.activate(x, bias, activation, True)
+        plain = pointwise.finish(hidden, Epilogue(slope=slope))
         plain += (pointwise.times_slope_at(x, activation, x),)
         return plain, pointwise.gate_grad(x, bias, activation, pointwise.gate(x, bias, activation))
 
