@@ -187,7 +187,9 @@ def test_a_gate_without_a_bias_writes_fp8_itself(kernels):
 
 
 @pytest.mark.thorough
-def test_adapters_on_a_gated_mlp_get_their_gradients(kernels):
+@needs_hopper_jax
+def test_adapters_on_a_gated_mlp_get_their_gradients(on_cpu, monkeypatch):
+    run_mma_on_cpu(monkeypatch, PRETENDED["hopper"])
     (x, up, _, down), cotangent = mlp_arguments(128, 128, 128, gated=True), bf16(4, 128, 128)
     a, b = bf16(5, 128, 4), np.zeros((4, 128), jnp.bfloat16)
 
@@ -196,7 +198,7 @@ def test_adapters_on_a_gated_mlp_get_their_gradients(kernels):
 
     gate, value = np.split(in_bf16(defined(x, up)), 2, axis=1)
     expected = (gelu_and_slope(gate)[0] * value @ np.float64(a)).T @ np.float64(cotangent)
-    assert_close(pull_back(kernels, ours, cotangent, b)[1], [expected], 2.5 * TOLERANCE)
+    assert_close(pull_back(Family("hopper"), ours, cotangent, b)[1], [expected], 2.5 * TOLERANCE)
 
 
 @pytest.mark.fp8
