@@ -48,7 +48,8 @@ def check_attention(kernels: AttentionKernels, mode: Mode, length: int) -> None:
 
 def check_linear(kernels: LinearKernels) -> None:
     """A layer's three products with their epilogues, and both accumulators."""
-    (x, cotangent), kernel, bias = _normal(2, 192, 128), _normal(128, 128), _normal(128)
+    # A width that ends inside a tile, which leans hardest on Mosaic's details.
+    (x, cotangent), kernel, bias = _normal(2, 192, 136), _normal(136, 136), _normal(136)
     # An fp16 accumulator that holds 2048 is too coarse to notice the rest of such a row.
     swamping, ones = np.full_like(x, 1 / 32), np.ones_like(kernel)
     swamping[:, 0] = 2048

@@ -152,6 +152,7 @@ def test_a_callback_sees_one_shard(kind, callback_backend):
     assert callback_backend == {(24, 32, 32), (32, 32, 24)}
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="it caches no program with a callback")
 def test_a_callback_runs_after_a_hit_in_the_persistent_cache(callback_backend, persistent_cache):
     mesh, found = make_mesh("auto"), []
     for _ in range(2):

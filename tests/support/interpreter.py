@@ -91,7 +91,7 @@ def interpret(monkeypatch, on_cpu):
     monkeypatch.setattr(plgpu, "wgmma_accumulator_load", lambda ref, wait_n: ref[...])
     monkeypatch.setattr(plgpu, "ACC", plgpu.REGS)
     monkeypatch.setattr(layout, "untiled", lambda buffer: buffer)  # It has no tiles.
-    monkeypatch.setattr(copies, "_untiled", lambda buffer: buffer)  # Its buffers have no tiles.
+    monkeypatch.setattr(copies, "_two_views", common.shared_tiles)  # It has no tiles to undo.
     monkeypatch.setattr(common, "cores", lambda: CORES)
     monkeypatch.setattr(common, "launch", launch)
     with ThreadPoolExecutor(1) as thread:

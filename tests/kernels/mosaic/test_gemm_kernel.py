@@ -277,7 +277,6 @@ def test_wide_layers_that_end_inside_a_tile(mode, shape):
 
 
 def test_an_odd_width_costs_no_padded_activation(pretend):
-    """It also fails if Pallas changes the references that `copies` takes apart."""
     pretend(H100)
     shapes = (200, 128), (128, 328), (328,), (200, 328)
     args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)

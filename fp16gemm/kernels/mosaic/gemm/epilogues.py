@@ -14,7 +14,7 @@ from ...specs import Activation
 from .. import common
 from ..common import Allocation, Index, Ref
 from .activations import VALUE_AND_SLOPE
-from .copies import facing
+from .copies import buffer_for, for_copies, in_tiles
 from .tiling import CHUNK, Tiling
 
 
@@ -41,9 +41,9 @@ class OutputTile(NamedTuple):
         matrix = ref.at[self.batch] if len(ref.shape) == 3 else ref
         return matrix.at[pl.ds(row, CHUNK), pl.ds(column, CHUNK)]
 
-    def slot(self, index: int) -> list[Ref]:
+    def slot(self, index: int, view: Callable[[Ref], Ref] = in_tiles) -> list[Ref]:
         """The scratch of the tile's `index`-th chunk, where each warpgroup has two by turns."""
-        return [ref.at[2 * self.warpgroup + index % 2] for ref in self.scratch]
+        return [view(ref).at[2 * self.warpgroup + index % 2] for ref in self.scratch]
 
 
 def chunk_of(product: jax.Array, row: int, column: int) -> jax.Array:
@@ -151,7 +151,7 @@ class TimesSlope(Epilogue):
 
     def __init__(self, slope: jax.Array) -> None:
         super().__init__(slope.dtype)
-        self.operand = slope
+        self.operand, self.width = slope, slope.shape[-1]
 
     def out_types(self, gemm: Gemm, tiling: Tiling) -> list[jax.ShapeDtypeStruct]:
         rows, columns = map(round_up, (gemm.m, gemm.n), tiling.span)
@@ -160,14 +160,13 @@ class TimesSlope(Epilogue):
 
     def scratch(self, tiling: Tiling) -> Sequence[Allocation]:
         slots = 2 * tiling.warpgroups
-        slopes = common.shared_tiles((slots, CHUNK, CHUNK), self.dtype)
+        slopes = buffer_for([self.width], (slots, CHUNK, CHUNK), self.dtype)
         return slopes, plgpu.Barrier(num_barriers=slots)
 
     def _fetch(self, tile: OutputTile, index: int) -> None:
         if index < len(tile.tiling.chunks):
             source = tile.chunk(tile.operand, *tile.tiling.chunks[index])
-            buffer, loaded = tile.slot(index)
-            plgpu.copy_gmem_to_smem(source, facing(buffer, tile.operand), loaded)
+            plgpu.copy_gmem_to_smem(source, *tile.slot(index, for_copies))
 
     def prefetch(self, tile: OutputTile) -> None:
         self._fetch(tile, 0)

@@ -22,7 +22,7 @@ from ....precision import Mode
 from .. import common
 from ..common import Index, Ref
 from .accumulate import Feed, accumulate
-from .copies import facing
+from .copies import buffer_for, for_copies, in_tiles
 from .epilogues import Epilogue, OutputTile
 from .tiling import CHUNK, STEP, Tiling, choose_tiling, tilings
 
@@ -32,8 +32,8 @@ _BAND = 12  # Tiles go in bands this wide at most, so that those in flight share
 class Job(NamedTuple):
     """One GEMM, with sizes that are multiples of 8, from 64 on. Tiles may overhang its edges.
 
-    Each operand is one array, or for fp16x3 its high and its low half. `b` may be padded with
-    zeros. Unless it is transposed, it must be to a width that is a multiple of 64.
+    Each operand is one array, or for fp16x3 its high and its low half. `b` may be larger than
+    `gemm` says, and must be padded with zeros to a width that is a multiple of 64.
     """
 
     a: Sequence[jax.Array]
@@ -86,7 +86,7 @@ class _Block:
     clusters: int
 
     def __post_init__(self) -> None:
-        self.steps, self.stages = -(-self.job.gemm.k // STEP), self.shared.a[0].shape[0]
+        self.steps, self.stages = -(-self.job.gemm.k // STEP), self.shared.b[0].shape[0]
         left = self.tiling.spans(self.job.gemm) - self.cluster
         self.turns = common.divide(left + self.clusters - 1, self.clusters)[0]
 
@@ -130,12 +130,13 @@ class _Block:
                 pl.when(turn * self.steps + step >= self.stages)(lambda: plgpu.barrier_wait(free))
                 b_index = (columns, depth) if gemm.b_transposed else (depth, columns)
                 for a, ring in zip(inputs.a, shared.a, strict=True):
-                    for rows, buffer in parts_of_a(row, ring.at[slot]):
+                    for rows, buffer in parts_of_a(row, for_copies(ring).at[slot]):
                         a_index = (depth, rows) if gemm.a_transposed else (rows, depth)
-                        plgpu.copy_gmem_to_smem(a.at[batch, *a_index], facing(buffer, a), full)
+                        plgpu.copy_gmem_to_smem(a.at[batch, *a_index], buffer, full)
                 for b, ring in zip(inputs.b, shared.b, strict=True):
-                    source, buffer = b.at[batch, *b_index], facing(ring.at[slot], b)
-                    plgpu.copy_gmem_to_smem(source, buffer, full, collective_axes=multicast)
+                    plgpu.copy_gmem_to_smem(
+                        b.at[batch, *b_index], ring.at[slot], full, collective_axes=multicast
+                    )
 
         # The other block of a pair still signals this one's barriers, so it must not leave early.
         @pl.loop(0, jnp.minimum(self.turns * self.steps, self.stages))
@@ -154,7 +155,7 @@ class _Block:
 
         def acquire(step: Index) -> tuple[list[Ref], list[Ref]]:
             stage = self.stage(turn, step)
-            lefts = [ring.at[stage.slot] for ring in self.shared.a]
+            lefts = [in_tiles(ring).at[stage.slot] for ring in self.shared.a]
             rights = [ring.at[stage.slot] for ring in self.shared.b]
             plgpu.barrier_wait(stage.full)
             return list(map(own_part, lefts)), [flip(x) if gemm.b_transposed else x for x in rights]
@@ -166,7 +167,7 @@ class _Block:
 
     def consume(self) -> None:
         tiling, epilogue, shared = self.tiling, self.job.epilogue, self.shared
-        warpgroup, buffers = lax.axis_index("warpgroup"), shared.out.shape[1]
+        warpgroup, buffers = lax.axis_index("warpgroup"), in_tiles(shared.out).shape[1]
         first, stride = (warpgroup, 2) if tiling.take_turns else (0, 1)
         place = 0 if tiling.take_turns else warpgroup
 
@@ -176,13 +177,16 @@ class _Block:
 
             def store(chunk: jax.Array, destination: Ref) -> Ref:
                 count, chunk = next(stores), chunk.astype(epilogue.dtype)
-                buffer = shared.out.at[warpgroup, count % buffers]
+                buffer, source = (
+                    view(shared.out).at[warpgroup, count % buffers]
+                    for view in (in_tiles, for_copies)
+                )
                 # Copies may stay in flight from the other buffers. A tile's first store cannot
                 # know which buffer the last tile ended on, so it waits for them all.
                 plgpu.wait_smem_to_gmem(buffers - 1 if count else 0, wait_read_only=True)
                 buffer[...] = chunk
                 plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(facing(buffer, self.outputs[0]), destination)
+                plgpu.copy_smem_to_gmem(source, destination)
                 return buffer
 
             batch, row, column = self.locate(turn)
@@ -204,8 +208,9 @@ class _Block:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _shared_memory(job: Job, tiling: Tiling) -> _Shared:
+def _shared_memory(jobs: Sequence[Job], tiling: Tiling) -> _Shared:
     """The ring takes whatever room the epilogue leaves, up to 8 stages."""
+    job, a_widths = jobs[0], [own.gemm.a_shape[-1] for own in jobs]
     gemm, epilogue, groups, planes = job.gemm, job.epilogue, tiling.warpgroups, len(job.a)
     buffers = 2 if (groups, epilogue.dtype.itemsize) == (2, 2) else 1
     per_group = buffers * CHUNK**2 * epilogue.dtype.itemsize + epilogue.shared_bytes
@@ -218,12 +223,14 @@ def _shared_memory(job: Job, tiling: Tiling) -> _Shared:
     a_shape = (stages, tiling.stack, STEP, CHUNK) if tiling.in_strips else ring.a_shape
     loads = planes * (1 + tiling.stack if tiling.in_strips else 2)
     return _Shared(
-        a=[common.shared_tiles(a_shape, x.dtype) for x in job.a],
+        a=[buffer_for(a_widths, a_shape, x.dtype) for x in job.a],
         b=[common.shared_tiles(ring.b_shape, x.dtype) for x in job.b],
         epilogue=epilogue.scratch(tiling),
         free=free_barrier(num_arrivals=tiling.stack, num_barriers=stages),
         full=plgpu.Barrier(num_arrivals=loads, num_barriers=stages * groups // tiling.stack),
-        out=common.shared_tiles((groups, buffers, CHUNK, CHUNK), epilogue.dtype),
+        out=buffer_for(
+            [own.gemm.n for own in jobs], (groups, buffers, CHUNK, CHUNK), epilogue.dtype
+        ),
     )
 
 
@@ -274,7 +281,7 @@ def multiply(jobs: Sequence[Job], tiling: Tiling | None = None) -> list[list[jax
         first.epilogue.name,
         inputs=[_Inputs(job.a, job.b, job.epilogue.operand) for job in jobs],
         out_type=jax.tree.map(_without_lone_batch, types),
-        scratch=_shared_memory(first, plan),
+        scratch=_shared_memory(jobs, plan),
         grid=(sum(clusters),),
         grid_names=("cluster",),
         num_threads=plan.warpgroups + 1,
