@@ -17,7 +17,7 @@ from ..messages import align, unknown_name
 from ..precision import Mode, parse_mode
 from ..runtime.card import default_card
 from ..runtime.software import software
-from . import attention, attention_cases, gemm, train
+from . import attention, attention_cases, gemm, mlp, train
 from .loops import WAYS
 from .timing import Options, Result
 from .variants import DEFAULT, check_variant
@@ -46,13 +46,14 @@ _HIGHEST_FIRST = ("speedup", "tflops", "of_peak", "tokens_per_s")
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fp16gemm bench", description=__doc__)
     parser.add_argument(
-        "what", nargs="?", default="gemm", choices=("gemm", "attention", *train.JOBS)
+        "what", nargs="?", default="gemm", choices=("gemm", "mlp", "attention", *train.JOBS)
     )
     parser.add_argument("--precision", nargs="+", metavar="MODE", help="the modes to time")
     parser.add_argument(
         "--shape",
         nargs="+",
         help="BATCHxLENGTH; for gemm, MxNxK or a word of a shape's name, such as square or qkv; "
+        "for mlp, TOKENSxWIDTHxINNER; "
         f"for attention, also {', '.join(attention_cases.KINDS)}",
     )
     parser.add_argument(
@@ -103,6 +104,9 @@ def _measure(args: argparse.Namespace, small: bool) -> list[Result]:
     options = Options(modes, list(map(check_variant, variants)), args.repeats, **peers)
     if args.what == "gemm":
         return gemm.run(options, _gemms(args.shape, small))
+    if args.what == "mlp":
+        given = [_sizes(text, "TOKENSxWIDTHxINNER") for text in args.shape or ()]
+        return mlp.run(options, given or ([(128, 32, 72)] if small else mlp.SHAPES))
     if args.what == "attention" and not all(text[:1].isdigit() for text in args.shape or ()):
         if unknown := set(args.shape) - set(attention_cases.KINDS):
             raise unknown_name("kind of attention", min(unknown), attention_cases.KINDS)

@@ -44,6 +44,14 @@ def test_each_attention_option_is_timed_beside_the_job_without_it(capsys, on_cpu
     assert rows[0]["speedup"] == pytest.approx(rows[1]["ms"] / rows[0]["ms"])
 
 
+def test_each_mlp_is_compared_with_its_own_peer(capsys, on_cpu):
+    flags = "--shape 8x16x24 8x16x40 --precision fp32 --repeats 1 --json"
+    assert bench.main(["mlp", *flags.split()]) == 0
+    *_, ours, peer = json.loads(capsys.readouterr().out)["rows"]
+    assert ours["speedup"] == pytest.approx(peer["ms"] / ours["ms"])
+    assert ours["tflops"] * ours["ms"] * 1e9 == pytest.approx(6 * 2 * 8 * 16 * 40)
+
+
 def test_attention_table_on_a_cpu_says_it_is_emulated(capsys):
     with jax.default_device(jax.devices("cpu")[0]):
         assert bench.main(["attention", "--precision", "bf16", "--repeats", "1"]) == 0

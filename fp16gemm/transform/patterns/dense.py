@@ -136,13 +136,16 @@ def _without_bias(view: View) -> Layer | None:
         return None
     if size(flat(*view.subscripts[: len(product.params["dims"][1][0])])) > 1:
         return None
-    left, right, depth = view.multiplied()
-    x, weight = (right, left) if roles[1] == "weight_grad" else (left, right)
+    *operands, depth = view.multiplied()
+    side = int(roles[1] == "weight_grad")
+    x, weight = operands[side], operands[1 - side]
     features = only(weight.indices, view.indices)
     rows = without(view.indices, features)
     if without(depth, x.indices) or without(rows, x.indices):  # An operand was repeated.
         return None
-    rows, depth = only(x.indices, rows), only(x.indices, depth)
+    # In the order that the code hands over. Its source may be a fused operation's inner product.
+    handed = x.subscripts if x.wire is product.inputs[side] else view.seen[product.inputs[side]]
+    rows, depth = only(x.indices, rows), only(flat(*handed), depth)
     return Layer(product, x, weight, None, rows, depth, features)
 
 
