@@ -89,7 +89,9 @@ def test_a_program_for_the_cpu_is_never_given_a_gpus_code(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda backend=None: devices[backend])
     monkeypatch.setattr(card_module, "card_of", lambda d: H100 if d is gpu else Card("cpu"))
     context = types.SimpleNamespace(device_assignment=(gpu,))
-    lowering = types.SimpleNamespace(module_context=types.SimpleNamespace(axis_context=context))
+    parameters = types.SimpleNamespace(for_export=False)
+    module = types.SimpleNamespace(axis_context=context, lowering_parameters=parameters)
+    lowering = types.SimpleNamespace(module_context=module)
     found = [card_module.card_being_lowered_for(name, lowering) for name in ("cpu", "cuda")]
     assert [card.platform for card in found] == ["cpu", "cuda"]
 

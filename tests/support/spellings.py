@@ -72,6 +72,6 @@ def assert_keeps_its_meaning(function, params, *rest, tolerance=1e-4):
     assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, expected)
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         ours, theirs = np.float64(ours), np.float64(theirs)
-        assert np.isfinite(theirs).any()
-        limit = tolerance * max(np.nanmax(np.abs(theirs)), 0.1)
+        finite = theirs[np.isfinite(theirs)]
+        limit = tolerance * max(np.abs(finite).max(), 0.1)
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=limit)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import fp16gemm
 from fp16gemm import explain, use_card, with_precision
 from tests.support import stock_models
-from tests.support.cards import needs_hopper_jax
+from tests.support.cards import H100, absent_gpus, needs_hopper_jax
 from tests.support.spellings import Writer, assert_keeps_its_meaning, found, value_and_grads
 from tests.support.swamping import ALONG_ROWS, EXACT, ONES, SWAMPED, three_sums
 
@@ -195,6 +195,24 @@ def test_with_a_dtype_every_operation_reaches_a_kernel_on_a_card_that_is_not_her
         assert "hopper" not in explain(with_precision(loss, "true_fp16"), *args).backend
     with pytest.raises(ValueError, match="unknown card 'h10'"):
         use_card("h10")
+
+
+@needs_hopper_jax
+@pytest.mark.thorough
+def test_a_weight_that_is_stored_transposed_is_updated_in_place(pretend):
+    optimizer, on_gpu = optax.adam(0.1), jax.sharding.make_single_device_sharding(absent_gpus()[0])
+    loss = with_precision(lambda w, x: jnp.sin(x @ w.T).sum(), "bf16", dtype=jnp.bfloat16)
+
+    def step(state, x):
+        updates, moments = optimizer.update(jax.grad(loss)(state[0], x), state[1])
+        return state[0] + updates, moments
+
+    pretend(H100)
+    w, x = np.zeros((1024, 512), np.float32), np.zeros((256, 512), np.float32)
+    args = (w, optimizer.init(w)), x
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_gpu), args)
+    text = jax.jit(step, donate_argnums=0).lower(*args).compile().as_text()
+    assert "fp16gemm_gemm" in text and "f32[512,1024]" not in text
 
 
 def test_dtype_narrows_what_products_pass_on_and_nothing_else():

@@ -201,13 +201,8 @@ class Run:
                 found = zip(match.results, match.compute(self), strict=True)
                 results = {view.wire: self._as(view, *own, notes) for view, own in found if own}
                 if miss := self._plan.misses.get(match.hearts[0]):
-                    results = dict(
-                        zip(
-                            results,
-                            mark_unfused([*results.values()], *miss, is_miss=True),
-                            strict=True,
-                        )
-                    )
+                    marked = mark_unfused([*results.values()], *miss, is_miss=True)
+                    results = dict(zip(results, marked, strict=True))
                 self._uncast |= results
             except Exception as error:  # JAX has several kinds for a layout that a mesh forbids.
                 if not any(view.wire.aval.sharding.mesh.explicit_axes for view in match.operands):

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ...core.dot import Arithmetic
 from ...ops.dense import dense
 from ...precision import ROLES, Policy
 from ..graph.algebra import summands
-from ..graph.indices import Axis, Subscripts, flat, only, size, without
+from ..graph.indices import Axis, Subscripts, arrange, flat, only, size, without
 from ..graph.program import Node, is_float
 from ..graph.run import Match, Results, Run
 from ..graph.view import Miss, View
@@ -81,8 +82,14 @@ class Layer:
     ) -> tuple[jax.Array, jax.Array | None]:
         """The weight as (depth, features) in `dtype`, and the bias as it is stored."""
         features = self.features if features is None else features
-        weight = run.read(self.weight, (self.depth, features)).astype(dtype)
-        return weight, run.read_vector(self.bias, features)
+        wanted, bias = (self.depth, features), run.read_vector(self.bias, features)
+        stored = only(self.weight.indices, flat(*wanted))
+        if stored == flat(*wanted) or not can_join(self):
+            return run.read(self.weight, wanted).astype(dtype), bias
+        # A flat array has only one layout. Without it, XLA would run the optimizer in the layout of
+        # the gradient, and transpose the fp32 weight and both its moments there and back.
+        in_a_row = lax.optimization_barrier(run.read(self.weight, (stored,)).astype(dtype))
+        return arrange(in_a_row, (stored,), wanted), bias
 
 
 def read_side_by_side(
@@ -108,7 +115,7 @@ def read_side_by_side(
 
 
 def can_join(layer: Layer) -> bool:
-    """Whether weights may be put side by side. A mesh might have to gather them for that."""
+    """Whether weights may be joined or flattened. A mesh might have to gather them for that."""
     mesh = layer.weight.wire.aval.sharding.mesh
     return all(mesh.shape[name] == 1 or name in mesh.manual_axes for name in mesh.axis_names)
 

@@ -1,6 +1,7 @@
 """An output layer with its softmax cross-entropy, so that no fp32 logits exist."""
 
 import dataclasses
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -74,16 +75,15 @@ def _as_one_hot_sum(view: View) -> Pick | None:
     if len(weights) != 1 or len(term.conditions) > 1 or [power for _, power in term.powers] != [1]:
         return None
     is_label, off, on = weights[0]
-    for count, labels in (
-        (is_label.operands(), is_label.operands()[::-1]) if is_label.op == "eq" else ()
-    ):
+    if is_label.op != "eq":
+        return None
+    gain, floor = term.coefficient * (on - off), term.coefficient * off
+    for count, labels in itertools.permutations(is_label.operands()):
         classes = without(count.indices, labels.indices)
         for axis in [(index,) for index in only(summed, classes)]:
             if _is_count(count, axis) and jnp.issubdtype(labels.dtype, jnp.integer):
-                gain, floor = term.coefficient * (on - off), term.coefficient * off
-                return Pick(
-                    term.powers[0][0], axis, labels, None, gain, floor, without(summed, axis)
-                )
+                rows = without(summed, axis)
+                return Pick(term.powers[0][0], axis, labels, None, gain, floor, rows)
     return None
 
 
@@ -93,17 +93,36 @@ def _as_pick(view: View) -> Pick | None:
     return _as_one_hot_sum(view) if view.op == "reduce_sum" else None
 
 
+class _Window(NamedTuple):
+    """An axis of which a slice keeps the `part` from `start` on."""
+
+    whole: Axis
+    start: int
+    part: Axis
+
+
 @dataclasses.dataclass
 class _Logits:
-    """`cap(scale * layer)`, of which a slice may keep some rows, as in `logits[:, :-1]`.
-
-    `windows` has, for each axis that is cut, the layer's indices, the first row and the slice's.
-    """
+    """`cap(scale * layer)`, of which a slice may keep some rows, as in `logits[:, :-1]`."""
 
     layer: Layer
     scale: float
     soft_cap: float | None
-    windows: list[tuple[Axis, int, Axis]]
+    windows: list[_Window]
+
+    def row_axes(self) -> list[_Window]:
+        """All of the layer's, cut or not, in their stored order."""
+        rows = flat(self.layer.rows)
+        uncut = without(rows, *(window.whole for window in self.windows))
+        axes = [*self.windows, *(_Window((index,), 0, (index,)) for index in uncut)]
+        return sorted(axes, key=lambda axis: rows.index(flat(axis.whole)[0]))
+
+
+def _before_slice(view: View) -> tuple[View, list[_Window]]:
+    shape, starts = view.node.inputs[0].aval.shape, view.node.params["start_indices"]
+    axes = [x if size(x) == n else new_axis(n) for x, n in zip(view.subscripts, shape, strict=True)]
+    windows = map(_Window, axes, starts, view.subscripts)
+    return view.input(0, tuple(axes)), [own for own in windows if own.whole is not own.part]
 
 
 def _read_logits(view: View, classes: Axis) -> _Logits:
@@ -112,14 +131,8 @@ def _read_logits(view: View, classes: Axis) -> _Logits:
         inner: View | None
         term = as_product(view)
         if view.op == "slice" and set(view.node.params["strides"] or [1]) == {1}:
-            shape, starts = view.node.inputs[0].aval.shape, view.node.params["start_indices"]
-            axes = [
-                x if size(x) == n else new_axis(n)
-                for x, n in zip(view.subscripts, shape, strict=True)
-            ]
-            cuts = zip(axes, starts, view.subscripts, strict=True)
-            windows += [cut for cut in cuts if cut[0] is not cut[2]]
-            inner = view.input(0, tuple(axes))
+            inner, cuts = _before_slice(view)
+            windows += cuts
         elif soft_cap is None and scale > 0 and (capped := as_capped(term)):
             soft_cap, term = capped[0] * scale, capped[1]
             scale, inner = scale * term.coefficient, term.sole()
@@ -130,10 +143,7 @@ def _read_logits(view: View, classes: Axis) -> _Logits:
         if inner is None:
             raise Miss(f"its logits come from {view.op or 'an input'}, and not from a dense layer")
         view = inner
-    cut_twice = len(
-        {index for *_, part in windows for index in flat(part)}
-        & {i for w in windows for i in flat(w[0])}
-    )
+    cut_twice = only(flat(*(own.part for own in windows)), flat(*(own.whole for own in windows)))
     if set(flat(layer.features)) != set(flat(classes)) or cut_twice:
         raise Miss("its classes are not the features of the layer before it")
     return _Logits(layer, scale, soft_cap, windows)
@@ -143,19 +153,15 @@ def _terms(run: Run, logits: _Logits, pick: Pick) -> tuple[Any, Any, Any, Subscr
     """For each row its log-sum-exp, the pick of its logits and that pick's total weight."""
     layer, count = logits.layer, size(pick.classes)
     # A slice's rows are computed with the rest, since leaving them out would copy `x`.
-    whole = [window[0] for window in logits.windows]
-    others = [(index,) for index in without(layer.rows, *whole)]
-    axes = sorted([*others, *whole], key=lambda axis: flat(layer.rows).index(flat(axis)[0]))
-    parts = {window[0]: window[1:] for window in logits.windows}
-    starts, kept = (
-        zip(*(parts.get(axis, (0, axis)) for axis in axes), strict=True) if axes else ((), ())
-    )
+    windows = logits.row_axes()
+    axes, kept = tuple(own.whole for own in windows), tuple(own.part for own in windows)
     labels = run.read(pick.labels, kept).astype(jnp.int32)
     is_class = (labels >= 0) & (labels < count)
     if pick.mode not in (None, lax.GatherScatterMode.FILL_OR_DROP):
         labels, is_class = jnp.clip(labels, 0, count - 1), jnp.ones_like(is_class)
-    padding = [(at, size(a) - size(b) - at, 0) for a, at, b in zip(axes, starts, kept, strict=True)]
-    labels = lax.pad(labels, jnp.int32(0), padding) if parts else labels
+    if logits.windows:
+        padding = [(start, size(whole) - size(part) - start, 0) for whole, start, part in windows]
+        labels = lax.pad(labels, jnp.int32(0), padding)
 
     dtype = operand_dtype(run, layer.product)
     if dtype != run.dtype:  # Then the logits keep the code's type, which may be wider.
@@ -175,7 +181,7 @@ def _terms(run: Run, logits: _Logits, pick: Pick) -> tuple[Any, Any, Any, Subscr
         with_mean=bool(pick.floor),
         dtype=dtype,
     )
-    rows = tuple(slice(at, at + size(axis)) for at, axis in zip(starts, kept, strict=True))
+    rows = tuple(slice(own.start, own.start + size(own.part)) for own in windows)
     log_total, picked, mean = jax.tree.map(lambda own: own[rows], terms)
 
     if pick.mode == lax.GatherScatterMode.FILL_OR_DROP:
@@ -221,21 +227,19 @@ def find(view: View) -> Match | None:
     if (pick := _as_pick(view)) is not None:
         softmax = as_log_softmax(pick.values)
         return softmax and _match(view, pick, softmax, None)
-    sides = view.operands() if view.op in ("add", "sub") else []
-    for position, total in enumerate(sides):
-        terms = summands(total, sign=-1 if position and view.op == "sub" else 1)
+    if view.op not in ("add", "sub"):
+        return None
+    sides = zip(view.operands(), (1, 1 if view.op == "add" else -1), strict=True)
+    for (total, total_sign), (other, other_sign) in itertools.permutations(sides):
+        terms = summands(total, sign=total_sign)
         if (found := take_log_total(terms)) is None or terms:
             continue
         sign, argument, softmax = found
-        other = summands(sides[1 - position], False, 1 if position or view.op == "add" else -1)
-        pick = _as_pick(other[0][1]) if len(other) == 1 and other[0][0] == -sign else None
+        picks = summands(other, False, other_sign)
+        pick = _as_pick(picks[0][1]) if len(picks) == 1 and picks[0][0] == -sign else None
         if pick and not pick.summed and argument.binds_to(pick.values):
             # A z-loss squares the same log-sum-exp.
-            is_result = (
-                total.is_shared
-                and total.op == "add"
-                and sign == (-1 if position and view.op == "sub" else 1)
-            )
+            is_result = total.is_shared and total.op == "add" and sign == total_sign
             if argument.is_same(softmax.scores) or not total.is_shared:
                 return _match(view, pick, softmax, sign, total if is_result else None)
     return None

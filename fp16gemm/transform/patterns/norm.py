@@ -173,23 +173,16 @@ def _split_bias(view: View, features: Axis) -> tuple[View, View | None]:
 
 
 def _as_residual_sum(total: View, features: Axis) -> _Sum | None:
-    is_whole = total.indices == flat(*total.subscripts)
-    if (
-        total.op != "add"
-        or not is_whole
-        or any(set(own.indices) != set(total.indices) for own in total.operands())
-    ):
+    if total.op != "add" or total.indices != flat(*total.subscripts):
+        return None
+    if any(set(own.indices) != set(total.indices) for own in total.operands()):
         return None
     sums = []
     for x, residual in total.operands(), total.operands()[::-1]:
         term = as_product(x, is_forced=False)
         dropout, kept = take_dropout(term, total.dtype), term.sole()
-        if (
-            dropout
-            and kept
-            and term.coefficient == 1
-            and set(flat(dropout.indices)) == set(total.indices)
-        ):
+        is_unshared = dropout and set(flat(dropout.indices)) == set(total.indices)
+        if is_unshared and kept and term.coefficient == 1:
             x = kept
         else:
             dropout = None
