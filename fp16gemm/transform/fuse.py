@@ -119,17 +119,17 @@ class Fuser:
             if node in taken or not (node.eqn.effects or any(uses[x] for x in node.outputs)):
                 continue
             match = next(self._matches(node, reasons, taken), None)
-            if not match and self.fuses and (kind := _looks_like(node)) and self._is_open([node]):
-                misses[node] = (
-                    kind,
-                    _TOO_LATE if self.is_late else reasons.get(node, _UNKNOWN[kind]),
-                )
+            whole = node.call or node
+            for step in (whole.steps or [node]) if self.fuses and not match else ():
+                if (kind := _looks_like(step)) and self._is_open([whole]):
+                    why = _TOO_LATE if self.is_late else reasons.get(step, _UNKNOWN[kind])
+                    misses[whole] = kind, why
             if not match and self.dtype and _has_elements(node) and self._is_open([node]):
                 match = dense.as_product_alone(View.of(node.outputs[0]))
             if match:
                 taken |= match.inside
                 matches |= {view.wire: match for view in match.results}
-            uses.update([(x.note or x).wire for x in match.operands] if match else node.inputs)
+            uses.update([(x.note or x).wire for x in match.operands] if match else whole.inputs)
         if self.is_late and any(kind != "product" for kind, _ in misses.values()):
             advice = "wrap the loss and then take its gradient, or pass fuse=False"
             warnings.warn(f"with_precision fuses nothing: {_TOO_LATE}; {advice}", stacklevel=2)

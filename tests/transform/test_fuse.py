@@ -276,3 +276,13 @@ def test_our_own_layers_are_not_found_again():
         return fp16gemm.dot_product_attention(x, x, x, precision="bf16")
 
     assert found(layer, np.ones((1, 4, 2, 8), np.float32)) == ({"attention": 1}, [])
+
+
+def test_a_softmax_with_jaxs_own_rule_is_found_and_keeps_the_rule_if_it_is_not():
+    args = weights(), Writer(0).normal(2, 4, 8)
+    with jax.softmax_custom_jvp(True):
+        assert found(block, *args)[0]["attention"] == 1
+        alone = with_precision(lambda w, x: jax.nn.softmax(x @ w), "fp32")
+        args = jnp.ones((8, 8)), args[1]
+        assert "custom_jvp_call" in str(jax.make_jaxpr(alone)(*args))
+        assert [miss.name for miss in explain(alone, *args).misses] == ["softmax"]

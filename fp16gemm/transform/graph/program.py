@@ -17,16 +17,8 @@ from ..scopes import Location
 # Every element of their result is one of the first operand's.
 COPIES = {
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "copy", "copy_p", "pvary", "cast"),
-    *(
-        "slice",
-        "split",
-        "unstack",
-        "tile",
-        "dynamic_slice",
-        "sharding_constraint",
-        "reshard",
-        "name",
-    ),
+    *("slice", "split", "unstack", "tile", "dynamic_slice"),
+    *("sharding_constraint", "reshard", "name"),
 }
 # What scalar and elementwise primitives compute, in NumPy.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -39,6 +31,9 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: cases[int(which)],
     **dict.fromkeys(("cast", "rounding", "convert_element_type"), lambda x: x),
 }
+# JAX's functions that have a derivative rule, and our names for them. We never read inside
+# anyone else's, since such a rule need not be the true derivative.
+_JAXS_RULES = {"relu": "relu", "_softmax": "softmax", "_logsumexp_impl": "softmax"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -60,6 +55,9 @@ class Node:
         order: its place in the program.
         name_stack: its scopes, with those of the jitted calls around it.
         outer: the location of the whole program.
+        call: for the last step of a call with a derivative rule of its own, that call. Patterns
+            read its steps, but unless they match, it runs whole and so keeps its rule.
+        steps: for such a call, those steps.
     """
 
     eqn: JaxprEqn
@@ -69,6 +67,8 @@ class Node:
     name: str = ""
     order: int = 0
     outputs: list[Wire] = dataclasses.field(default_factory=list)
+    call: "Node | None" = None
+    steps: Sequence["Node"] = ()
 
     @property
     def params(self) -> dict[str, Any]:
@@ -110,8 +110,9 @@ def _name(node: Node, rounds_to_16_bits: bool) -> str:
             # Where all products are wider, a cast to 16 bits is there for its rounding.
             is_meant = new.itemsize == 2 < old.itemsize and not rounds_to_16_bits
             return "rounding" if is_meant else "cast"
-    if name == "custom_jvp_call" and _is_jaxs(params["call_jaxpr"], "relu"):
-        return "relu"
+    if name == "custom_jvp_call":
+        own = (x for function, x in _JAXS_RULES.items() if _is_jaxs(params["call_jaxpr"], function))
+        return next(own, name)
     if name == "jit" and _is_jaxs(params["jaxpr"], "_uniform"):
         return "uniform"
     if name in ("gather", "slice") and node.inputs[0].aval.size == node.outputs[0].aval.size:
@@ -183,6 +184,8 @@ class Program:
             node.name = _name(node, self._is_16_bit)
             if node.name == "jit" and self._opens(eqn):
                 results = self._add(eqn.params["jaxpr"], node.inputs, node.name_stack)
+            elif node.name == "softmax" and len(eqn.outvars) == 1:
+                results = self._add_steps(node)
             else:
                 results, numbers = node.outputs, [wire.number for wire in node.inputs]
                 self.nodes.append(node)
@@ -191,6 +194,14 @@ class Program:
                     wire.number = numbers[0] if is_copy else compute(node, *numbers)
             wires.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
+
+    def _add_steps(self, call: Node) -> list[Wire]:
+        first = len(self.nodes)
+        call.outputs = self._add(call.params["call_jaxpr"], call.inputs, call.name_stack)
+        call.steps = self.nodes[first:]
+        for step in call.steps:
+            step.call = call if step.outputs == call.outputs else None
+        return call.outputs
 
     def _link(self) -> None:
         for wire in self.outputs:

@@ -132,6 +132,7 @@ class Run:
             return mark_unfused(results, *miss, is_miss=True) if miss else results
 
     def _evaluate(self, node: Node) -> None:
+        node = node.call or node
         results = self._bind(node, list(map(self.value, node.inputs)))
         self._values.update(zip(node.outputs, results, strict=True))
 
