@@ -63,7 +63,8 @@ def value_and_grads(function, params, *rest):
         weights = jax.tree.map(lambda x: Writer(0).normal(*x.shape).astype(x.dtype), out)
         return out, pull(weights)
 
-    return jax.jit(both)(params, *rest)
+    # Fused, XLA computes a value twice with other roundings, and a maximum's gradient gets NaN.
+    return jax.jit(both, compiler_options={"xla_disable_hlo_passes": "fusion"})(params, *rest)
 
 
 def assert_keeps_its_meaning(function, params, *rest, tolerance=1e-4):
