@@ -67,7 +67,8 @@ def main() -> None:
     rows = [("model", "way", "ms", "spread", "speed-up", "GiB", "memory", "compile s")]
     for case in args.models or CASES:
         ways = AS_WRITTEN, *args.precision
-        contenders = compile_all([_program(case, way, args.small) for way in ways])
+        # One at a time, or each compile would wait for the others' turns in LLVM.
+        contenders = [compile_all([_program(case, way, args.small)])[0] for way in ways]
         results = add_speedup(race(contenders, repeats=5, seconds=0.2), AS_WRITTEN)
         for own in results:
             figures = own["ms"], own["spread"], own["speedup"], own["peak_gib"]

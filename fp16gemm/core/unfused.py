@@ -9,6 +9,7 @@ from jax.interpreters import ad, batching, mlir
 Tree = TypeVar("Tree")
 REFERENCE_SCOPE = "fp16gemm.reference"  # Around an operation that runs as plain JAX.
 PART_SCOPE = "fp16gemm.part:"  # With a number, around each product of one that has several.
+LOGITS_SCOPE = "fp16gemm.logits"  # Around the loss's product, which runs before its kernels.
 
 unfused_p = Primitive("fp16gemm_unfused")
 unfused_p.def_impl(lambda x, **_: x)

@@ -21,6 +21,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ..core import fusion
 from ..core.axes import Axes, gather_weights
 from ..core.dot import Arithmetic, dot_general
+from ..core.unfused import LOGITS_SCOPE
 from ..dispatch.table import CROSS_ENTROPY
 from ..kernels.protocols import LossKernels
 from ..kernels.specs import LossCall, LossInputs, LossSpec, LossTerms, Targets
@@ -229,7 +230,8 @@ def softmax_terms(
         x, logits = x.astype(dtype), x.shape[0] * len(table)
         if not is_symbolic([logits]) and logits >= _MANY_LOGITS:
             x, table = _with_joint_gradients(x, table)
-        product = dot_general(x, table, _BY_FEATURES, arithmetic)
+        with jax.named_scope(LOGITS_SCOPE):
+            product = dot_general(x, table, _BY_FEATURES, arithmetic)
         targets = cut.targets(labels.astype(jnp.int32).ravel(), piece)
         return fusion.run(op, LossInputs(product, bias), targets)
 

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, Self
 
 from jax.extend import source_info_util
@@ -11,9 +11,10 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from ..core.fusion import Call, fused_p
 from ..core.lowering import select_fused
-from ..core.unfused import unfused_p
+from ..core.unfused import LOGITS_SCOPE, unfused_p
 from ..dispatch.products import select_product
 from ..dispatch.select import Selection
+from ..dispatch.table import CROSS_ENTROPY
 from ..messages import align
 from ..numerics.shapes import Gemm, is_symbolic
 from ..runtime.card import planned_card
@@ -171,13 +172,15 @@ def _arithmetic(
     return None, "xla", why + kept
 
 
-def _row(site: Site, fused: Selection | None) -> Matmul:
+def _row(site: Site, fused: Selection | None, losses: Container[str]) -> Matmul:
+    """`losses` are the paths of those that have kernels."""
     shape = gemm = None
     if not site.is_sealed:
         lhs, rhs = (v.aval.shape for v in site.eqn.invars)  # type: ignore[attr-defined]
         gemm = Gemm.of(lhs, rhs, site.dims)
         shape = gemm.batch, gemm.m, gemm.n, gemm.k
     place, is_fused = site.place, fused is not None and fused.is_fused
+    is_fused |= LOGITS_SCOPE in place.scopes and place.path in losses
     how = _arithmetic(site, gemm, fused)
     return Matmul(place.path, site.roles[0], shape, place.repeats, *how, is_fused)
 
@@ -213,9 +216,9 @@ def explain_jaxpr(jaxpr: Any) -> Explanation:
             backend = next(iter(selection.implementation.needs), None)
         operations.append(Operation(place.path, name, stage, place.repeats, backend, why))
     found = (site for site in sites(jaxpr) if not site.is_only_in_reference)
-    return Explanation(
-        (_row(site, selections.get(id(site.eqn))) for site in found), operations, misses
-    )
+    losses = {op.path for op in operations if op.fused and op.name == CROSS_ENTROPY.operation}
+    rows = (_row(site, selections.get(id(site.eqn)), losses) for site in found)
+    return Explanation(rows, operations, misses)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

@@ -189,7 +189,7 @@ def test_with_a_dtype_every_operation_reaches_a_kernel_on_a_card_that_is_not_her
         slow = explain(with_precision(loss, "true_fp16"), *args)
     assert all(op.fused for op in fast.operations) and not fast.misses
     assert {row.backend for row in fast} == {"hopper"}
-    assert fast.fused_share > 0.5 and slow.fused_share < 0.2
+    assert fast.fused_share == 1 and slow.fused_share < 0.5
     assert any("dtype" in op.why for op in slow.operations)
     with use_card("RTX 4090"):
         assert "hopper" not in explain(with_precision(loss, "true_fp16"), *args).backend
