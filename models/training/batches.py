@@ -72,7 +72,7 @@ class PackedBatches(Batches):
 
     def __init__(self, data: ExampleDataset, settings: Settings, row_multiple: int) -> None:
         super().__init__(data, settings)
-        self._examples, self._row_multiple = data, row_multiple
+        self._examples = data
         size, lengths = self.sequences, data.lengths[data.training]
         self._row_length = min(settings.seq_len, round_up(int(data.lengths.max()), _TILE))
         # Each slot costs a token's work in the last layer, whether or not it is filled.

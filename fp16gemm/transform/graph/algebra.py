@@ -24,9 +24,6 @@ class Condition(NamedTuple):
     view: View
     truth: bool = True
 
-    def negated(self) -> "Condition":
-        return Condition(self.view, not self.truth)
-
     def parts(self) -> list["Condition"]:
         """Conditions that all hold just where this one does. Each may be smaller than the whole."""
         view, truth = self
