@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:You are passing an array of shap
 
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.usefixtures("on_cpu")
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(3)
 def test_each_gemm_of_a_layer_gets_its_own_mode(layer):
     half, wide = "true_fp16", "fp32"
     assert three_sums(LAYERS[layer](Policy(half, wide, half))) == (SWAMPED, EXACT, SWAMPED)

@@ -78,6 +78,7 @@ def check_mlp(family, precision, activation, gated, has_bias, width=128, inner=1
         (Mode.BF16, "gelu", True, True),
     ],
 )
+@pytest.mark.sampled(2)
 def test_mlp(family, precision, activation, gated, has_bias):
     need_gemm_kernel(family)
     check_mlp(family, precision, activation, gated, has_bias, inner=320 if gated else 192)

@@ -74,6 +74,7 @@ def test_a_data_parallel_transformer_gives_one_devices_gradients(kind, fsdp, opt
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("key_heads", [1, 2])
+@pytest.mark.sampled(1)
 def test_attention_is_split_by_batch_and_heads(kind, key_heads, fake_kernels):
     args = [normal(i, 4, 5, heads, 8) for i, heads in enumerate([4, key_heads, key_heads])]
     args.append(normal(3, 1, 4, 5, 5))

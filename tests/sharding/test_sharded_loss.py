@@ -29,6 +29,7 @@ def check(kind, classes_axis, **options):
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("in_pieces", [False, True])
+@pytest.mark.sampled(2)
 def test_split_classes_are_never_gathered(kind, in_pieces, fake_kernels, monkeypatch):
     if in_pieces:
         hold_at_most(monkeypatch, ROWS * CLASSES // 8)

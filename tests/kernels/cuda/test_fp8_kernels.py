@@ -228,7 +228,7 @@ def test_warps_wait_for_each_others_rows_before_they_read_columns():
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_a_hidden_layer_in_fp8_is_split_with_its_batch(on_cpu, fake_kernels, kind):
     args = mlp_arguments(512, 128, 256)
     step = with_gradients(lambda *args: mlp(*args, precision="fp8").astype(jnp.float32), 4)

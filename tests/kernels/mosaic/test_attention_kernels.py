@@ -168,7 +168,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_values_and_gradients(run, case, request, monkeypatch):
     from fp16gemm.kernels.mosaic.attention import one_pass
 

@@ -102,6 +102,7 @@ def test_a_steps_loss_and_gradients(experiment, settings):
     )
 
 
+@pytest.mark.thorough
 def test_both_passes_over_a_piece_drop_the_same(experiment):
     run, key = experiment(dropout=0.3, pack=False, seq_len=16), jax.random.key(1)
     params, batch = run.starting_state().params, run.batches.train(0)

@@ -50,6 +50,7 @@ def test_two_processes(workshop, flags, one_device, tmp_path):
     assert_follows(workshop.run(tmp_path), one_device, devices=2)
 
 
+@pytest.mark.thorough
 def test_sigterm_ends_a_process_of_a_cluster_that_has_not_begun_to_train():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -148,6 +148,7 @@ def test_keeping_the_best_on_resuming_counts_the_finished_run(
     np.testing.assert_equal(run.weights, unbroken.weights)
 
 
+@pytest.mark.thorough
 def test_patience_counts_on_across_a_stop(workshop, tmp_path, monkeypatch):
     with_losses(monkeypatch, 3.0, 3.5, 2.0, 2.5, 2.0)
     with monkeypatch.context() as patch:
@@ -157,6 +158,7 @@ def test_patience_counts_on_across_a_stop(workshop, tmp_path, monkeypatch):
     assert (run.summary["steps"], run.summary["best_step"], len(run.metrics)) == (10, 6, 10)
 
 
+@pytest.mark.thorough
 def test_resuming_in_another_precision(workshop, stopped, unbroken):
     run = workshop.train(stopped.path, "--resume", "--precision", "fp32")
     assert run.summary["precision"] == "fp32"

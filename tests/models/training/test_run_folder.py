@@ -56,6 +56,7 @@ def run(workshop, finished, tmp_path):
     return workshop.run(shutil.copytree(finished.path, tmp_path / "run"))
 
 
+@pytest.mark.thorough
 def test_a_users_files_outlive_resume_and_overwrite(workshop, run, capsys):
     mine = plant(run.path, "model/README.md", "model/.git/HEAD", "checkpoints/step_10/notes.txt")
     (run.path / "model" / "config.json").write_text("my edit")
@@ -207,7 +208,7 @@ USERS_FILES = [
 ]
 
 
-@pytest.mark.parametrize("start", ["empty", "released"])
+@pytest.mark.parametrize("start", ["empty", pytest.param("released", marks=pytest.mark.thorough)])
 def test_no_sequence_of_runs_and_kills_loses_a_file(tmp_path, monkeypatch, start):
     monkeypatch.setattr(checkpoint, "_orbax", QuickOrbax)
     for module in (storage, ledger):

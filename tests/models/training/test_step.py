@@ -68,12 +68,14 @@ def test_schedule():
     np.testing.assert_allclose(schedule(np.arange(8)), [0.5, 1, 1, 0.75, 0.5, 0.25, 0, 0])
 
 
+@pytest.mark.thorough
 def test_nothing_to_predict_gives_no_loss_and_no_update(start):
     state, metrics = STEP(start, batch(real_rows=0))
     assert (metrics["loss"], metrics["grad_norm"], metrics["skipped"]) == (0, 0, False)
     jax.tree.map(np.testing.assert_array_equal, state.params, start.params)
 
 
+@pytest.mark.thorough
 def test_a_row_of_padding_changes_no_gradient(start):
     # After one step, Adam's first moment is the gradient times a constant.
     padded, bare = (
