@@ -61,7 +61,8 @@ def test_a_mode_that_has_only_such_kernels_is_emulated_with_a_warning(pretend, o
 
 def test_a_program_on_an_automatic_mesh_is_exported(on_cpu):
     args = put(make_mesh("auto"), (ALONG_ROWS, ONES), (P("data"), P()))
-    exported = jax.export.export(jax.jit(lambda a, b: matmul(a, b, precision="true_fp16")))(*args)
+    product = jax.jit(lambda a, b: matmul(a, b, precision="true_fp16"))
+    exported = jax.export.export(product, platforms=["cpu"])(*args)
     assert np.asarray(exported.call(*args))[0, 0] == SWAMPED
 
 

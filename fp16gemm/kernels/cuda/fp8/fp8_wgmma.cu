@@ -59,11 +59,11 @@ DEVICE void finish_step(Finisher& finisher, int step, u32 phase) {
   if (step < ROW_STEPS) {
     if (READS_COLUMNS && step == FIRST_STAGING_STEP) wait_past(COLUMNS_READ, phase ^ 1);
     finisher.row_step(step);
-    if (READS_COLUMNS && step == ROW_STEPS - 1) arrive_as_warp(ROWS_STAGED);
+    if (READS_COLUMNS && step == ROW_STEPS - 1) arrive(ROWS_STAGED);
   } else if (step >= STEPS - COLUMN_STEPS) {  // The step between lets the other warps catch up.
     if (step == STEPS - COLUMN_STEPS) wait_past(ROWS_STAGED, phase);
     finisher.column_step(step - (STEPS - COLUMN_STEPS));
-    if (step == STEPS - 1) arrive_as_warp(COLUMNS_READ);
+    if (step == STEPS - 1) arrive(COLUMNS_READ);
   }
 }
 
@@ -130,8 +130,9 @@ DEVICE void run(const Arguments& args) {
       init_mbarrier(stage.full(), HEIGHT + 1);
       init_mbarrier(stage.free(), WARPS);
     }
-    init_mbarrier(ROWS_STAGED, WARPS);
-    init_mbarrier(COLUMNS_READ, WARPS);
+    // Each thread arrives for itself: racecheck cannot tell that one lane may speak for its warp.
+    init_mbarrier(ROWS_STAGED, 32 * WARPS);
+    init_mbarrier(COLUMNS_READ, 32 * WARPS);
   }
   __syncthreads();
   // The loader's warpgroup hands most of its registers to the other two.
