@@ -10,7 +10,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
-import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -48,8 +47,6 @@ from .task import (
     split_groups,
     with_start,
 )
-
-log = logging.getLogger(__name__)
 
 _MOST_HELD_OUT = 10_000  # each is compared with all the others, on the host
 
@@ -268,19 +265,8 @@ class _PairFiles:
         """A row may lack a negative, and nothing else."""
         needed = [0, 1, *([-1] if self._task.score_column else [])]
         rows = table.rows(self._columns, verbatim=True)
-        kept, gaps = 0, 0
-        first_gap = ""
-        for row in without_labels(rows, self.options.ignore_label, table):
-            if missing := [self._columns[i] for i in needed if not row.values[i]]:
-                gaps, first_gap = gaps + 1, first_gap or f"{row.place}, {missing[0]!r}"
-            else:
-                kept += 1
-                yield row
-        if not kept:
-            raise InputError(f"{table} holds no data: every row has an empty value ({first_gap})")
-        if gaps:
-            message = "%s: left out %d row(s) with an empty value (the first: %s)"
-            log.warning(message, table, gaps, first_gap)
+        rows = without_labels(rows, self.options.ignore_label, table)
+        return table.without_gaps(rows, {place: self._columns[place] for place in needed})
 
     def texts(self) -> Iterator[Sequence[str]]:
         """Each row's texts, as the model reads them."""

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ...errors import InputError
@@ -93,11 +93,19 @@ class Table:
 
         Of a Parquet or Arrow file, only `columns` are read into a row's `cells`.
         """
+        rows = self._rows(columns, lists, verbatim=False, wide=False)
+        return self.without_gaps(rows, dict(enumerate(columns)))
+
+    def without_gaps(self, rows: Iterable[Row], needed: Mapping[int, str]) -> Iterator[Row]:
+        """Leaves out this table's rows that lack a value, with a warning that counts them.
+
+        `needed` has the names of the columns that must be filled, by their places in a row.
+        """
         kept, left_out, first = 0, 0, ""
-        for row in self._rows(columns, lists, verbatim=False, wide=False):
-            if "" in row.values:
+        for row in rows:
+            if missing := [name for place, name in needed.items() if row.values[place] == ""]:
                 left_out += 1
-                first = first or f"{row.place}, {columns[row.values.index('')]!r}"
+                first = first or f"{row.place}, {missing[0]!r}"
             else:
                 kept += 1
                 yield row
