@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ..numerics.shapes import pad_to, round_up
 from .specs import AttentionSpec, Masks
@@ -39,7 +40,7 @@ def _words(mask: jax.Array, axis: int) -> jax.Array:
     """Packs one axis of a mask. Bit i of word w is its element 32 · w + i."""
     before, (size, *after) = mask.shape[:axis], mask.shape[axis:]
     mask = pad_to(mask, (*before, round_up(size, WORD), *after)).reshape(*before, -1, WORD, *after)
-    bits = jnp.int32(1) << jax.lax.broadcasted_iota(jnp.int32, mask.shape, axis + 1)
+    bits = jnp.int32(1) << lax.broadcasted_iota(jnp.int32, mask.shape, axis + 1)
     return jnp.where(mask, bits, 0).sum(axis=axis + 1, dtype=jnp.int32)
 
 
@@ -80,7 +81,22 @@ def tile_spans(
 def _first_and_count(visited: jax.Array) -> jax.Array:
     """The shortest run along the last axis that holds all its True entries."""
     tiles = visited.shape[-1]
-    index = jax.lax.broadcasted_iota(jnp.int32, visited.shape, visited.ndim - 1)
+    index = lax.broadcasted_iota(jnp.int32, visited.shape, visited.ndim - 1)
     end = jnp.where(visited, index + 1, 0).max(axis=-1)
     first = jnp.minimum(jnp.where(visited, index, tiles).min(axis=-1), end)
     return jnp.stack([first, end - first], axis=-1)
+
+
+def moving_forward(spans: jax.Array, tiles: int) -> jax.Array:
+    """Widens (..., n, 2) spans over so many tiles, until no start and no end ever goes back."""
+    first, count, axis = spans[..., 0], spans[..., 1], spans.ndim - 2
+    end = lax.cummax(first + count, axis)
+    first = jnp.minimum(lax.cummin(jnp.where(count > 0, first, tiles), axis, reverse=True), end)
+    return jnp.stack([first, end - first], axis=-1)
+
+
+def other_side(spans: jax.Array, tiles: int) -> jax.Array:
+    """For each tile, the run of `moving_forward` spans that hold it."""
+    first, count = spans[..., None, :, 0], spans[..., None, :, 1]
+    tile = jnp.arange(tiles, dtype=jnp.int32).reshape(1, 1, tiles, 1)
+    return _first_and_count((first <= tile) & (tile < first + count))

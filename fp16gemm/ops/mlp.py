@@ -19,7 +19,7 @@ from ..kernels.cuda.fp8.fp8_tiles import Operand, Side, reference_tiles
 from ..kernels.protocols import LinearKernels
 from ..kernels.specs import Activation, LinearCall
 from ..numerics.fp8 import RUN
-from ..numerics.shapes import is_symbolic
+from ..numerics.shapes import is_symbolic, pad_to
 from ..precision import Mode, PrecisionLike, widen
 from . import lora
 from .activation import ACTIVATIONS, check_activation
@@ -28,6 +28,7 @@ from .lora import Adapted, Kernel
 from .rows import as_rows, check_shapes
 
 Saved: TypeAlias = tuple[Any, ...]
+_REPAYS_PADDING = 1024  # Rows, and units of the hidden layer.
 
 
 class _Inputs(NamedTuple):
@@ -272,6 +273,33 @@ def _widen_and_add(x: jax.Array, bias: jax.Array | None) -> jax.Array:
     return x if bias is None else x + bias[None].astype(x.dtype)
 
 
+def _with_whole_tiles(inputs: _Inputs, arithmetic: Arithmetic, gated: bool) -> _Inputs:
+    """Pads a large hidden layer with units that are always zero, to a width that kernels like.
+
+    Rows that start inside a cache line cost the GEMMs an eighth of their speed. The padding is free
+    where the weights are cast anyway, but it would move a split weight between devices.
+    """
+    x, up, bias, down = inputs
+    if isinstance(up, Adapted) or isinstance(down, Adapted) or is_symbolic(x.shape + down.shape):
+        return inputs
+    inner, sharding = len(down), jax.typeof(down).sharding
+    may_be_split = (
+        sharding.mesh.auto_axes or any(sharding.spec) or any(jax.typeof(up).sharding.spec)
+    )
+    has_kernels = set(arithmetic.policy.modes) <= set(tables.FUSED_MODES)
+    padding = -inner % (RUN if Mode.FP8 in arithmetic.policy.modes else 64)
+    if not padding or min(len(x), inner) < _REPAYS_PADDING or may_be_split or not has_kernels:
+        return inputs
+
+    def widened(columns: jax.Array) -> jax.Array:
+        halves = columns.reshape(-1, 1 + gated, inner)
+        padded = pad_to(halves, (len(halves), 1 + gated, inner + padding))
+        return padded.reshape(*columns.shape[:-1], -1)
+
+    down = pad_to(down, (inner + padding, down.shape[1]))
+    return _Inputs(x, widened(up), jax.tree.map(widened, bias), down)
+
+
 def mlp(
     x: jax.Array,
     up_kernel: Kernel,
@@ -307,8 +335,9 @@ def mlp(
         down_kernel=(down_kernel, (inner, *width)),
     )
     up_kernel, down_kernel = lora.cast(up_kernel, x.dtype), lora.cast(down_kernel, x.dtype)
-    inputs = _Inputs(as_rows(x), up_kernel, up_bias, down_kernel)
     options = Arithmetic.of(precision, x), check_activation(activation)
+    inputs = _Inputs(as_rows(x), up_kernel, up_bias, down_kernel)
+    inputs = _with_whole_tiles(inputs, options[0], gated)
     op = _Mlp(*options)
     if gated:
         op = (_StackedGatedMlp if is_stacked else _GatedMlp)(*options)

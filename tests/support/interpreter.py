@@ -1,7 +1,6 @@
 """Runs the Mosaic kernels without a GPU, in Pallas's interpreter and under its race detector."""
 
 import contextlib
-import functools
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -81,9 +80,16 @@ def interpret(monkeypatch, on_cpu):
     # The interpreter has effects that a kernel has not, which a callback hides from the caller.
     # Its state is global, so one thread runs every launch.
     def launch(body, name, inputs, out_type, scratch, real=common.launch, **mesh):
-        kernel = functools.partial(real, body, name, out_type=out_type, scratch=scratch, **mesh)
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), out_type)
+        updated = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, out_type)
+
+        def kernel(arrays):
+            outputs = jax.tree.map(lambda like, x: like if x is None else x, types, arrays[1])
+            return real(body, name, arrays[0], outputs, scratch, **mesh)
+
         return jax.pure_callback(
-            lambda arrays: thread.submit(_interpret, kernel, arrays).result(), out_type, inputs
+            lambda *arrays: thread.submit(_interpret, kernel, arrays).result(),
+            *(types, inputs, updated),
         )
 
     _ignore_races_on_registers(monkeypatch)

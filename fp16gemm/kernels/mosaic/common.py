@@ -1,6 +1,6 @@
 """What the kernels share: layouts, shared-memory tiles and the launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -79,16 +79,30 @@ def launch(
     Args:
         name: shows in profiles, after `fp16gemm_`.
         inputs: a pytree of arrays. Like the next two, it may hold None.
-        out_type: a pytree of `jax.ShapeDtypeStruct`, which the result follows.
+        out_type: a pytree of `jax.ShapeDtypeStruct`, which the result follows. In place of one it
+            may hold an array, for an output that the kernel writes only a part of.
         scratch: a pytree of shared memory and barriers.
         mesh: the grid, cluster and threads, as `plgpu.kernel` takes them.
     """
     arrays, in_tree = jax.tree.flatten(inputs)
-    out_types, out_tree = jax.tree.flatten(out_type)
+    results, out_tree = jax.tree.flatten(out_type)
+    # Without the barriers XLA passes slices in place, and they may not be aligned as Mosaic
+    # requires.
+    arrays = list(map(lax.optimization_barrier, arrays))
+    out_types = [x for x in results if isinstance(x, jax.ShapeDtypeStruct)]
+    updated = {
+        i: jax.new_ref(lax.optimization_barrier(x))
+        for i, x in enumerate(results)
+        if isinstance(x, jax.Array)
+    }
+
+    def in_order(old: dict[int, Any], new: Sequence[Any]) -> Any:
+        rest = iter(new)
+        return out_tree.unflatten(old[i] if i in old else next(rest) for i in range(len(results)))
 
     def flat_body(*refs: Ref, shared: Any) -> None:
         ins, outs = refs[: len(arrays)], refs[len(arrays) :]
-        body(jax.tree.unflatten(in_tree, ins), jax.tree.unflatten(out_tree, outs), shared)
+        body(in_tree.unflatten(ins), in_order(updated, outs), shared)
 
     with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
         kernel = plgpu.kernel(
@@ -103,7 +117,6 @@ def launch(
             ),
             **mesh,
         )
-        # Without the barriers XLA passes slices in place, and they may not be aligned as Mosaic
-        # requires.
-        outputs = kernel(*map(lax.optimization_barrier, arrays))
-    return jax.tree.unflatten(out_tree, map(lax.optimization_barrier, outputs))
+        outputs = kernel(*arrays)
+    outputs = in_order({i: jax.freeze(ref) for i, ref in updated.items()}, outputs)
+    return jax.tree.map(lax.optimization_barrier, outputs)

@@ -167,6 +167,16 @@ CASES = {
 }
 
 
+def check(run, case):
+    operands = case.operands()
+    results, expected = run(case.kernels, *operands), case.reference(*operands)
+    assert_close(results, expected, 1.5 * TOLERANCE[case.mode])
+    # A norm would hide one lost key among hundreds of rows.
+    for got, want in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
+        error = np.abs(np.float32(got) - want).max()
+        assert error < 5 * TOLERANCE[case.mode] * np.abs(want).max()
+
+
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @pytest.mark.sampled(1)
 def test_values_and_gradients(run, case, request, monkeypatch):
@@ -175,13 +185,37 @@ def test_values_and_gradients(run, case, request, monkeypatch):
     # So few heads would never get the kernel that takes them whole.
     least_load = 0 if "one pass" in request.node.name else 2
     monkeypatch.setattr(one_pass, "_LEAST_LOAD", least_load)
-    operands = case.operands()
-    results, expected = run(case.kernels, *operands), case.reference(*operands)
-    assert_close(results, expected, 1.5 * TOLERANCE[case.mode])
-    # A norm would hide one lost key among hundreds of rows.
-    for got, want in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
-        error = np.abs(np.float32(got) - want).max()
-        assert error < 5 * TOLERANCE[case.mode] * np.abs(want).max()
+    check(run, case)
+
+
+STORED = {
+    "causal, packed, grouped": Case(
+        BF16, 300, 300, **GROUPED, dim=128, packed=True, window=(None, 0)
+    ),
+    "documents": dataclasses.replace(DOCUMENTS, dim=96, heads=2, key_heads=2),
+    "mask": Case(ACC32, 200, 384, heads=3, key_heads=3, dim=128, mask=spans_that_go_back()),
+    "window": Case(FP16, 380, 300, dim=256, window=(65, 1)),
+    "weights too, window": Case(BF16, 150, 330, heads=3, dim=256, window=(1, 65)),
+    "weights too, cap, empty row": Case(
+        *(ACC32, 150, 170, 1, 2, 2),
+        dim=160,
+        mask=blocks_with_an_empty_row(),
+        soft_cap=2,
+        dropout_rate=0.25,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", STORED.values(), ids=STORED)
+@pytest.mark.sampled(0)
+def test_the_backward_pass_that_stores_the_scores_gradient(run, case, monkeypatch):
+    """Its buffer holds two heads here, so three leave the last turn half empty."""
+    from fp16gemm.kernels.mosaic.attention import layout, stored
+
+    monkeypatch.setattr(layout, "LONG", 0)
+    monkeypatch.setattr(stored, "fits", lambda problem, masks: True)
+    monkeypatch.setattr(stored._Plan, "room", 2)
+    check(run, case)
 
 
 @pytest.mark.hopper
@@ -208,9 +242,10 @@ def test_more_tokens_than_a_cards_warpgroups_take_at_once(length):
 @pytest.mark.sampled(0)
 def test_the_large_blocks_of_long_rows(run, case, monkeypatch):
     from fp16gemm.kernels.mosaic import common
-    from fp16gemm.kernels.mosaic.attention import attention
+    from fp16gemm.kernels.mosaic.attention import forward_pass, layout
 
-    monkeypatch.setattr(attention, "_LONG", 0)
+    for module in forward_pass, layout:
+        monkeypatch.setattr(module, "LONG", 0)
     monkeypatch.setattr(common, "cores", lambda: 1)
     operands = (case := dataclasses.replace(case, batch=2)).operands()
     assert_close(

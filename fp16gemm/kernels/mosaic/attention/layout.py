@@ -16,11 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ....numerics.shapes import pad_to, round_up
 from ...bias import halved
 from ...specs import AttentionInputs, AttentionSpec, Masks
-from ...tile_spans import WORD, mask_bits
+from ...tile_spans import WORD, mask_bits, tile_spans
 from .. import common
 from ..common import Allocation, Index, Ref
 
 ROWS = 64  # The tokens that one warpgroup owns: the height of a wgmma.
+SHORT = 128  # Rows of up to this many tokens have too few tiles to be worth looking up.
+LONG = 1024  # And rows of at least this many repay the start of a large block.
 _TILE_ROWS = 8  # Of the tiles in which a wgmma reads shared memory.
 
 
@@ -132,6 +134,30 @@ class Problem:
         start = 0 if before is None else tile_of(first - before)
         end = tiles if after is None else tile_of(first + count + after + step - 1)
         return start, end - start
+
+    def spans(
+        self, masks: Masks, tile: tuple[int, int]
+    ) -> tuple[jax.Array | None, jax.Array | None]:
+        """For tiles of so many queries by so many keys, those that each of either side visits.
+
+        None where `window_span` has the answer.
+        """
+        if max(self.queries, self.keys) <= SHORT:
+            return None, None
+        return tile_spans(self.spec, masks, self.real_queries, self.real_keys, tile) or (None, None)
+
+    def is_uneven(self, inputs: ScoreInputs) -> bool:
+        """Whether a mask may give some blocks of a long row far more work than others."""
+        has_mask = inputs.spans is not None or self.window(True) != (None, None)
+        return has_mask and self.keys >= LONG
+
+    def has_room_for_two_sums(self) -> bool:
+        """Whether a warpgroup's registers hold the keys' gradient and the values' at once."""
+        return self.dim * self.spec.backward.sum_dtype.itemsize <= 512
+
+    def head(self, index: jax.Array) -> Head:
+        """One of all the batch's heads."""
+        return Head(*common.divide(index, self.spec.heads))
 
     def tiles(self, *shape: int) -> Allocation:
         """Shared memory with the swizzle of a head's rows, which a wgmma's operands share."""

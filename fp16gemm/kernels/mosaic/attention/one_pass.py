@@ -12,7 +12,7 @@ a tile of 64 queries. The block's four warpgroups have three jobs:
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...specs import Masks
+from ...tile_spans import moving_forward
 from .. import common
 from ..common import Index, Ref
 from .layout import ROWS, Head, Problem, ScoreInputs, copy_in, copy_out
+from .ring import Ring
 from .scores import ScoreTile
 
 _OWNERS = 2  # Warpgroups that own keys.
-KEYS = _OWNERS * ROWS
+_KEYS = _OWNERS * ROWS
 _STAGES, _SLOTS = 3, 2  # Of the queries' ring; and of those for keys and for the scores' gradient.
 _LEAST_LOAD = 0.7  # The share of the card that the heads must keep busy.
 
@@ -45,52 +47,21 @@ class _Outputs(NamedTuple):
     score_grads: Ref | None  # (batch, heads, keys, queries), for a learned bias.
 
 
-class _Ring(NamedTuple):
-    """The barriers of buffers that are used in turn. `count` numbers the uses."""
-
-    full: Ref
-    free: Ref
-
-    @classmethod
-    def allocate(cls, size: int, writes: int, readers: int) -> Self:
-        return cls(*(plgpu.Barrier(num_arrivals=n, num_barriers=size) for n in (writes, readers)))
-
-    def slot(self, count: Index) -> jax.Array:
-        return lax.rem(count, jnp.int32(self.full.shape[0]))
-
-    def wait_until_free(self, count: jax.Array) -> jax.Array:
-        slot = self.slot(count)
-        pl.when(count >= self.full.shape[0])(lambda: plgpu.barrier_wait(self.free.at[slot]))
-        return slot
-
-    def wait_until_full(self, count: jax.Array) -> jax.Array:
-        plgpu.barrier_wait(self.full.at[slot := self.slot(count)])
-        return slot
-
-    def release(self, count: jax.Array) -> None:
-        plgpu.barrier_arrive(self.free.at[self.slot(count)])
-
-    def drain(self, count: jax.Array) -> None:
-        """A kernel must leave no barrier half passed."""
-        used = jnp.minimum(count, self.full.shape[0])
-        pl.loop(0, used)(lambda slot: plgpu.barrier_wait(self.free.at[slot]))
-
-
 class _Shared(NamedTuple):
     """A block's shared memory."""
 
-    keys: Ref  # (slots, 2, KEYS, dim): keys and values.
+    keys: Ref  # (slots, 2, 128, dim): keys and values.
     queries: Ref  # (stages, 2, ROWS, dim): queries and their cotangents.
     per_query: dict[str, Ref]  # Each (stages, ROWS).
-    bias: Ref | None  # (stages, KEYS, ROWS)
-    score_grads: Ref  # (slots, KEYS, ROWS)
+    bias: Ref | None  # (stages, 128, ROWS)
+    score_grads: Ref  # (slots, 128, ROWS)
     results: Ref  # (1 + 2 · owners, ROWS, dim), through which the gradients leave.
     arriving: Ref  # (ROWS, dim): a parked accumulator, like `leaving`.
     leaving: Ref
     arrived: Ref  # A barrier.
-    key_ring: _Ring
-    query_ring: _Ring
-    score_ring: _Ring
+    key_ring: Ring
+    query_ring: Ring
+    score_ring: Ring
 
 
 class _Keys(NamedTuple):
@@ -105,7 +76,7 @@ class _Keys(NamedTuple):
 
     @property
     def row(self) -> jax.Array:
-        return self.group * KEYS
+        return self.group * _KEYS
 
     def each_step(self, body: Callable[[jax.Array, jax.Array], None]) -> None:
         """Calls `body(step, first query)`."""
@@ -119,7 +90,7 @@ def fits(problem: Problem, masks: Masks) -> bool:
         return False
     heads, cores = problem.batch * problem.spec.heads, common.cores()
     load = heads / (-(-heads // cores) * cores)
-    return problem.dim <= 64 and problem.keys % KEYS == 0 and load >= _LEAST_LOAD
+    return problem.dim <= 64 and problem.keys % _KEYS == 0 and load >= _LEAST_LOAD
 
 
 def _store(
@@ -143,14 +114,14 @@ class _Block:
     def _span(self, head: Head, group: jax.Array) -> tuple[Index, Index]:
         """The first tile of queries that a group of keys needs, and how many."""
         if (spans := self.inputs.scores.spans) is None:
-            return self.problem.window_span(group * KEYS, KEYS, of_queries=False)
+            return self.problem.window_span(group * _KEYS, _KEYS, of_queries=False)
         span = head.of(spans).at[group]
         return span[0], span[1]
 
     def walk(self, for_keys: Callable[[_Keys], None]) -> tuple[jax.Array, jax.Array]:
         """Every warpgroup goes this way. It returns how many groups and steps there were."""
         problem, block, blocks = self.problem, lax.axis_index("block"), self.outputs.parked.shape[0]
-        groups, heads = problem.keys // KEYS, problem.spec.heads
+        groups, heads = problem.keys // _KEYS, problem.spec.heads
         turns = common.divide(problem.batch * heads - block + blocks - 1, blocks)[0]
 
         def take_head(turn: jax.Array, step: jax.Array) -> jax.Array:
@@ -171,7 +142,7 @@ class _Block:
 
         def for_keys(keys: _Keys) -> None:
             query, key, value = problem.operand_views(inputs.operands, keys.head)
-            own, slot = pl.ds(keys.row, KEYS), shared.key_ring.wait_until_free(keys.earlier)
+            own, slot = pl.ds(keys.row, _KEYS), shared.key_ring.wait_until_free(keys.earlier)
             for i, source in enumerate((key, value)):
                 copy_in(source, own, shared.keys.at[slot, i], shared.key_ring.full.at[slot])
 
@@ -259,7 +230,7 @@ class _Block:
 
     def _sum_for_queries(self, keys: _Keys) -> None:
         problem, shared, head = self.problem, self.shared, keys.head
-        parked, groups = self.outputs.parked.at[lax.axis_index("block")], problem.keys // KEYS
+        parked, groups = self.outputs.parked.at[lax.axis_index("block")], problem.keys // _KEYS
         # Spans only move forward. So the queries before `begun` have a sum from earlier keys, and
         # those before `ended` get nothing from later ones.
         before, after = jnp.maximum(keys.group - 1, 0), jnp.minimum(keys.group + 1, groups - 1)
@@ -328,31 +299,25 @@ def _kernel(problem: Problem, inputs: _Inputs, outputs: _Outputs, shared: _Share
         block.load()
 
 
-def _moving_forward(spans: jax.Array, tiles: int) -> jax.Array:
-    """Widens (..., groups, 2) spans until neither their starts nor their ends ever go back."""
-    first, count, axis = spans[..., 0], spans[..., 1], spans.ndim - 2
-    end = lax.cummax(first + count, axis)
-    first = jnp.minimum(lax.cummin(jnp.where(count > 0, first, tiles), axis, reverse=True), end)
-    return jnp.stack([first, end - first], axis=-1)
-
-
 def backward(
-    problem: Problem, operands: Sequence[jax.Array], cotangent: jax.Array, by_key: ScoreInputs
+    problem: Problem,
+    operands: Sequence[jax.Array],
+    cotangent: jax.Array,
+    masks: Masks,
+    vectors: dict[str, jax.Array],
 ) -> tuple[list[jax.Array], jax.Array | None]:
-    """Arrays of `problem.grad_types`, and one of its `score_grad_type`.
-
-    `by_key` has keys as rows, and spans for 128 of them.
-    """
+    """Arrays of `problem.grad_types`, and one of its `score_grad_type`."""
     blocks, dim = min(problem.batch * problem.spec.heads, common.cores()), problem.dim
     dtype = problem.spec.backward.sum_dtype
     parked = jax.ShapeDtypeStruct((blocks, problem.queries, dim), dtype)
     accumulator = common.shared_tiles((ROWS, dim), dtype, min(dim * dtype.itemsize, 128))
+    _, spans = problem.spans(masks, (ROWS, _KEYS))
     order = None
-    if by_key.spans is not None:
-        spans = _moving_forward(by_key.spans, problem.queries // ROWS)
-        by_key = by_key._replace(spans=spans)
+    if spans is not None:
+        spans = moving_forward(spans, problem.queries // ROWS)
         if len(spans) > 1:
             order = jnp.argsort(-spans[..., 1].sum(axis=(1, 2))).astype(jnp.int32)
+    by_key = problem.score_inputs(masks, False, ROWS, **vectors)._replace(spans=spans)
     vectors, bias = by_key.per_column, by_key.bias
     stages, results = (_STAGES, 2 * _OWNERS) if bias is None else (_STAGES - 1, _OWNERS)
     outputs = common.launch(
@@ -361,18 +326,18 @@ def backward(
         inputs=_Inputs(operands, cotangent, by_key, order),
         out_type=_Outputs(problem.grad_types(operands), parked, problem.score_grad_type),
         scratch=_Shared(
-            keys=problem.tiles(_SLOTS, 2, KEYS, dim),
+            keys=problem.tiles(_SLOTS, 2, _KEYS, dim),
             queries=problem.tiles(stages, 2, ROWS, dim),
             per_query={name: plgpu.SMEM((stages, ROWS), x.dtype) for name, x in vectors.items()},
-            bias=None if bias is None else common.shared_tiles((stages, KEYS, ROWS), bias.dtype),
-            score_grads=problem.tiles(_SLOTS, KEYS, ROWS),
+            bias=None if bias is None else common.shared_tiles((stages, _KEYS, ROWS), bias.dtype),
+            score_grads=problem.tiles(_SLOTS, _KEYS, ROWS),
             results=problem.tiles(1 + results, ROWS, dim),
             arriving=accumulator,
             leaving=accumulator,
             arrived=plgpu.Barrier(),
-            key_ring=_Ring.allocate(_SLOTS, writes=2, readers=_OWNERS + 1),
-            query_ring=_Ring.allocate(stages, writes=by_key.streamed_copies, readers=_OWNERS),
-            score_ring=_Ring.allocate(_SLOTS, writes=_OWNERS, readers=1),
+            key_ring=Ring.allocate(_SLOTS, writes=2, readers=_OWNERS + 1),
+            query_ring=Ring.allocate(stages, writes=by_key.streamed_copies, readers=_OWNERS),
+            score_ring=Ring.allocate(_SLOTS, writes=_OWNERS, readers=1),
         ),
         grid=(blocks,),
         grid_names=("block",),

@@ -1,4 +1,4 @@
-"""The loop over tiles that attention's forward and long backward kernels share.
+"""The loop over tiles that attention's forward kernel and two of its backward ones share.
 
 A warpgroup keeps 64 tokens of one side resident, queries or keys, and streams the other side
 past them. Scores live only in registers, with the resident tokens as rows.
@@ -37,12 +37,22 @@ class Tuning(NamedTuple):
     def team_rows(self) -> int:
         return ROWS * self.warpgroups
 
-    def fitted(self, problem: Problem, bias: jax.Array | None, residents: int) -> Tuning:
-        """No more stages than tiles, and no more stages or teams than shared memory holds."""
+    def mesh(self, blocks: int) -> dict[str, object]:
+        """For `common.launch`."""
+        threads = {"num_threads": self.teams * self.warpgroups, "thread_name": "warpgroup"}
+        return {"grid": (blocks,), "grid_names": ("block",), **threads}
+
+    def fitted(
+        self, problem: Problem, bias: jax.Array | None, residents: int, spare: int = 0
+    ) -> Tuning:
+        """No more stages than tiles, and no more stages or teams than shared memory holds.
+
+        A warpgroup has so many `residents`, and keeps `spare` bytes for the kernel's own use.
+        """
         row_bytes, tiles = 2 * problem.dim, max(problem.queries, problem.keys) // self.step
         bias_bytes = 0 if bias is None else self.team_rows * bias.dtype.itemsize
         stage = self.step * (2 * row_bytes + bias_bytes + _VECTOR_BYTES)
-        resident = residents * self.team_rows * row_bytes
+        resident = residents * self.team_rows * row_bytes + self.warpgroups * spare
         stages, room = min(self.stages, tiles), common.SHARED_BYTES - _RESERVED_BYTES
         teams = max(1, min(self.teams, room // (resident + stages * stage)))
         return self._replace(stages=min(stages, (room // teams - resident) // stage), teams=teams)
@@ -57,20 +67,24 @@ class Shared(NamedTuple):
     bias: Ref | None  # (stages, a team's rows, step)
     loaded: Ref  # For each warpgroup, a barrier that its resident tiles have arrived.
     free: Ref  # For each stage, one that its team is done with it,
-    keys_full: Ref  # one that a tile of keys has arrived,
+    keys_full: Ref | None  # one that a tile of keys has arrived,
     queries_full: Ref | None  # and one for a tile of queries, which comes in more copies.
 
 
 def shared_memory(
-    problem: Problem, tuning: Tuning, by_query: ScoreInputs, by_key: ScoreInputs | None = None
+    problem: Problem,
+    tuning: Tuning,
+    by_query: ScoreInputs | None = None,
+    by_key: ScoreInputs | None = None,
 ) -> Shared:
-    """Only the backward pass has `by_key`."""
+    """For passes with the queries as rows, the keys, or both. Only a backward pass has the keys."""
     groups, stages = tuning.teams * tuning.warpgroups, tuning.teams * tuning.stages
-    residents, step, bias = 1 if by_key is None else 2, tuning.step, by_query.bias
-    vectors = by_query.per_column | ({} if by_key is None else by_key.per_column)
+    passes = [inputs for inputs in (by_query, by_key) if inputs is not None]
+    residents, step, bias = 1 if by_key is None else 2, tuning.step, passes[0].bias
+    vectors = {name: x for inputs in passes for name, x in inputs.per_column.items()}
 
-    def full(inputs: ScoreInputs) -> plgpu.Barrier:
-        return plgpu.Barrier(num_arrivals=inputs.streamed_copies, num_barriers=stages)
+    def full(inputs: ScoreInputs | None) -> plgpu.Barrier | None:
+        return inputs and plgpu.Barrier(num_arrivals=inputs.streamed_copies, num_barriers=stages)
 
     biases = stages, tuning.team_rows, step
     return Shared(
@@ -81,8 +95,22 @@ def shared_memory(
         loaded=plgpu.Barrier(num_arrivals=residents, num_barriers=groups),
         free=plgpu.Barrier(num_arrivals=tuning.warpgroups, num_barriers=stages),
         keys_full=full(by_query),
-        queries_full=None if by_key is None else full(by_key),
+        queries_full=full(by_key),
     )
+
+
+def own_block(heads: int, blocks: int, are_uneven: bool) -> tuple[jax.Array, jax.Array]:
+    """This block's head and its number there, in a grid of `heads` times `blocks`.
+
+    Blocks of one head are neighbours, so they find its tiles in L2. But if the costliest are each
+    head's first, the last head's would still be running when the card has nothing else to do. So
+    for uneven blocks, enough heads to fill the card twice go side by side.
+    """
+    enough = (n for n in range(1, heads) if heads % n == 0 and n * blocks >= 2 * common.cores())
+    side_by_side = next(enough, heads) if are_uneven else 1
+    rest, within = common.divide(lax.axis_index("block"), side_by_side)
+    section, block = common.divide(rest, blocks)
+    return section * side_by_side + within, block
 
 
 class Stage(NamedTuple):
