@@ -50,10 +50,9 @@ def _tuning(problem: Problem, masks: Masks) -> Tuning:
     # Three warpgroups have 168 registers a thread and four have 128, which leaves few for options.
     if not (jax.tree.leaves(masks) or spec.soft_cap):
         fills_card = problem.batch * spec.heads * problem.queries >= 8 * common.cores() * ROWS
-        if dim == 128 and spec.forward.sum_dtype == jnp.float16:
-            if fills_card and pads_little(3):
-                return Tuning(warpgroups=3, stages=2, step=128)
-        elif fills_card and pads_little(4) and spec.window == (None, None):
+        if fills_card and dim == 128 and pads_little(3):
+            return Tuning(warpgroups=3, stages=2, step=128)
+        if fills_card and pads_little(4) and spec.window == (None, None):
             return Tuning(warpgroups=4, stages=3, step=128 if dim == 64 else 64)
     return Tuning(warpgroups=2, stages=3, step=dim)
 

@@ -47,7 +47,7 @@ class _Plan:
         """Two warpgroups share the stream of queries, if that leaves it a ring."""
         for warpgroups in 2, 1:
             padded = dataclasses.replace(problem, tile=(ROWS, warpgroups * ROWS))
-            plan = cls(padded, Tuning(warpgroups, stages=4))
+            plan = cls(padded, Tuning(warpgroups, stages=3))
             bias = jax.eval_shape(lambda: padded.score_inputs(masks, False).bias)  # noqa: B023
             tuning = plan.tuning.fitted(padded, bias, residents=2, spare=plan.factors * _TILE_BYTES)
             if tuning.stages >= 2:

@@ -17,7 +17,7 @@ from .. import common
 from . import gates
 from .epilogues import BiasActivation, Epilogue, KeepFp32, TimesSlope
 from .gemm_kernel import Job, hungriest_mode, multiply
-from .tiling import CHUNK, Tiling, faster_together, gate_tilings
+from .tiling import CHUNK, Tiling, choose_parts, faster_together, gate_tilings, in_parts
 
 
 def _padded(matrix: jax.Array, width_multiple: int = 8) -> jax.Array:
@@ -131,13 +131,19 @@ def _should_share_a_launch(jobs: Sequence[Job]) -> bool:
 
 
 def _products(jobs: Sequence[Job]) -> list[jax.Array]:
-    return [product[0] for (product,) in multiply(jobs)]
+    job, *others = jobs
+    if others or (parts := choose_parts(job.gemm, job.mode, common.cores())) == 1:
+        return [product[0] for (product,) in multiply(jobs)]
+    gemm = in_parts(job.gemm, parts)
+    a, b = job.a[0].reshape(gemm.a_shape), job.b[0].reshape(gemm.b_shape)
+    [(partial_sums,)] = multiply([Job([a], [b], gemm, job.mode, Epilogue(jnp.float32))])
+    return [partial_sums.sum(axis=0).astype(job.epilogue.dtype)]
 
 
 def weight_grads(pairs: Sequence[tuple[jax.Array, jax.Array]], mode: Mode) -> list[jax.Array]:
     """`x.T @ cotangent` for each pair.
 
-    A weight has too few tiles to fill the card, and K is not split, so they share a launch.
+    A weight may have too few tiles to fill the card. Then they share a launch, or each cuts its K.
     """
     operands = [pair[::-1] if _is_swapped(*pair) else pair for pair in pairs]
     jobs = [_gradient_job(left, right, mode, Epilogue(left.dtype)) for left, right in operands]

@@ -2,7 +2,7 @@
 
 Each block keeps one multiprocessor and takes one output tile after another. One warpgroup, the
 producer, streams operands into a ring of shared-memory stages, and the consumers multiply. K is
-never split: every element is one pass along it, which is what the exact emulator computes.
+not split here: every element is one pass along it, which is what the exact emulator computes.
 """
 
 import dataclasses

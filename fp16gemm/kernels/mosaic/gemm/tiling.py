@@ -8,6 +8,7 @@ from ....precision import Mode
 
 STEP = 64  # Elements of K in one stage: 128 bytes, the widest swizzle.
 CHUNK = 64  # The side of the squares in which a tile is stored.
+_SHORTEST_PART = 1024  # Of a K that is cut.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Tiling:
 
 
 _SMALL = (Tiling(64, 128, stack=2), Tiling(64, 64, stack=2), Tiling(64, 64))
+_WIDE = Tiling(64, 256, stack=2)
 _LARGE = (Tiling(128, 192), Tiling(64, 192, stack=3), Tiling(64, 192, stack=2, paired=True))
 
 
@@ -71,22 +73,23 @@ def tilings(mode: Mode) -> tuple[Tiling, ...]:
     if mode == Mode.FP16X3:  # It holds three fp32 tiles at once.
         return _SMALL
     if mode == Mode.FP16_STAGED:  # It holds an fp16 tile beside an fp32 one.
-        return (Tiling(64, 256, stack=2), _LARGE[-1], *_SMALL)
+        return (_WIDE, _LARGE[-1], *_SMALL)
     if mode == Mode.TRUE_FP16:  # An fp16 accumulator takes half the registers.
         return (Tiling(128, 256), *_LARGE, *_SMALL)
-    return (*_LARGE, *_SMALL)
+    return (*_LARGE, _WIDE, *_SMALL)
 
 
 def gate_tilings(mode: Mode) -> tuple[Tiling, Tiling]:
     """For a gate and for its gradient: the fastest on an H100. A wider gradient's tile spills."""
-    forward = Tiling(128, 256) if mode == Mode.TRUE_FP16 else Tiling(64, 256, stack=2)
+    forward = Tiling(128, 256) if mode == Mode.TRUE_FP16 else _WIDE
     return forward, Tiling(64, 128, stack=2) if mode == Mode.FP16_STAGED else Tiling(128, 128)
 
 
 def _microseconds(tiling: Tiling, gemms: Sequence[Gemm], cores: int) -> float:
     """A model fitted to an H100: a step pays for its products and for its loads."""
     area, loaded = tiling.block_m * tiling.n, tiling.block_m + tiling.n
-    products = max(gemm.k for gemm in gemms) // STEP * (1.65e-5 * area + 3.5e-4 * loaded)
+    step = max(1.65e-5 * area + 3.5e-4 * loaded, 1.3e-3 * loaded)  # Small tiles wait for L2.
+    products = max(gemm.k for gemm in gemms) // STEP * step
     waves = -(-sum(map(tiling.spans, gemms)) // (cores // tiling.pair_size))
     exposed_epilogues = 2 if tiling.take_turns else waves
     return waves * products + exposed_epilogues * 5e-5 * area
@@ -101,12 +104,33 @@ def choose_tiling(gemms: Sequence[Gemm], mode: Mode, cores: int, widest: int = 2
     return min(fitting, key=lambda tiling: _microseconds(tiling, gemms, cores))
 
 
+def _best(gemms: Sequence[Gemm], mode: Mode, cores: int) -> float:
+    return _microseconds(choose_tiling(gemms, mode, cores), gemms, cores)
+
+
 def faster_together(gemms: Sequence[Gemm], mode: Mode, cores: int) -> bool:
     """Whether the GEMMs all fit on the card at once, and gain from it."""
-
-    def best(*gemms: Gemm) -> float:
-        return _microseconds(choose_tiling(gemms, mode, cores), gemms, cores)
-
     tiling = choose_tiling(gemms, mode, cores)
     fits = sum(map(tiling.spans, gemms)) * tiling.pair_size <= cores
-    return fits and best(*gemms) < sum(map(best, gemms))
+    return fits and _best(gemms, mode, cores) < sum(_best([gemm], mode, cores) for gemm in gemms)
+
+
+def in_parts(gemm: Gemm, parts: int) -> Gemm:
+    """One GEMM as a batch of them, each with a part of K."""
+    return dataclasses.replace(gemm, batch=parts, k=gemm.k // parts)
+
+
+def choose_parts(gemm: Gemm, mode: Mode, cores: int) -> int:
+    """Into how many parts to cut K, where the output has too few tiles to fill the card.
+
+    The parts are added in fp32. So they are only for modes whose accumulator is fp32 throughout.
+    """
+    if mode not in (Mode.BF16, Mode.FP16_ACC32):
+        return 1
+
+    def microseconds(parts: int) -> float:
+        adding = 3 + 2e-6 * parts * gemm.m * gemm.n if parts > 1 else 0  # One more kernel.
+        return _best([in_parts(gemm, parts)], mode, cores) + adding
+
+    even = (n for n in range(2, gemm.k // _SHORTEST_PART + 1) if gemm.k % (8 * n) == 0)
+    return min((1, *even), key=microseconds)
