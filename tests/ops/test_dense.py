@@ -84,6 +84,14 @@ def test_mlp(family, precision, activation, gated, has_bias):
     check_mlp(family, precision, activation, gated, has_bias, inner=320 if gated else 192)
 
 
+@on(REFERENCE)
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_large_hidden_layer_is_padded_to_whole_tiles(family, gated, monkeypatch):
+    monkeypatch.setattr("fp16gemm.ops.mlp._REPAYS_PADDING", 100)
+    ours, args = check_mlp(family, Mode.FP16_ACC32, "silu", gated, True, width=32, inner=100)
+    assert "f16[128,32]" in str(jax.make_jaxpr(ours)(*args))
+
+
 def test_mlp_without_gradients(family):
     need_gemm_kernel(family)
     x, eye = np.linspace(-8, 8, 128 * 64, dtype=np.float16).reshape(128, 64), np.eye(64)

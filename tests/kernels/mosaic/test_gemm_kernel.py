@@ -266,6 +266,7 @@ def test_widths_that_end_inside_a_tile(run, shape):
     "mode, shape",
     [
         (Mode.BF16, (4104, 1152, 4304)),
+        (Mode.BF16, (12000, 520, 512)),  # Its weight gradients cut K.
         (Mode.TRUE_FP16, (3001, 776, 3112)),
         (Mode.FP16_STAGED, (2056, 1000, 1280)),
         (Mode.FP16_ACC32, (520, 256, 30000)),
@@ -283,6 +284,24 @@ def test_an_odd_width_costs_no_padded_activation(pretend):
     text = for_cuda(functools.partial(layer_products, Mode.BF16), *args)
     padded = set(re.findall(r"stablehlo.pad.*-> tensor<1x(\d+x\d+)", text))
     assert padded == {"128x384"}  # The kernel.
+
+
+@pytest.mark.parametrize("mode", [Mode.FP16_ACC32, Mode.TRUE_FP16])
+@pytest.mark.sampled(1)
+def test_a_small_weights_gradient_cuts_k_only_if_it_sums_in_fp32(run, mode, monkeypatch):
+    """Each half would notice its small terms. One fp16 accumulator that starts at 2048 does not."""
+    from fp16gemm.kernels.mosaic.gemm import dense, tiling
+
+    # Any cut is then worth it. Each half of K ends inside a step.
+    monkeypatch.setattr(tiling, "_SHORTEST_PART", 136)
+    monkeypatch.setattr(tiling, "_best", lambda gemms, *_: 1e6 / gemms[0].batch)
+    assert tiling.choose_parts(Gemm(1, 72, 64, 272), Mode.BF16, 132) == 2
+    x, cotangent = np.full((272, 72), 1 / 32, np.float16), np.ones((272, 64), np.float16)
+    x[0], x[-1, 1] = 2048, 32
+    (grad,) = run(lambda *pair: dense.weight_grads([pair], mode), x, cotangent)
+    expected = np.full((72, 64), 2048 if mode == Mode.TRUE_FP16 else 2056)
+    expected[1] += 32
+    np.testing.assert_array_equal(grad, expected)
 
 
 def shared_launches(x, y):
