@@ -97,9 +97,12 @@ def fits(problem: Problem, masks: Masks) -> bool:
     plan = _Plan.of(problem, masks)
     if plan.room == 0:
         return False
-    # Each turn ends with multiprocessors that wait for the others.
+    # Each turn ends with multiprocessors that wait for the others. Under a causal mask, a block
+    # does on average half the work of the costliest.
     blocks, cores = plan.heads * plan.problem.keys // plan.tuning.team_rows, common.cores()
-    return blocks >= 0.75 * round_up(blocks, cores)
+    has_mask = masks.mask is not None or problem.window(of_queries=True) != (None, None)
+    load = blocks / (2 * cores if has_mask else round_up(blocks, cores))
+    return load >= (0.75 if problem.dim <= 128 else 0.45)  # There two passes are slower still.
 
 
 class _Inputs(NamedTuple):

@@ -17,7 +17,15 @@ from .. import common
 from . import gates
 from .epilogues import BiasActivation, Epilogue, KeepFp32, TimesSlope
 from .gemm_kernel import Job, hungriest_mode, multiply
-from .tiling import CHUNK, Tiling, choose_parts, faster_together, gate_tilings, in_parts
+from .tiling import (
+    CHUNK,
+    Tiling,
+    choose_parts,
+    faster_together,
+    gate_gradient_tiling,
+    gate_tiling,
+    in_parts,
+)
 
 
 def _padded(matrix: jax.Array, width_multiple: int = 8) -> jax.Array:
@@ -91,7 +99,7 @@ def linear_gate(
     if not _fuses_gate(kernel.shape[1] // 2, bias):
         both = linear(x, kernel, None, mode)
         return pointwise.gate(both, bias, activation), both
-    epilogue, (tiling, _) = gates.Gate(x.dtype, activation, saves), gate_tilings(mode)
+    epilogue, tiling = gates.Gate(x.dtype, activation, saves), gate_tiling(mode, len(kernel))
     results = _times_kernel(x, gates.interleave(kernel), mode, epilogue, tiling=tiling)
     return results[0][0, : len(x)], results[1][0, : len(x)] if saves else None
 
@@ -106,7 +114,7 @@ def gate_input_grad(
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     if not _fuses_gate(len(kernel), bias):
         return pointwise.gate_grad(both, bias, activation, input_grad(cotangent, kernel, mode))
-    rows, (_, tiling) = len(both), gate_tilings(mode)
+    rows, tiling = len(both), gate_gradient_tiling(mode)
     epilogue = gates.GateGradient(_padded(both), activation)
     hidden, grad = _times_kernel(cotangent, kernel, mode, epilogue, transposed=True, tiling=tiling)
     return hidden[0, :rows], grad[0, :rows], None

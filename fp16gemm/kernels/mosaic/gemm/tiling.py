@@ -79,10 +79,19 @@ def tilings(mode: Mode) -> tuple[Tiling, ...]:
     return (*_LARGE, _WIDE, *_SMALL)
 
 
-def gate_tilings(mode: Mode) -> tuple[Tiling, Tiling]:
-    """For a gate and for its gradient: the fastest on an H100. A wider gradient's tile spills."""
-    forward = Tiling(128, 256) if mode == Mode.TRUE_FP16 else _WIDE
-    return forward, Tiling(64, 128, stack=2) if mode == Mode.FP16_STAGED else Tiling(128, 128)
+def gate_tiling(mode: Mode, depth: int) -> Tiling:
+    """The fastest on an H200 for a gate after a K of `depth`.
+
+    Warpgroups that take turns hide the epilogue, which matters more the shorter K is.
+    """
+    if mode == Mode.TRUE_FP16:
+        return Tiling(128, 256)
+    return Tiling(128, 128) if depth < 2048 and mode != Mode.FP16_STAGED else _WIDE
+
+
+def gate_gradient_tiling(mode: Mode) -> Tiling:
+    """A wider tile spills."""
+    return Tiling(64, 128, stack=2) if mode == Mode.FP16_STAGED else Tiling(128, 128)
 
 
 def _microseconds(tiling: Tiling, gemms: Sequence[Gemm], cores: int) -> float:
