@@ -206,16 +206,43 @@ STORED = {
 }
 
 
-@pytest.mark.parametrize("case", STORED.values(), ids=STORED)
-@pytest.mark.sampled(0)
-def test_the_backward_pass_that_stores_the_scores_gradient(run, case, monkeypatch):
-    """Its buffer holds two heads here, so three leave the last turn half empty."""
+@pytest.fixture
+def always_stored(monkeypatch):
+    """The buffer holds two heads here, so three leave the last turn half empty."""
     from fp16gemm.kernels.mosaic.attention import layout, stored
 
     monkeypatch.setattr(layout, "LONG", 0)
     monkeypatch.setattr(stored, "fits", lambda problem, masks: True)
     monkeypatch.setattr(stored._Plan, "room", 2)
+
+
+@pytest.mark.parametrize("case", STORED.values(), ids=STORED)
+@pytest.mark.sampled(0)
+def test_the_backward_pass_that_stores_the_scores_gradient(run, always_stored, case):
     check(run, case)
+
+
+@pytest.mark.parametrize("mode, total", [(FP16, 2048), (ACC32, 2056)], ids=str)
+@pytest.mark.sampled(0)
+def test_the_stored_gradient_is_summed_in_one_accumulator(run, always_stored, mode, total):
+    """Each score's gradient is 1 or -1, so a query's sums 2048 and 255 terms of 1 / 32."""
+    case, signs = Case(mode, 64, 256, dim=256), np.resize([1, -1], 256)
+    query, key, value, cotangent = map(np.zeros_like, case.operands())
+    key[0, :, 0, 1] = signs * np.array([2048] + [1 / 32] * 255)
+    value[0, :, 0, 0], cotangent[..., 0] = 256 * signs, 1
+    _, ((query_grad, _, _), _) = run(case.kernels, query, key, value, cotangent)
+    np.testing.assert_array_equal(query_grad[..., 1], total * case.dim**-0.5)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("mode, dim", [(FP16, 128), (BF16, 256)], ids=str)
+def test_long_rows_get_the_same_bits_every_time(mode, dim):
+    case = Case(mode, 1100, 1100, heads=32, key_heads=8, dim=dim, window=(None, 0))
+    kernels, operands = jax.jit(case.kernels), case.operands()
+    assert "attention_grad_stored" in kernels.lower(*operands).as_text()
+    first, second = (jax.device_get(kernels(*operands)) for _ in range(2))
+    assert_close(first, case.reference(*operands), 1.5 * TOLERANCE[mode])
+    assert_close(second, first, 0)
 
 
 @pytest.mark.hopper

@@ -12,7 +12,7 @@ weights are stored too, and the second kernel also makes the values'.
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ from .two_passes import gradient_pass
 
 _BUFFER_BYTES = 2**30
 _NARROWEST = 96  # Head.
+_STAGES = 3
 _TILE_BYTES = 2 * ROWS * ROWS
 _QUERIES, _KEYS, _VALUES = range(3)  # Places in `Problem.grad_views`.
 
@@ -41,28 +42,23 @@ _QUERIES, _KEYS, _VALUES = range(3)  # Places in `Problem.grad_views`.
 class _Plan:
     problem: Problem  # With its keys padded for the first kernel.
     tuning: Tuning  # The first kernel's.
+    factors: int  # How many arrays of the scores' shape are stored.
 
     @classmethod
-    def of(cls, problem: Problem, masks: Masks) -> "_Plan":
-        """Two warpgroups share the stream of queries, if that leaves it a ring."""
-        for warpgroups in 2, 1:
-            padded = dataclasses.replace(problem, tile=(ROWS, warpgroups * ROWS))
-            plan = cls(padded, Tuning(warpgroups, stages=3))
-            bias = jax.eval_shape(lambda: padded.score_inputs(masks, False).bias)  # noqa: B023
-            tuning = plan.tuning.fitted(padded, bias, residents=2, spare=plan.factors * _TILE_BYTES)
-            if tuning.stages >= 2:
-                break
-        return cls(padded, tuning)
-
-    @property
-    def factors(self) -> int:
-        """How many arrays of the scores' shape are stored."""
-        return 1 if self.problem.has_room_for_two_sums() else 2
+    def of(cls, problem: Problem, masks: Masks) -> Self:
+        factors = 1 if problem.has_room_for_two_sums() else 2
+        paired, alone = (
+            Tuning(warpgroups, _STAGES).fitted(problem, masks.bias, 2, factors * _TILE_BYTES)
+            for warpgroups in (2, 1)
+        )
+        # Two warpgroups share the stream of queries, if that leaves room for a ring.
+        tuning = paired if paired.stages >= 2 else alone
+        return cls(dataclasses.replace(problem, tile=(ROWS, tuning.team_rows)), tuning, factors)
 
     @property
     def summers(self) -> int:
         """The second kernel's warpgroups, but for its loader. The more, the less it loads."""
-        return 4 if self.problem.has_room_for_two_sums() and self.problem.dim <= 128 else 2
+        return 4 if self.problem.dim <= 128 else 2
 
     @property
     def tiles(self) -> tuple[int, int]:
