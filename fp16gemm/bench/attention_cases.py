@@ -92,24 +92,20 @@ def _peer(case: Case, mode: Mode) -> Program | None:
     card = default_card()
     if card.lacks(AMPERE) or (case.dim > 128 and not card.is_hopper):
         return None
+    mode = Mode.FP16_ACC32 if mode.activation_dtype == jnp.float16 else Mode.BF16
     cudnn = functools.partial(
         jax.nn.dot_product_attention, is_causal=is_causal, implementation="cudnn"
     )
-    return _program({"name": "cuDNN bf16", "backend": "cudnn"}, case, Mode.BF16, cudnn)
+    return _program({"name": f"cuDNN {mode}", "backend": "cudnn"}, case, mode, cudnn)
 
 
-def _race(options: Options, case: Case) -> list[Result]:
-    programs = []
+def _race(options: Options, case: Case, mode: Mode) -> list[Result]:
+    programs, is_causal = [], case.kind == "causal"
     for name in options.variants:
         with variant(name):
-            for mode in options.modes:
-                is_causal, facts = (
-                    case.kind == "causal",
-                    {"name": str(mode), "variant": label(name)},
-                )
-                ours = functools.partial(dot_product_attention, precision=mode, is_causal=is_causal)
-                programs.append(_program(facts, case, mode, ours))
-    peer = _peer(case, options.modes[0]) if options.peers else None
+            ours = functools.partial(dot_product_attention, precision=mode, is_causal=is_causal)
+            programs.append(_program({"name": str(mode), "variant": label(name)}, case, mode, ours))
+    peer = _peer(case, mode) if options.peers else None
     rows = race(compile_all([*programs, peer] if peer else programs), options.repeats, seconds=0.05)
     return add_speedup(rows, peer.facts["name"]) if peer else rows
 
@@ -121,5 +117,7 @@ def run(options: Options, kinds: list[str], small: bool) -> list[Result]:
         if small:
             case = case._replace(batch=2, length=32)
         progress(f"compiling and timing {case.name} with heads of {case.dim}")
-        rows += [{"shape": case.name, "head_size": case.dim, **row} for row in _race(options, case)]
+        for mode in options.modes:  # Each has a peer of its own dtype.
+            results = _race(options, case, mode)
+            rows += [{"shape": case.name, "head_size": case.dim, **row} for row in results]
     return rows
