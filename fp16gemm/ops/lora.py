@@ -9,13 +9,12 @@ import functools
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from ..core.dot import Arithmetic, dot_general
-from ..precision import Mode
+from ..precision import Mode, widen
 from ..sharding.rule import axes_in_type
 
 
@@ -65,9 +64,7 @@ def merged(kernel: Kernel, arithmetic: Arithmetic) -> jax.Array:
     if not isinstance(kernel, Adapted):
         return kernel
     update = _matmul(kernel.a, kernel.b, _thin(arithmetic))
-    # No wider than it must be, since XLA adds in the GEMM's epilogue only in the GEMM's dtype.
-    dtype = jnp.promote_types(kernel.base.dtype, update.dtype)
-    return (kernel.base.astype(dtype) + update.astype(dtype)).astype(update.dtype)
+    return (widen(kernel.base) + widen(update)).astype(update.dtype)
 
 
 def merged_again(kernel: Kernel, cotangent: jax.Array, arithmetic: Arithmetic) -> jax.Array:

@@ -33,7 +33,7 @@ from .two_passes import gradient_pass
 
 _BUFFER_BYTES = 2**30
 _NARROWEST = 96  # Head.
-_STAGES = 3
+_STAGES = 2  # More are slower.
 _TILE_BYTES = 2 * ROWS * ROWS
 _QUERIES, _KEYS, _VALUES = range(3)  # Places in `Problem.grad_views`.
 
