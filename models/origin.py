@@ -15,7 +15,7 @@ from .encoders.config import EncoderConfig
 from .errors import InputError
 from .progress import package_log
 from .tasks import TASKS
-from .tasks.task import DataOptions
+from .tasks.task import NO_COLUMN, DataOptions
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +139,9 @@ def _without(settings: Mapping[str, Any], keys: Collection[str]) -> dict[str, An
 def _has_columns(settings: Mapping[str, Any], keys: Collection[str]) -> bool:
     options = DataOptions.of(settings)
     columns = [*options.text_columns, *options.negative_column]
-    if "label_column" in keys and (settings.get("label_column") or "negative_column" not in keys):
+    # Pairs for an embedder, the one task with negatives, need no label.
+    names_label = settings.get("label_column") and options.label_column != NO_COLUMN
+    if "label_column" in keys and (names_label or "negative_column" not in keys):
         columns += options.class_columns or [options.label_column]
     try:
         return Table(options.data or "", options.read_options).has_columns(columns)

@@ -10,6 +10,7 @@ import optax
 import pytest
 import scipy.special
 from fp16gemm.models.errors import InputError
+from fp16gemm.models.origin import SETTINGS, Origin
 from fp16gemm.models.tasks import similarity
 from fp16gemm.models.training.experiment import Experiment
 from fp16gemm.models.training.settings import load_settings
@@ -197,3 +198,10 @@ def test_a_model_that_maps_every_text_to_one_vector_finds_nothing():
 def test_pairs_that_may_not_belong_together_are_refused(experiment, extra, settings, cause):
     with pytest.raises(InputError, match=cause):
         experiment(rows=[row | extra for row in ROWS], **settings)
+
+
+def test_a_column_of_scores_that_the_run_ignored_stays_ignored(tmp_path):
+    (data := tmp_path / "a.csv").write_text("text,match,label\na,b,1\n")
+    settings = {"pair_column": "match", "label_column": ["none"]}
+    origin = Origin("embed", settings=settings)
+    assert origin.settings_for({"data": str(data)}, SETTINGS, {}) == settings
