@@ -20,7 +20,7 @@ from jax import lax
 
 from ..data.corpus import Piece, split_document
 from ..data.labels import without_labels
-from ..data.table import NoSuchColumn, Row, Table
+from ..data.table import Row, Table
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
 from ..encoders.config import EncoderConfig
@@ -31,7 +31,7 @@ from ..errors import InputError
 from ..sentence_files import Embedding, as_trained, unit_length
 from .examples import Examples
 from .labelled import ExampleDataset, at_row
-from .regression import number_in
+from .regression import grade_in
 from .runner import Pending, Runner
 from .similarity import in_batch_losses, ranking_loss, retrieval_scores, scored_pair_scores
 from .task import (
@@ -99,10 +99,13 @@ class Embed(Task):
             )
         score_column = None if options.label_column == NO_COLUMN else options.label_column
         if score_column == DataOptions.label_column:
-            table = Table(options.data or "", options.read_options)
-            others = [*options.text_columns, *options.negative_column]
-            names = (name for name in ("label", "score") if name not in others)
-            score_column = next((x for x in names if _has_column(table, [*others, x])), None)
+            score_column = _usual_score_column(options.data, options)
+            if not score_column and (other := _usual_score_column(options.eval_data, options)):
+                raise InputError(
+                    f"the pairs of {options.eval_data} have a {other!r} and those of "
+                    f"{options.data} none; if all belong together, add --label-column "
+                    f"{NO_COLUMN}, or else score that file with `fp16gemm evaluate`"
+                )
         if score_column and options.negative_column:
             raise InputError(
                 f"pairs with a score (the column {score_column!r}) take no --negative-column; "
@@ -207,11 +210,13 @@ class Embed(Task):
         return [text.lower() for text in texts] if self.embedding.lowercase else texts
 
 
-def _has_column(table: Table, columns: Sequence[str]) -> bool:
-    try:
-        return bool(next(table.rows(columns)))
-    except NoSuchColumn:
-        return False
+def _usual_score_column(path: str | None, options: DataOptions) -> str | None:
+    if not path:
+        return None
+    table = Table(path, options.read_options)
+    others = [*options.text_columns, *options.negative_column]
+    names = (name for name in ("label", "score") if name not in others)
+    return next((name for name in names if table.has_columns([*others, name])), None)
 
 
 class _PairFiles:
@@ -299,7 +304,7 @@ def _text_key(text: str) -> int:
 
 def _score(label: str) -> float:
     try:
-        return number_in(label.strip())
+        return grade_in(label.strip())
     except InputError as error:
         hint = f"if all pairs belong together, add --label-column {NO_COLUMN}"
         raise InputError(f"{error}; {hint}") from None

@@ -22,6 +22,7 @@ from .task import DataOptions, Prediction, Scores, Tally, shown
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+", re.ASCII)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}", re.ASCII)
+_WORDS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 _LARGEST = 1e15  # so that a batch's squared errors fit in fp32
 
 
@@ -97,6 +98,11 @@ class Regression(LabelledTask):
         if len(names) > 1:  # a model from elsewhere that predicts several numbers
             return [{"values": dict(zip(names, row, strict=True))} for row in logits.tolist()]
         return [{"value": value} for value in logits[:, 0].tolist()]
+
+
+def grade_in(label: str) -> float:
+    """How well two texts go together: a number, or yes or no."""
+    return _WORDS[label.casefold()] if label.casefold() in _WORDS else number_in(label)
 
 
 def number_in(label: str) -> float:

@@ -16,13 +16,12 @@ from ..encoders.config import EncoderConfig
 from ..encoders.modules import Model, SequenceClassifier
 from ..errors import InputError
 from .labelled import ClassNumbers, LabelledFile, LabelledFiles, LabelledTable, at_row
-from .regression import Regression, number_in
+from .regression import Regression, grade_in
 from .task import DataOptions, Scores, Tally, shown, split_groups, with_start
 
 log = logging.getLogger(__name__)
 
 _DEPTH = 10  # of nDCG
-_WORDS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 
 
 class _Judgements(LabelledTable):
@@ -59,11 +58,10 @@ class _Judgements(LabelledTable):
 
 
 def _relevance(label: Value) -> float:
-    text = str(label)
-    relevance = _WORDS[text.casefold()] if text.casefold() in _WORDS else number_in(text)
+    relevance = grade_in(str(label))
     if relevance < 0:
         raise InputError(
-            f"the relevance {text} is below 0; give 0 to a passage that is not relevant, leave "
+            f"the relevance {label} is below 0; give 0 to a passage that is not relevant, leave "
             "such rows out with --ignore-label, or learn any number with --task regress"
         )
     return relevance

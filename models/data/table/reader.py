@@ -11,7 +11,7 @@ from ..textfile import TextFile, file_identity, file_type
 from .arrow_rows import ARROW_TYPES, arrow_rows, find_shards, stored_class_names
 from .delimited import DelimitedFile
 from .json_rows import JSON_TYPES, json_rows
-from .row import Row, Value, cell_text
+from .row import NoSuchColumn, Row, Value, cell_text
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Table:
         """Whether a first row can be read with these columns, whatever it holds in them."""
         try:
             return any(self._raw_rows(columns, verbatim=False, wide=False))
-        except InputError:
+        except NoSuchColumn:
             return False
 
     def class_names(self, column: str) -> tuple[str, ...]:

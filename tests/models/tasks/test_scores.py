@@ -203,3 +203,13 @@ def test_a_rerankers_queries_are_held_out_whole_and_bad_ones_counted(tmp_path, c
     assert files.targets()[[0, 20], 0].tolist() == [1, 0]
     with pytest.raises(InputError, match="line 62: the relevance -1 is below 0"):
         read(tmp_path, "rerank", text + "\nq,p,-1", pair_column="passage")
+
+
+def test_pairs_may_be_scored_true_or_false_but_in_both_files_alike(tmp_path):
+    _, files = read(tmp_path, "embed", "text,b,label\na,b,True\nb,b,false", pair_column="b")
+    assert files.keys[:, 0].tolist() == [1, 0]
+    scored = str(tmp_path / "a.csv")
+    with pytest.raises(InputError, match=r"a.csv have a 'label' and those of .*b.csv none"):
+        read(tmp_path, "embed", "text,b\na,b", "b.csv", pair_column="b", eval_data=scored)
+    with pytest.raises(InputError, match="2 columns are named 'score'"):
+        read(tmp_path, "embed", "text,b,score,score\na,b,1,2", pair_column="b")
