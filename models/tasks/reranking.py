@@ -68,6 +68,14 @@ def _relevance(label: Value) -> float:
 
 
 class _RankedFiles(LabelledFiles):
+    def __init__(self, task: "Reranking", options: DataOptions) -> None:
+        super().__init__(task, options)
+        if len({label[0] for label in self.row_labels[: self.in_training_file]}) < 2:
+            raise InputError(
+                f"{self}: every passage is equally relevant, so there is no order to learn; add "
+                "passages with a relevance of 0, or learn from matches alone with --task embed"
+            )
+
     def split(self) -> tuple[np.ndarray, np.ndarray]:
         if self.options.eval_data:
             return super().split()

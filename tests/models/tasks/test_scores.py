@@ -203,6 +203,8 @@ def test_a_rerankers_queries_are_held_out_whole_and_bad_ones_counted(tmp_path, c
     assert files.targets()[[0, 20], 0].tolist() == [1, 0]
     with pytest.raises(InputError, match="line 62: the relevance -1 is below 0"):
         read(tmp_path, "rerank", text + "\nq,p,-1", pair_column="passage")
+    with pytest.raises(InputError, match="every passage is equally relevant"):
+        read(tmp_path, "rerank", "text,passage,label\na,b,1\nc,d,yes", pair_column="passage")
 
 
 def test_pairs_may_be_scored_true_or_false_but_in_both_files_alike(tmp_path):
