@@ -30,7 +30,7 @@ class Classification(LabelledTask):
     name = "classify"
     problem_type: ClassVar[str | None] = "single_label_classification"
     flags = (*LabelledTask.flags, "label_names", "class_weights")
-    main_scores: ClassVar[tuple[str, ...]] = ("accuracy",)
+    main_scores: tuple[str, ...] = ("accuracy",)
 
     def for_data(self, options: DataOptions) -> Task:
         """Several columns, or labels that are lists as the first row shows, make it multi-label."""
@@ -47,7 +47,7 @@ class Classification(LabelledTask):
 
     def for_head(self, head: Sequence[str], labels: Sequence[str]) -> tuple[Task, tuple[str, ...]]:
         if len(head) == 1 and tuple(map(str.casefold, labels)) in _NO_AND_YES:
-            return OneOutput(tuple(labels)), tuple(head)
+            return OneOutput(tuple(labels), self.main_scores), tuple(head)
         return super().for_head(head, labels)
 
     def fits(self, model: Model) -> bool:
@@ -114,9 +114,11 @@ class OneOutput(Classification):
 
     Attributes:
         two_classes: the names of no and yes, which stand in for the one name of the head's.
+        main_scores: those of the task that it stands in for.
     """
 
     two_classes: tuple[str, ...]
+    main_scores: tuple[str, ...] = Classification.main_scores
     problem_type = None
 
     def fits(self, model: Model) -> bool:

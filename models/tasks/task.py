@@ -126,7 +126,7 @@ class Task(abc.ABC):
     usual_columns: ClassVar[Mapping[str, Any]] = {}  # defaults of its own, by their settings' names
     reads_text: ClassVar[bool] = False  # whether it reads --text, or else --data
     verbatim: ClassVar[bool] = False  # whether `predict` keeps spaces and separate accents
-    main_scores: ClassVar[tuple[str, ...]] = ()  # what --keep-best maximizes, before the loss
+    main_scores: tuple[str, ...] = ()  # what --keep-best maximizes, before the loss
     # Published models can do it already: a run keeps their length, and scores them as they came.
     refines: ClassVar[bool] = False
     compares_examples: ClassVar[bool] = False  # whether `losses` needs the whole batch at once

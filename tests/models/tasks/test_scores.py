@@ -215,3 +215,9 @@ def test_pairs_may_be_scored_true_or_false_but_in_both_files_alike(tmp_path):
         read(tmp_path, "embed", "text,b\na,b", "b.csv", pair_column="b", eval_data=scored)
     with pytest.raises(InputError, match="2 columns are named 'score'"):
         read(tmp_path, "embed", "text,b,score,score\na,b,1,2", pair_column="b")
+
+
+@pytest.mark.parametrize("head", [["LABEL_0"], ["0", "1"]])
+def test_balanced_classes_keep_the_best_f1_whatever_the_head(tmp_path, head):
+    task, files = read(tmp_path, "classify", "text,label\na,0\nb,1", class_weights="balanced")
+    assert task.for_head(head, files.labels)[0].main_scores == ("f1",)
