@@ -14,6 +14,7 @@ from .table import ReadOptions, Row, Table, cell_text, locate, plain_name
 log = logging.getLogger(__name__)
 
 _STRUCTURED = re.compile(r"""\[?\s*\{\s*['"]""")  # a cell that holds objects as text
+_LISTED = re.compile(r"""\[\s*(['"].*)?\]""", re.DOTALL)  # and one that holds a list of texts
 _WRONG_ANSWERS = (
     'the answers must be a text, or like {"text": ["Quito"], "answer_start": [11]}, or empty'
 )
@@ -112,8 +113,8 @@ def _texts_and_starts(cell: Any, starts: Any, place: str) -> list[tuple[object, 
         cell, starts = cell["text"], cell.get("answer_start")
     elif isinstance(cell, list) and all(isinstance(answer, dict) for answer in cell):
         return [(answer["text"], answer.get("answer_start")) for answer in cell]
-    elif isinstance(cell, str) and cell.startswith(('["', "['", "[]")):
-        cell = list(list_in_cell(cell, place, verbatim=True) or ())
+    elif isinstance(cell, str) and _LISTED.fullmatch(cell.strip()):
+        cell = list(list_in_cell(cell.strip(), place, verbatim=True) or ())
         starts = list_in_cell(starts, place) if isinstance(starts, str) else starts
     if not isinstance(cell, list):
         return [(cell, starts)]

@@ -38,13 +38,14 @@ def _is_whole_frame(value: dict[str, object]) -> bool:
 
 
 def _values(file: TextFile) -> Iterator[tuple[str, object]]:
-    lines = enumerate(file.lines(verbatim=True), 1)
+    lines, is_first = enumerate(file.lines(verbatim=True), 1), True
     for number, line in lines:
         if not line.strip() or CODE_FENCE.fullmatch(line):
             continue
-        if _ARRAY_START.match(line) or line.strip() == "{":  # one value, on all the lines left
+        is_open = is_first and line.rstrip().endswith(("{", "[", ","))
+        if is_open or _ARRAY_START.match(line):  # one value, on all the lines left
             line += "".join(text for _, text in lines if not CODE_FENCE.fullmatch(text))
-        value = _parse(line.strip(), file, number)
+        value, is_first = _parse(line.strip(), file, number), False
         if isinstance(value, list) and _ARRAY_START.match(line):
             yield from ((f"record {i}", row) for i, row in enumerate(value, 1))
         elif _is_squad(value):

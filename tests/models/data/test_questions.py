@@ -37,6 +37,13 @@ def test_squads_json(tmp_path, caplog, indent):
     assert not caplog.text
 
 
+@pytest.mark.parametrize("after", ['"v1.1",', '"data": [', '"data": [{'])
+def test_squads_json_whose_first_line_holds_more_than_a_brace(tmp_path, after):
+    squad = json.dumps({"version": "v1.1", "data": [row | {"context": CONTEXT} for row in ROWS]})
+    (tmp_path / "a.json").write_text(squad.replace(after, f"{after}\n"))
+    assert read(tmp_path / "a.json") == EXPECTED
+
+
 def test_squads_table_in_each_format(tmp_path, caplog):
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame(ROWS).assign(context=CONTEXT)
@@ -57,6 +64,8 @@ def test_squads_table_in_each_format(tmp_path, caplog):
         ({"answer": "Quito"}, (8, 13)),
         ({"answer": "Quito", "answer_start": "23.0"}, (23, 28)),
         ({"answers": "['Lima', 'old']"}, (19, 22)),
+        ({"answers": " ['old'] "}, (19, 22)),
+        ({"answers": "[] or {}", "context": "Use [] or {}."}, (4, 12)),
         ({"answers": 4, "context": "14 or 4"}, (6, 7)),
         ({"answers": None}, None),
     ],
