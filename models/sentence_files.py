@@ -181,26 +181,45 @@ def as_trained(
         steps = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
         pooling = {key: mode == "mean" for mode, key in _MODES.items()}
         files = {
-            STEPS_FILE: [
-                {
-                    "idx": i,
-                    "name": str(i),
-                    "path": path,
-                    "type": f"sentence_transformers.models.{x}",
-                }
-                for i, (x, path) in enumerate(steps.items())
-            ],
+            STEPS_FILE: _steps(steps),
             "1_Pooling/config.json": {"word_embedding_dimension": config.hidden_size, **pooling},
         }
     files.setdefault(_text_file(files), {})["max_seq_length"] = max_length
     general = files.setdefault(_GENERAL_FILE, {})
     general["similarity_fn_name"] = "cosine"
     if (query_prompt, document_prompt) != (own.prompt(None, "query"), own.prompt(None, "document")):
-        general["prompts"] = dict(own.prompts) | {
-            "query": query_prompt,
-            "document": document_prompt,
-        }
+        # Its other names for the documents' prompt would stand in for an empty one.
+        prompts = {k: document_prompt if k in _DOCUMENT_PROMPTS else x for k, x in own.prompts}
+        general["prompts"] = prompts | {"query": query_prompt, "document": document_prompt}
         general["default_prompt_name"] = "query" if query_prompt else None
+    return _with_files(config, files)
+
+
+def with_prompt(config: EncoderConfig, prompt: str) -> EncoderConfig:
+    """`config` with the files of a cross-encoder that puts `prompt` before its first text."""
+    own, files = Embedding.of(config), _parsed(config)
+    if prompt == own.default_prompt:
+        return config
+    if STEPS_FILE not in files:
+        files = {
+            STEPS_FILE: _steps({"Transformer": ""}),
+            _TEXT_FILES[0]: {"transformer_task": "sequence-classification"},
+            _GENERAL_FILE: {"model_type": "CrossEncoder"},
+        }
+    general = files.setdefault(_GENERAL_FILE, {})
+    general["prompts"] = dict(own.prompts) | {"query": prompt}
+    general["default_prompt_name"] = "query" if prompt else None
+    return _with_files(config, files)
+
+
+def _steps(paths: dict[str, str]) -> list[dict[str, Any]]:
+    return [
+        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for i, (kind, path) in enumerate(paths.items())
+    ]
+
+
+def _with_files(config: EncoderConfig, files: dict[str, Any]) -> EncoderConfig:
     texts = {name: json.dumps(content, indent=2) for name, content in files.items()}
     return dataclasses.replace(config, sentence_files=json.dumps(texts))
 

@@ -20,9 +20,11 @@ from ..data.labels import MAX_CLASSES, Classes, label_key, without_labels
 from ..data.table import Row, Table, Value
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
+from ..encoders.config import EncoderConfig
 from ..encoders.inputs import Batch
 from ..encoders.modules import Model, SequenceClassifier
 from ..errors import InputError
+from ..sentence_files import with_prompt
 from .examples import NO_LABEL, Examples
 from .runner import Pending, Runner
 from .task import DataOptions, Prediction, Scores, Tally, Task, draw, split
@@ -136,6 +138,9 @@ class LabelledTask(Task):
             ignored += map(str, pair) if set(map(str, pair)) & set(ignored) else ()
         options = dataclasses.replace(options, ignore_label=tuple(dict.fromkeys(ignored)))
         return _NamedNumbers(self.open(path, options), options)
+
+    def exported(self, config: EncoderConfig, options: DataOptions) -> EncoderConfig:
+        return with_prompt(config, options.prompt)
 
     def read(self, options: DataOptions) -> LabelledFiles:
         return LabelledFiles(self, options)

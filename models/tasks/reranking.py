@@ -99,7 +99,8 @@ class Reranking(Regression):
         fields = json.loads(config.other_fields)
         if not fields.keys() & {"sentence_transformers", "sbert_ce_default_activation_function"}:
             fields["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
-        return dataclasses.replace(config, other_fields=json.dumps(fields))
+        config = dataclasses.replace(config, other_fields=json.dumps(fields))
+        return super().exported(config, options)
 
     def open(self, path: str, options: DataOptions) -> LabelledFile:
         return _Judgements(path, options)

@@ -8,6 +8,10 @@ import numpy as np
 import pytest
 from fp16gemm.models.errors import InputError
 from fp16gemm.models.pretrained import load_pretrained, save_pretrained
+from fp16gemm.models.saved_model import SavedModel
+from fp16gemm.models.sentence_files import Embedding, as_trained
+from fp16gemm.models.tasks import TASKS
+from fp16gemm.models.tasks.task import DataOptions
 from fp16gemm.models.training.experiment import Experiment
 from fp16gemm.models.training.settings import load_settings
 from safetensors.numpy import load_file, save_file
@@ -97,3 +101,17 @@ def test_offline_a_cache_that_may_lack_the_files_gives_no_vector(embedder, tmp_p
     assert load_pretrained("some/model").model.suffix == "Model"
     with pytest.raises(InputError, match="cannot be reached"):
         load_pretrained("other/model")
+
+
+def test_a_prompt_that_a_run_left_out_does_not_come_back(embedder):
+    (embedder / GENERAL).write_text('{"prompts": {"query": "q: ", "passage": "p: "}}')
+    trained = Embedding.of(as_trained(SavedModel(embedder).config, 8, "q: ", ""))
+    assert (trained.prompt(None, "query"), trained.prompt(None, "document")) == ("q: ", "")
+
+
+def test_a_cross_encoders_files_hold_its_last_runs_prompt():
+    config = SavedModel(RECORDED / "models" / "bert" / "mlm").config
+    assert TASKS["rerank"].exported(config, DataOptions()).sentence_files == "{}"
+    for task, prompt in ("rerank", "q: "), ("classify", ""):
+        config = TASKS[task].exported(config, DataOptions(prompt=prompt))
+        assert Embedding.of(config).prompt(None) == prompt
