@@ -21,6 +21,10 @@ class Window(NamedTuple):
     offsets: np.ndarray  # (tokens, 2): the characters of the context's tokens that it holds
 
 
+def distinct_texts(rows: Sequence[Sequence[str]]) -> list[str]:
+    return list(dict.fromkeys(itertools.chain.from_iterable(rows)))
+
+
 class Windows(list[Window]):
     """The windows of all questions, in order. Together, a question's hold its whole context.
 
@@ -28,6 +32,7 @@ class Windows(list[Window]):
         rows: each question with its context.
         tokenizer: the model's.
         max_length: the most tokens in a window, of which a question may take half.
+        ids: those of each of `distinct_texts(rows)`, if they are tokenized already.
 
     Attributes:
         tokens: the ids of all texts, with each only once.
@@ -36,15 +41,19 @@ class Windows(list[Window]):
     """
 
     def __init__(
-        self, rows: Sequence[Sequence[str]], tokenizer: Tokenizer, max_length: int
+        self,
+        rows: Sequence[Sequence[str]],
+        tokenizer: Tokenizer,
+        max_length: int,
+        ids: Sequence[np.ndarray] = (),
     ) -> None:
-        texts = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
-        ids = [
+        texts = distinct_texts(rows)
+        ids = ids or [
             np.array(own, np.int32)
             for start in range(0, len(texts), _TEXTS_AT_ONCE)
             for own in tokenizer.encode(texts[start : start + _TEXTS_AT_ONCE])
         ]
-        self.tokens = np.concatenate(ids)
+        self.tokens = np.concatenate(ids, dtype=np.int32)
         ids_of = dict(zip(texts, ids, strict=True))
         start_of = dict(zip(texts, itertools.accumulate(map(len, ids), initial=0), strict=False))
         locate, contexts = Offsets(tokenizer), {context for _, context in rows}

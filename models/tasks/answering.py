@@ -19,12 +19,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..data.corpus import Piece, split_document
+from ..data.corpus import Piece
 from ..data.questions import Question, read_questions
 from ..data.table import Table
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
-from ..data.windows import Window, Windows
+from ..data.windows import Window, Windows, distinct_texts
 from ..encoders.config import EncoderConfig
 from ..encoders.inputs import Batch, example_tokens
 from ..encoders.modules import Model, SpanFinder
@@ -61,7 +61,14 @@ class _Limits(NamedTuple):
     longest: int = 0  # in characters
 
 
+@dataclasses.dataclass(frozen=True)
 class Answering(Task):
+    """In a run, it holds the files that its limits are from, and then their windows."""
+
+    _limits: _Limits = dataclasses.field(default_factory=_Limits)
+    _files: "_Files | None" = None
+    _data: "_Dataset | None" = None
+
     name = "answer"
     head = SpanFinder
     fixed_labels = ("LABEL_0", "LABEL_1")  # transformers' names for the start and the end
@@ -75,13 +82,11 @@ class Answering(Task):
     main_scores = ("f1",)
     refines = True
 
-    def __init__(self, limits: _Limits | None = None, data: "_Dataset | None" = None) -> None:
-        self._limits, self._data = limits or _Limits(), data
-
     def for_data(self, options: DataOptions) -> Task:
-        spans = [question.span for question in _read(options.data, options)]
+        files = _Files(options)
+        spans = [question.span for question in files.questions[: files.in_training_file]]
         longest = max((span[1] - span[0] for span in spans if span), default=0)
-        return Answering(_Limits(None in spans, longest))
+        return Answering(_Limits(None in spans, longest), files)
 
     def exported(self, config: EncoderConfig, options: DataOptions) -> EncoderConfig:
         fields = json.loads(config.other_fields) | {_FIELD: self._limits._asdict()}
@@ -91,7 +96,7 @@ class Answering(Task):
         stored = json.loads(config.other_fields).get(_FIELD, {})
         try:
             limits = _Limits(**stored)
-            return Answering(_Limits(bool(limits.may_be_empty), int(limits.longest)))
+            return Answering(_Limits(bool(limits.may_be_empty), int(limits.longest)), self._files)
         except (TypeError, ValueError):
             raise InputError(f"config.json has {_FIELD}={stored!r}; remove that field") from None
 
@@ -101,10 +106,10 @@ class Answering(Task):
 
     def for_dataset(self, data: Dataset) -> Task:
         assert isinstance(data, _Dataset)
-        return Answering(self._limits, data)
+        return Answering(self._limits, self._files, data)
 
     def read(self, options: DataOptions) -> "_Files":
-        return _Files(options)
+        return self._files or _Files(options)
 
     def outputs(
         self, model: Model, params: Params, batch: Batch, key: jax.Array | None
@@ -275,6 +280,7 @@ class _Files:
         self.in_training_file = len(self.questions)
         if options.eval_data:
             self.questions += _read(options.eval_data, options)
+        self.rows = [(question.text, question.context) for question in self.questions]
 
     def __str__(self) -> str:
         return str(self.options.data)
@@ -283,15 +289,14 @@ class _Files:
         options = self.options
         paths = filter(None, (options.data, options.eval_data))
         tables = [Table(path, options.read_options).identity() for path in paths]
-        return ["questions", options.text_columns, options.label_column, tables]
+        return ["whole questions", options.text_columns, options.label_column, tables]
 
     def pieces(self) -> Iterator[Piece]:
-        for text in dict.fromkeys(x for own in self.questions for x in (own.text, own.context)):
-            yield from split_document(text)
+        """No text is cut apart, so that its tokens are those that `predict` gives it."""
+        return (Piece(text, ends_document=True) for text in distinct_texts(self.rows))
 
     def dataset(self, stream: TokenStream, tokenizer: Tokenizer) -> Dataset:
-        """The stream has no offsets, and cuts long texts apart, so the windows tokenize anew."""
-        return _Dataset(self, tokenizer)
+        return _Dataset(self, stream, tokenizer)
 
     def held_out(self) -> np.ndarray:
         """The questions to evaluate on. Those on one context stay together, unless all are."""
@@ -307,9 +312,10 @@ class _Files:
 class _Dataset(ExampleDataset):
     """Its examples are windows."""
 
-    def __init__(self, files: _Files, tokenizer: Tokenizer) -> None:
+    def __init__(self, files: _Files, stream: TokenStream, tokenizer: Tokenizer) -> None:
         self.questions, length = files.questions, files.options.seq_len
-        self.windows = Windows([(x.text, x.context) for x in self.questions], tokenizer, length)
+        ids = [x[:-2] for x in np.split(np.asarray(stream.tokens), stream.ends[:-1] + 2)]
+        self.windows = Windows(files.rows, tokenizer, length, ids)
         self._targets = np.array([_target(x, self.questions[x.question]) for x in self.windows])
         owners = np.array([window.question for window in self.windows])
         is_held_out = np.isin(owners, files.held_out())

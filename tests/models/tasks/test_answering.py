@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.special
 from fp16gemm.models.commands import evaluate, predict, train
+from fp16gemm.models.data.token_cache import tokenize
 from fp16gemm.models.data.tokenizer import Tokenizer
 from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
 from fp16gemm.models.data.windows import Windows
@@ -36,7 +37,8 @@ def write_rows(path, rows):
 def dataset(tmp_path, tokenizer, rows, **options):
     path = str(write_rows(tmp_path / "a.jsonl", rows))
     settings = {**TASKS["answer"].usual_columns, "data": path, **options}
-    return TASKS["answer"].read(DataOptions.of(settings)).dataset(None, tokenizer)
+    files = TASKS["answer"].read(DataOptions.of(settings))
+    return files.dataset(tokenize(files, tokenizer, tmp_path), tokenizer)
 
 
 @pytest.mark.parametrize(
