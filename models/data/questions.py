@@ -91,11 +91,15 @@ def _answers(row: Row, column: str, place: str) -> list[tuple[str, int | None]]:
     cells = dict(zip(map(plain_name, row.names), row.cells, strict=False))
     if column == "answers" and column not in cells and "answer" in cells:
         column = "answer"
-    if cell_text(cells.get("is_impossible"), False).lower() in ("true", "1"):
+    if cell_text(cells.get("is_impossible"), False).lower() in ("true", "1", "1.0"):
         return []
+    # A flattened table has answers.text beside answers.answer_start.
+    starts = cells.get(
+        plain_name(column).removesuffix("text") + "answer_start", cells.get("answer_start")
+    )
     (index,) = locate(row.names, [column], place)
     try:
-        pairs = _texts_and_starts(row.cells[index], cells.get("answer_start"), place)
+        pairs = _texts_and_starts(row.cells[index], starts, place)
         answers = [(cell_text(text, True), cell_text(start, False)) for text, start in pairs]
         return [
             (text.strip(), int(float(start)) + len(text) - len(text.lstrip()) if start else None)

@@ -68,10 +68,19 @@ def test_squads_table_in_each_format(tmp_path, caplog):
         ({"answers": "[] or {}", "context": "Use [] or {}."}, (4, 12)),
         ({"answers": 4, "context": "14 or 4"}, (6, 7)),
         ({"answers": None}, None),
+        ({"answers": "Quito", "is_impossible": 1.0}, None),
     ],
 )
 def test_an_answer_may_be_just_its_text(tmp_path, row, span):
     assert read_rows(tmp_path, row)[0][-1] == span
+
+
+def test_a_flattened_table_keeps_its_offsets(tmp_path):
+    (path := tmp_path / "a.csv").write_text(
+        "q,c,answers.text,answers.answer_start\nw,a a,['a'],[2]"
+    )
+    (question,) = read_questions(str(path), ReadOptions(), ["q", "c", "answers.text"])
+    assert question.span == (2, 3)
 
 
 def test_each_doubtful_row_is_counted_with_its_line(tmp_path, caplog):
