@@ -91,6 +91,8 @@ class Experiment:
         options = DataOptions.of(vars(settings))
         task = task.for_data(options)
         task.check(options)
+        if options.eval_data and options.held_out != DataOptions.held_out:
+            log.warning("--held-out does nothing beside --eval-data; leave one out")
         config = task.exported(config, options)
         task = task.for_model(config)
         files = task.read(options)

@@ -205,3 +205,8 @@ def test_a_column_of_scores_that_the_run_ignored_stays_ignored(tmp_path):
     settings = {"pair_column": "match", "label_column": ["none"]}
     origin = Origin("embed", settings=settings)
     assert origin.settings_for({"data": str(data)}, SETTINGS, {}) == settings
+
+
+def test_a_share_to_hold_out_beside_a_file_for_that_is_not_passed_over(experiment, caplog):
+    experiment(held_out=0.2)
+    assert "--held-out does nothing" in caplog.text
