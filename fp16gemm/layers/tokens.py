@@ -48,7 +48,8 @@ def _per_row(lengths: jax.Array | None, x: jax.Array) -> jax.Array | None:
     checked, (batch, length, _) = _integers("lengths", lengths), x.shape
     if checked.shape != (batch,):
         raise ValueError(f"lengths must be (batch,) = {(batch,)}; got {checked.shape}")
-    if is_known and not 0 <= np.min(lengths) <= np.max(lengths) <= length:
+    # In NumPy, since under jit even a known array's own `min` is traced.
+    if is_known and not all(0 <= n <= length for n in np.asarray(lengths)):
         raise ValueError(f"lengths count this call's tokens, from 0 to {length}; got {lengths}")
     return jnp.clip(checked, 0, length).astype(jnp.int32)
 

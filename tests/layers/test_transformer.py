@@ -333,3 +333,9 @@ def test_positions_that_nothing_would_read_are_refused():
 def test_a_bad_keyword_is_named(keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(lambda: linen.TransformerBlock(**SIZES).init(KEY, X, **keywords))
+
+
+def test_lengths_may_be_a_jax_array_that_jit_closes_over():
+    layer, lengths = linen.TransformerBlock(**SIZES), jnp.array([7, 2])
+    y, _ = jax.eval_shape(lambda: layer.init_with_output(KEY, X, lengths=lengths))
+    assert y.shape == X.shape
