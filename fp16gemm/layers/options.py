@@ -5,18 +5,17 @@ here, check it in `BlockSpec`, and read it in `block`.
 """
 
 import dataclasses
-import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from ..kernels.specs import Activation, NormKind
 from ..ops.activation import check_activation
+from ..ops.checks import as_positive
 from ..precision import PrecisionLike, check_dtype, check_precision
 
 Window: TypeAlias = tuple[int | None, int | None]
@@ -106,23 +105,6 @@ class LayerOptions(WeightOptions, BlockOptions):
 def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
-
-
-def _as_float(name: str, value: Any, rule: str, holds: Callable[[float], bool]) -> float:
-    is_number = isinstance(value, numbers.Real | jax.Array) and not isinstance(value, bool)
-    if not (is_number and np.ndim(value) == 0 and holds(float(value))):
-        raise ValueError(f"{name} must be a number {rule}; got {value!r}")
-    return float(value)
-
-
-def as_positive(name: str, value: Any) -> float:
-    """A checked Python float, which can be hashed."""
-    return _as_float(name, value, "above 0", lambda x: 0 < x < math.inf)
-
-
-def as_rate(name: str, value: Any) -> float:
-    """Likewise, for a share of elements."""
-    return _as_float(name, value, "from 0 to 1", lambda x: 0 <= x <= 1)
 
 
 def check_flags(options: object, *names: str) -> None:

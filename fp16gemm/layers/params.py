@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from flax import linen, nnx
 from jax.typing import DTypeLike
 
+from ..ops.checks import as_positive
 from ..ops.lora import Adapted, Kernel
-from .options import WeightOptions, as_positive
+from .options import WeightOptions
 
 
 def _layer_axes(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -12,20 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..core.dot import Arithmetic
 from ..ops.activation import check_activation
+from ..ops.checks import as_positive, as_rate, as_soft_cap
 from ..ops.lora import Kernel
 from ..ops.norm import check_kind
 from ..ops.rope import check_frequencies
 from ..precision import AUTO, PrecisionLike, layer_dtype
 from .hooks import refuse_if_patched
-from .options import (
-    BlockOptions,
-    LayerOptions,
-    as_positive,
-    as_rate,
-    check_count,
-    check_flags,
-    check_mlp,
-)
+from .options import BlockOptions, LayerOptions, check_count, check_flags, check_mlp
 
 Shape: TypeAlias = tuple[int, int]
 
@@ -105,8 +98,9 @@ class BlockSpec(BlockOptions):
         self.epsilon = as_positive("epsilon", self.epsilon)
         for name in "dropout_rate", "attention_dropout_rate":
             setattr(self, name, as_rate(name, getattr(self, name)))
-        optional = {"attention_scale": as_positive, "soft_cap": as_positive}
-        for name, convert in (optional | {"attention_output_dropout_rate": as_rate}).items():
+        self.soft_cap = as_soft_cap(self.soft_cap)
+        optional = {"attention_scale": as_positive, "attention_output_dropout_rate": as_rate}
+        for name, convert in optional.items():
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, convert(name, value))
         self._check_lists()

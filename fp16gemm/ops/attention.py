@@ -19,6 +19,7 @@ from ..messages import unknown_name
 from ..numerics import dropout
 from ..precision import PrecisionLike
 from .attention_op import EMPTY_RESIDUAL, Attention
+from .checks import as_soft_cap
 
 WindowSize: TypeAlias = int | tuple[int | None, int | None]
 SegmentIds: TypeAlias = ArrayLike | Sequence[ArrayLike]
@@ -116,14 +117,6 @@ def _is_pair(ids: SegmentIds | None, batch: tuple[int, ...]) -> bool:
 def _is_within(name: str, lengths: ArrayLike, batch: tuple[int, ...], tokens: int) -> jax.Array:
     """Which tokens are not padding, as (batch, tokens)."""
     return jnp.arange(tokens, dtype=jnp.int32)[None] < _per_token(name, lengths, batch)[:, None]
-
-
-def _check_soft_cap(soft_cap: float | None) -> float | None:
-    if isinstance(soft_cap, jax.core.Tracer):
-        raise TypeError("soft_cap cannot be traced; make it a static argument of jit")
-    if soft_cap is not None and not 0 < soft_cap < math.inf:
-        raise ValueError(f"soft_cap must be a positive number, or None for no cap; got {soft_cap}")
-    return None if soft_cap is None else float(soft_cap)
 
 
 def _with_mask(
@@ -268,7 +261,7 @@ def dot_product_attention(  # type: ignore[misc]
         window=window,
         dropout_rate=dropout_rate,
         rows_may_be_empty=rows_may_be_empty,
-        soft_cap=_check_soft_cap(soft_cap),
+        soft_cap=as_soft_cap(soft_cap),
     )
     op = dataclasses.replace(
         op, returns_residual=return_residual, prefers_cudnn=implementation == "cudnn"
@@ -352,7 +345,7 @@ def packed_attention(
         window=_window(is_causal, local_window_size),
         dropout_rate=dropout_rate,
         rows_may_be_empty=_can_hide_a_row(mask),
-        soft_cap=_check_soft_cap(soft_cap),
+        soft_cap=as_soft_cap(soft_cap),
     )
     masks = Masks(None, segment_ids, segment_ids, seeds)
     out, _ = fusion.run(op, ((qkv,), bias), _with_mask(masks, mask, op.spec, (batch,), scores))

@@ -8,7 +8,6 @@ each device some. *Pieces* are computed one after another, to save memory. Each 
 import dataclasses
 import functools
 import math
-import numbers
 from typing import NamedTuple, Self, TypeAlias
 
 import jax
@@ -28,6 +27,7 @@ from ..kernels.specs import LossCall, LossInputs, LossSpec, LossTerms, Targets
 from ..numerics.shapes import is_symbolic, pad_to, round_up
 from ..precision import AUTO, Mode, PrecisionLike, widen
 from ..runtime.card import planned_card
+from .checks import as_non_negative, as_rate, as_soft_cap
 from .rows import as_rows
 
 # Tensor cores need aligned rows, and a vocabulary such as GPT-2's 50,257 is not.
@@ -186,19 +186,6 @@ def _check(x: jax.Array, kernel: jax.Array, labels: jax.Array, bias: jax.Array |
         raise ValueError(f"bias must be (classes,) = {kernel.shape[1:]}; got {bias.shape}")
 
 
-def _check_options(soft_cap: float | None, label_smoothing: float, z_loss: float) -> None:
-    cap = {} if soft_cap is None else {"soft_cap": soft_cap}
-    for name, value in {**cap, "label_smoothing": label_smoothing, "z_loss": z_loss}.items():
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} must be a Python number, not an array; got {value!r}")
-    if soft_cap is not None and not 0 < soft_cap < math.inf:
-        raise ValueError(f"soft_cap must be positive and finite, or None for none; got {soft_cap}")
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be a share from 0 to 1; got {label_smoothing}")
-    if not 0 <= z_loss < math.inf:
-        raise ValueError(f"z_loss must be 0 or a positive factor, such as 1e-4; got {z_loss}")
-
-
 def softmax_terms(
     x: jax.Array,
     kernel: jax.Array,
@@ -292,7 +279,8 @@ def linear_cross_entropy(
         The losses, (...), in at least fp32: 0 where the label is negative, and NaN where it is
         not one of the classes.
     """
-    _check_options(soft_cap, label_smoothing, z_loss)
+    label_smoothing = as_rate("label_smoothing", label_smoothing)
+    z_loss = as_non_negative("z_loss", z_loss)
     x, kernel, labels = jnp.asarray(x), jnp.asarray(kernel), jnp.asarray(labels)
     bias = None if bias is None else jnp.asarray(bias)
     log_total, target, mean = softmax_terms(
@@ -301,7 +289,7 @@ def linear_cross_entropy(
         labels,
         bias,
         precision=precision,
-        soft_cap=soft_cap,
+        soft_cap=as_soft_cap(soft_cap),
         with_mean=label_smoothing > 0,
     )
     if mean is not None:

@@ -16,6 +16,7 @@ from ..messages import unknown_name
 from ..numerics import dropout
 from ..numerics.dropout import DropoutSeeds
 from ..precision import widen
+from .checks import as_non_negative
 from .rows import as_rows, check_shapes
 
 
@@ -181,6 +182,7 @@ def add_norm(
         its residual. With `norm_first` that is `total`, in the wider dtype of `x` and `residual`.
     """
     inputs, copies = NormInputs(x, residual, input_bias, scale, bias), 1 if norm_first else 2
+    epsilon = as_non_negative("epsilon", epsilon)
     out, stream = run_norm(
         inputs, kind, epsilon, dtype, dropout_rate, dropout_rng, copies, norm_first
     )

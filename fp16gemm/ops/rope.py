@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from typing import NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from ..dispatch.table import ROPE
 from ..kernels.protocols import RopeKernels
 from ..kernels.specs import Angles, RopeCall, RopeSpec
 from ..precision import widen
+from .checks import as_non_negative, as_positive
 
 
 class _Inputs(NamedTuple):
@@ -201,9 +201,7 @@ def rope(
         )
     batch, length, _, dim = x.shape
     if frequencies is None:
-        theta = 10_000.0 if theta is None else theta
-        if not (isinstance(theta, numbers.Real) and 0 < theta < math.inf):
-            raise ValueError(f"theta must be a number above 0; got {theta!r}")
+        theta = 10_000.0 if theta is None else as_positive("theta", theta)
         if dim % 2:
             raise ValueError(
                 f"RoPE turns pairs of features, but each head has {dim}, an odd number"
@@ -223,4 +221,5 @@ def rope(
         raise ValueError(f"norm_scale must be (dim,) = {(dim,)}; got {norm_scale.shape}")
     angles = angles_at(x, positions, frequencies)  # type: ignore[arg-type]
     scales = None if norm_scale is None else norm_scale[None]
-    return turn(x, *angles, interleaved=interleaved, scales=scales, epsilon=float(epsilon))
+    epsilon = as_non_negative("epsilon", epsilon)
+    return turn(x, *angles, interleaved=interleaved, scales=scales, epsilon=epsilon)

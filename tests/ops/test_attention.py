@@ -315,7 +315,7 @@ def test_mask_gives_exact_zeros_in_fp16():
     [
         ({"mask": np.ones((3, 3))}, r"mask of shape \(3, 3\).*\(2, 2, 4, 4\)"),
         ({"local_window_size": -1}, "local_window_size is a whole number"),
-        ({"soft_cap": 0}, "soft_cap must be a positive number"),
+        ({"soft_cap": 0}, "soft_cap must be a number above 0"),
         ({"implementation": "flash"}, "implementation 'flash'"),
         ({"dropout_rate": 0.1}, "pass dropout_rng"),
         ({"dropout_rate": 1.5}, "between 0 and 1"),

@@ -1,0 +1,36 @@
+"""Options that are numbers. Kernels are compiled for them, so each becomes a Python float."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def _as_float(name: str, value: Any, rule: str, holds: Callable[[float], bool]) -> float:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} cannot be traced; compute it in Python, or make it a static argument of jit"
+        )
+    is_number = isinstance(value, numbers.Real | np.ndarray | jax.Array) and np.ndim(value) == 0
+    if isinstance(value, bool) or not (is_number and holds(float(value))):
+        raise ValueError(f"{name} must be a number {rule}; got {value!r}")
+    return float(value)
+
+
+def as_positive(name: str, value: Any) -> float:
+    return _as_float(name, value, "above 0", lambda x: 0 < x < math.inf)
+
+
+def as_non_negative(name: str, value: Any) -> float:
+    return _as_float(name, value, "of at least 0", lambda x: 0 <= x < math.inf)
+
+
+def as_rate(name: str, value: Any) -> float:
+    return _as_float(name, value, "from 0 to 1", lambda x: 0 <= x <= 1)
+
+
+def as_soft_cap(value: Any) -> float | None:
+    return None if value is None else as_positive("soft_cap", value)
