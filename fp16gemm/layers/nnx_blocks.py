@@ -19,7 +19,7 @@ from . import params
 from . import spec as specs
 from .block import Tokens, run_mlp
 from .cache import Cache, empty_cache
-from .options import LayerOptions, Remat, WeightOptions, check_mlp, check_stack
+from .options import BlockOptions, LayerOptions, Remat, WeightOptions, check_mlp, check_stack
 from .spec import BlockSpec, BlockWeights, Linear, Norm
 from .stack import run_lone_block, run_stacked
 
@@ -28,6 +28,12 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 def _zeros(shape: tuple[int, ...], dtype: DTypeLike, wanted: bool) -> nnx.Param[jax.Array] | None:
     return nnx.Param(jnp.zeros(shape, dtype)) if wanted else nnx.data(None)
+
+
+def _make_static(layer: nnx.Module, *names: str) -> None:
+    """NNX takes an option that came as an array for data, which jit would trace and grad train."""
+    for name in names:
+        setattr(layer, name, nnx.static(getattr(layer, name)))
 
 
 class _LinearWeights(nnx.Module):
@@ -106,6 +112,7 @@ class MLP(nnx.Module, WeightOptions):
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
         check_mlp(self)
+        _make_static(self, "lora_alpha")
         shapes = specs.mlp_shapes(self.features, self.mlp_features, self.gated)
         self.up, self.down = (_LinearWeights(shape, self, rngs) for shape in shapes)
 
@@ -123,6 +130,7 @@ class _Blocks(nnx.Module, LayerOptions):
 
     def _build(self, layers: tuple[int, ...], mlp_features: int, rngs: nnx.Rngs) -> None:
         specs.check_layer(self)
+        _make_static(self, "lora_alpha", *(own.name for own in dataclasses.fields(BlockOptions)))
         spec, self.deterministic = BlockSpec.of(self), False
         for name, shape in spec.kernel_shapes(self.features, mlp_features).items():
             setattr(self, name, _LinearWeights((*layers, *shape), self, rngs))

@@ -138,11 +138,12 @@ def check_mlp(layer: Any) -> None:
     if layer.lora_rank is not None:
         check_count("lora_rank", layer.lora_rank)
     if layer.lora_alpha is not None:
-        as_positive("lora_alpha", layer.lora_alpha)
+        alpha = as_positive("lora_alpha", layer.lora_alpha)
         if layer.lora_rank is None:
             raise ValueError(
                 f"lora_alpha={layer.lora_alpha} scales adapters, so it needs lora_rank"
             )
+        object.__setattr__(layer, "lora_alpha", alpha)  # An array could not be hashed.
 
 
 def check_stack(layer: Any) -> None:

@@ -116,3 +116,16 @@ def test_adapters_have_second_derivatives(fake_kernels):
 
     expected = curvature(lambda p, x: reference.mlp(p["up"], p["down"], x, **LORA))
     assert_close(curvature(lambda p, x: layer.apply({"params": p}, x)), expected)
+
+
+def test_options_that_come_as_arrays_are_not_among_a_models_arrays():
+    options = SIZES | {"rope_frequencies": np.array([1.0, 0.1]), "epsilon": jnp.float32(1e-5)}
+    options |= {"lora_rank": 2, "lora_alpha": jnp.float32(4)}
+    hash(linen.TransformerBlock(**options))
+
+    def run():
+        model = nnx.TransformerBlock(WIDTH, **options, rngs=nnx.Rngs(0))
+        assert len(jax.tree.leaves(model)) == len(jax.tree.leaves(nnx.state(model, nnx.Param)))
+        return jax.jit(lambda model: model(X))(model)
+
+    assert jax.eval_shape(run).shape == X.shape
