@@ -71,6 +71,8 @@ def merge_lora(model: Model, *, dtype: DTypeLike | None = None) -> Model:
         model: a block or an `MLP`, or any module that holds some.
         dtype: of the merged kernels. The default, fp32, rounds nothing of the adapters away.
     """
+    if isinstance(model, nnx.State):
+        raise TypeError("merge_lora takes the model, since a state does not record lora_alpha")
     model = nnx.clone(model)
     for _, layer in nnx.iter_modules(model):
         if not isinstance(layer, WeightOptions) or layer.lora_rank is None:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from ..ops.checks import as_positive
 from ..ops.lora import Adapted, Kernel
+from ..precision import check_dtype
 from .options import WeightOptions
 
 
@@ -55,6 +56,7 @@ def with_adapters(kernel: jax.Array, a: jax.Array, b: jax.Array, alpha: float | 
 
 def merged(kernel: Kernel, dtype: DTypeLike | None) -> jax.Array:
     """The kernel with its adapters' product added, in `dtype` or else in at least fp32."""
+    check_dtype(dtype)
     if not isinstance(kernel, Adapted):
         return kernel
     total = kernel.base.astype(kernel.a.dtype) + jnp.matmul(kernel.a, kernel.b, precision="highest")

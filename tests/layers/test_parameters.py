@@ -129,3 +129,12 @@ def test_options_that_come_as_arrays_are_not_among_a_models_arrays():
         return jax.jit(lambda model: model(X))(model)
 
     assert jax.eval_shape(run).shape == X.shape
+
+
+def test_merging_refuses_a_state_and_a_dtype_of_integers():
+    model = nnx.eval_shape(lambda: nnx.MLP(4, 4, **LORA, rngs=nnx.Rngs(0)))
+    with pytest.raises(TypeError, match="takes the model"):
+        nnx.merge_lora(nnx.state(model))
+    params = dict.fromkeys(["kernel", "lora_a", "lora_b"], np.ones((1, 1)))
+    with pytest.raises(ValueError, match="dtype must be a float type"):
+        linen.merge_lora(params, lora_alpha=None, dtype=jnp.int8)
