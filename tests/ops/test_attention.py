@@ -325,3 +325,9 @@ def test_mask_gives_exact_zeros_in_fp16():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         dot_product_attention(*operands(np.float32, 4, 4), **options)
+
+
+def test_a_traced_scale_for_each_head_is_refused():
+    x = np.ones((1, 2, 2, 4), np.float32)
+    with pytest.raises(ValueError, match="scale must be one number"):
+        jax.eval_shape(lambda s: dot_product_attention(x, x, x, scale=s), np.ones((2, 1, 1)))
