@@ -32,14 +32,21 @@ from .spec import BlockSpec, BlockWeights, Linear
 _BY_COLUMNS, _BY_ROWS = ("qkv", "mlp_up"), ("attention_output", "mlp_down")
 
 
+def _names(key: Any) -> tuple[Any, ...]:
+    """The names in one step of a path. `value` is only where Flax's boxes keep their array."""
+    if isinstance(key, jax.tree_util.DictKey):
+        return key.key if isinstance(key.key, tuple) else (key.key,)
+    return (key.name,) if isinstance(key, jax.tree_util.GetAttrKey) and key.name != "value" else ()
+
+
 def partition_specs(
     params: Any, *, tensor_axis: str | None = None, fsdp_axis: str | None = None
 ) -> Any:
     """A `PartitionSpec` for each array, to split blocks over a mesh. All others stay whole.
 
     Args:
-        params: linen's parameters, an NNX state or an optimizer's state, of a block or of any model
-            that holds blocks. Their shapes are enough.
+        params: linen's parameters, an NNX model or state, or an optimizer's state in their shapes,
+            of a block or of any model that holds blocks. Their shapes are enough.
         tensor_axis: the mesh axis that splits heads and the MLP. Give the layer the same one.
         fsdp_axis: one that splits each kernel's other side, and usually the batch too.
     """
@@ -47,8 +54,7 @@ def partition_specs(
         raise ValueError(f"tensor_axis and fsdp_axis must differ; both are {tensor_axis!r}")
 
     def spec(path: Any, leaf: Any) -> P:
-        keys = [key.key for key in path if isinstance(key, jax.tree_util.DictKey)]
-        names = [name for key in keys for name in (key if isinstance(key, tuple) else [key])]
+        names = [name for key in path for name in _names(key)]
         layer, name = (None, None, *names)[-2:]
         rows, columns = (
             (fsdp_axis, tensor_axis) if layer in _BY_COLUMNS else (tensor_axis, fsdp_axis)

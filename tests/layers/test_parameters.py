@@ -8,7 +8,7 @@ import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.nn import initializers
 
-from fp16gemm import explain, linen, nnx
+from fp16gemm import explain, linen, nnx, partition_specs
 from tests.layers.test_transformer import KEY, LLAMA, SIZES, WIDTH, X, as_nnx, assert_close, seeded
 from tests.support import reference_blocks as reference
 from tests.support.fake_kernels import fake_kernels  # noqa: F401
@@ -138,3 +138,13 @@ def test_merging_refuses_a_state_and_a_dtype_of_integers():
     params = dict.fromkeys(["kernel", "lora_a", "lora_b"], np.ones((1, 1)))
     with pytest.raises(ValueError, match="dtype must be a float type"):
         linen.merge_lora(params, lora_alpha=None, dtype=jnp.int8)
+
+
+def test_an_nnx_model_is_split_as_its_state_is():
+    model = nnx.eval_shape(lambda: nnx.Transformer(WIDTH, **STACK, rngs=nnx.Rngs(0)))
+    of_model, of_state = (
+        jax.tree.leaves(partition_specs(each, tensor_axis="model"))
+        for each in (model, nnx.state(model))
+    )
+    assert of_model == of_state
+    assert jax.P(None, None, "model") in of_model
