@@ -243,9 +243,10 @@ def dot_product_attention(  # type: ignore[misc]
     dropped = (1, 1, queries, keys) if broadcast_dropout else (size, *scores)
     masks = Masks(None, query_ids, key_ids, dropout.draw(dropout_rng, dropout_rate, dropped))
 
-    if math.prod(np.shape(scale)) != 1:  # It would broadcast against the query, not the scores.
+    # Several would broadcast against the query, not the scores.
+    if isinstance(scale, np.ndarray | jax.Array) and scale.size != 1:
         raise ValueError(
-            f"scale must be one number; got the shape {np.shape(scale)}. For one that differs "
+            f"scale must be one number; got the shape {scale.shape}. For one that differs "
             "between heads or tokens, multiply the query by it and pass scale=1"
         )
     if isinstance(scale, jax.core.Tracer):  # The kernels take only a constant.

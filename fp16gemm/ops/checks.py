@@ -14,7 +14,8 @@ def _as_float(name: str, value: Any, rule: str, holds: Callable[[float], bool]) 
         raise TypeError(
             f"{name} cannot be traced; compute it in Python, or make it a static argument of jit"
         )
-    is_number = isinstance(value, numbers.Real | np.ndarray | jax.Array) and np.ndim(value) == 0
+    is_array = isinstance(value, np.ndarray | jax.Array)
+    is_number = value.ndim == 0 if is_array else isinstance(value, numbers.Real)
     if isinstance(value, bool) or not (is_number and holds(float(value))):
         raise ValueError(f"{name} must be a number {rule}; got {value!r}")
     return float(value)
