@@ -202,6 +202,9 @@ def _match(
                 "its softmax is masked, or runs along another axis than its labels pick from"
             )
         logits = _read_logits(softmax.scores, pick.classes)
+        rows = [own.part for own in logits.row_axes()]
+        if without(flat(pick.labels.indices, pick.summed), *rows):
+            raise Miss("it picks several labels from one row of logits")
     except Miss as miss:
         raise Miss(str(miss), softmax.exp) from None
 

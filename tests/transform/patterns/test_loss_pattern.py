@@ -54,6 +54,12 @@ OTHERS = {
     "maximum not put back": lambda z, y: (
         jnp.log(jnp.exp(z - z.max(-1, keepdims=True)).sum(-1)) - taken(z, y)
     ),
+    "two labels a row": lambda z, y: jnp.take_along_axis(
+        jax.nn.log_softmax(z), np.stack([y, y[::-1]], -1), axis=-1
+    ),
+    "summed over two sets of labels": lambda z, y: jnp.sum(
+        one_hot(np.stack([y, y[::-1]])) * jax.nn.log_softmax(z)
+    ),
     "masked": lambda z, y: optax.softmax_cross_entropy(z, one_hot(y), where=z > -1),
 }
 
