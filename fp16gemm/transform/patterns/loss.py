@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ class Pick(NamedTuple):
     Attributes:
         mode: what a gather does with a label that is no class. None if that picks nothing.
         summed: the rows that the same step sums over.
+        fill: what a gather that fills gives for such a label.
     """
 
     values: View
@@ -32,6 +34,7 @@ class Pick(NamedTuple):
     gain: float = 1.0
     floor: float = 0.0
     summed: Axis = ()
+    fill: float = math.nan
 
 
 def _is_count(view: View, axis: Axis) -> bool:
@@ -61,7 +64,11 @@ def _as_gathered(view: View) -> Pick | None:
     if len(labels) != 1 or any(n > 1 for i, n in enumerate(shape) if i not in axes):
         return None
     values = view.input(0, tuple(axes.get(i, ()) for i in range(len(shape))))
-    return Pick(values, labels[0][1], labels[0][0], node.params["mode"])
+    pick, fill = (
+        Pick(values, labels[0][1], labels[0][0], node.params["mode"]),
+        node.params["fill_value"],
+    )
+    return pick if fill is None else pick._replace(fill=float(fill))
 
 
 def _as_one_hot_sum(view: View) -> Pick | None:
@@ -185,7 +192,7 @@ def _terms(run: Run, logits: _Logits, pick: Pick) -> tuple[Any, Any, Any, Subscr
     log_total, picked, mean = jax.tree.map(lambda own: own[rows], terms)
 
     if pick.mode == lax.GatherScatterMode.FILL_OR_DROP:
-        picked = jnp.where(is_class, picked, jnp.nan)
+        picked = jnp.where(is_class, picked, pick.fill)
     picked, weight = pick.gain * picked, pick.gain * is_class
     if mean is not None:
         picked, weight = picked + pick.floor * count * mean, weight + pick.floor * count

@@ -108,3 +108,13 @@ def test_a_label_that_is_masked_out_may_be_anything():
     case = Writer(0).normal(4, CLASSES), Writer(1).normal(2, 7, 4)
     assert found(function, *case) == ({"cross entropy": 1}, [])
     assert_keeps_its_meaning(function, *case)
+
+
+def test_a_label_that_is_no_class_gets_the_gathers_own_fill():
+    def function(params, x):
+        values, labels = jax.nn.log_softmax(x @ params), np.array([[3], [-100], [99]])
+        return jnp.take_along_axis(values, labels, axis=-1, mode="fill", fill_value=0.0)
+
+    case = Writer(0).normal(4, CLASSES), Writer(1).normal(3, 4)
+    assert found(function, *case) == ({"cross entropy": 1}, [])
+    assert_keeps_its_meaning(function, *case)
