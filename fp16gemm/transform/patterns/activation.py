@@ -52,8 +52,10 @@ class Formula:
             position = next(i for i, own in enumerate(self.inputs) if view.is_same(own))
             return lambda *inputs: inputs[position]
         is_step = view.op in _STEPS and len(self.nodes) < _MOST_STEPS
-        if not is_step or (view.op == "max" and 0 not in (x.number for x in view.operands())):
-            self.is_known = False
+        if view.op in ("relu", "max"):  # A kink anywhere but at zero could lie beyond the points.
+            varied = [own for own in view.operands() if own.number != 0]
+            is_step &= len(varied) == 1 and self._stops(varied[0])
+        self.is_known &= is_step
         if not self.is_known:
             return lambda *inputs: np.nan
         self.nodes.add(view.node)

@@ -66,7 +66,8 @@ class Spread(NamedTuple):
 def _variance_terms(view: View) -> list[Term]:
     """Clamping a variance at zero only hides rounding."""
     if view.op == "max" and 0 in (own.number for own in view.operands()):
-        return _variance_terms(next(own for own in view.operands() if own.number is None))
+        clamped = next(own for own in view.operands() if own.number is None)
+        return _variance_terms(clamped) if _as_spread(clamped) else [Term(1.0, [(view, 1)])]
     terms = []
     for term in as_sum(view):
         inner = term.sole()

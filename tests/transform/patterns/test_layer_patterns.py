@@ -47,6 +47,7 @@ OTHER_FUNCTIONS = {
     "another cubic": lambda x: 0.5 * x * (1 + jnp.tanh(0.7978845608 * (x + 0.0447 * 1.01 * x**3))),
     "stopped gate": lambda x: x * lax.stop_gradient(jax.nn.sigmoid(x)),
     "shifted relu": lambda x: jnp.maximum(x, -1000.0),
+    "relu with a far ceiling": lambda x: jax.nn.relu(x) - jax.nn.relu(x - 255),
     "mixing rows": lambda x: x * jax.nn.sigmoid(x.swapaxes(0, 1)),
 }
 

@@ -24,6 +24,7 @@ TWISTS = (
     "statistics stopped",
     "statistics returned",
     "spread transposed",
+    "spread clamped above zero",
 )
 
 
@@ -72,6 +73,7 @@ def write(seed, twist=None):
         spread = {
             "spread of another array": variance(other, other - mean(other)),
             "fourth powers": mean(centred**4),
+            "spread clamped above zero": jnp.maximum(spread - 1, 0) + 1,
             "statistics stopped": lax.stop_gradient(spread),
             "spread transposed": spread.swapaxes((axis + 1) % 3, (axis + 2) % 3),
         }.get(twist, spread)
