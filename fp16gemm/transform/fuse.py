@@ -143,7 +143,9 @@ class Fuser:
             except Miss as miss:
                 reasons.setdefault(miss.node or node, str(miss))
                 continue
-            if match and taken.isdisjoint(match.inside) and self._is_open(match.hearts):
+            while match and not taken.isdisjoint(match.inside):
+                match = match.smaller
+            if match and self._is_open(match.hearts):
                 yield match
 
     def _is_open(self, nodes: Sequence[Node]) -> bool:

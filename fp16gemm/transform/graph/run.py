@@ -34,6 +34,7 @@ class Match:
         compute: returns each result, with its subscripts.
         products: for each product of the fused operation, the nodes that it stands for.
         residual: an operand that it would like a copy of its own of: see `Run.wants_twin`.
+        smaller: the same with less inside, for when another match has taken a step of this one.
     """
 
     operation: str
@@ -43,6 +44,7 @@ class Match:
     compute: Callable[["Run"], Results]
     products: Sequence[Sequence[Node]] = ()
     residual: View | None = None
+    smaller: "Match | None" = None
 
     def __post_init__(self) -> None:
         inside = downstream(self.hearts, [view.wire for view in self.results])

@@ -210,7 +210,11 @@ class _Norm:
         operands += filter(None, (before.x, before.residual, before.bias))
         operands += [before.dropout.keys] if before.dropout else []
         results, hearts = [self.out, found.x], [*hearts, found.x.node]
-        return Match("norm", results, operands, hearts, self.compute, residual=before.residual)
+        match = Match("norm", results, operands, hearts, self.compute, residual=before.residual)
+        match.smaller = dataclasses.replace(
+            self, before=None
+        ).match()  # Two norms may read one sum.
+        return match
 
     def compute(self, run: Run) -> Results:
         found, before, features = self.found, self.before, self.found.features

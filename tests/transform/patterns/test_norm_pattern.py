@@ -144,3 +144,14 @@ def test_a_scale_made_from_the_sum_does_not_wait_for_itself():
     params = Writer(0).normal(3, 8), Writer(1).normal(3, 8)
     assert found(adaptive, params) == ({"norm": 1}, [])
     assert_keeps_its_meaning(adaptive, params)
+
+
+def test_two_norms_of_one_sum_are_both_found():
+    def parallel_block(params):
+        x, residual, scales = params
+        total = x + residual
+        return [jax.nn.standardize(total) * scale for scale in scales]
+
+    params = Writer(0).normal(3, 8), Writer(1).normal(3, 8), Writer(2).normal(2, 8)
+    assert found(parallel_block, params) == ({"norm": 2}, [])
+    assert_keeps_its_meaning(parallel_block, params)
