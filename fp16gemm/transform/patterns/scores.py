@@ -1,6 +1,7 @@
 """What happens to attention's scores between their product and the softmax."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -103,7 +104,9 @@ def _hide(scores: Scores, condition: Condition, fill: float) -> None:
         raise Miss(f"its mask sets scores to {fill:g}, which leaves them some weight")
     if scores.fill not in (None, fill):
         raise Miss("its masks set scores to different values")
-    if sum(min(mask[1:]) for mask in scores.added_masks) < fill / 2:
+    # A mask of numbers, as in `(1 - mask) * -1e9`, counts as a bias. Its factor gives it away.
+    sizes = [abs(factor * as_product(view).coefficient) for factor, view in scores.biases]
+    if sum(min(mask[1:]) for mask in scores.added_masks) - sum(sizes) < fill / 2:
         raise Miss("a mask that it adds hides keys as well as one that it selects by")
     scores.fill = fill
     scores.conditions += condition.parts()
@@ -137,7 +140,7 @@ def read_scores(view: View, keys: Axis, factor: float = 1.0) -> Scores:
         terms = summands(view)
         sign, main = terms.pop(_main([own for _, own in terms], keys))
         scores = read_scores(main, keys, factor * sign)
-        if scores.conditions and terms:
+        if scores.conditions and terms and scores.fill != -math.inf:  # No addend moves that.
             raise Miss("something is added to its scores after a mask has set them")
         for sign, addend in terms:
             _add(scores, factor * sign, addend)

@@ -149,6 +149,13 @@ def heads_in_the_batch(qkv):
     return jax.nn.softmax(scores).reshape(8, 6, 6) @ v
 
 
+def bias_after_an_infinite_mask(qkv):
+    q, k, v = qkv
+    scores = jnp.where(np.tri(6), jnp.einsum("bthd,bshd->bhts", q, k), -jnp.inf)
+    scores += q[0, 0, :, :1, None] * np.arange(6) + jnp.where(MASK, 0, -1e9)
+    return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v)
+
+
 def one_head(q, k, v):
     return jax.nn.softmax(q @ k.T / 3) @ v
 
@@ -162,6 +169,7 @@ KNOWN = {
     "flax": (lambda qkv: flax.linen.dot_product_attention(*qkv, mask=MASK), 4),
     "softmax with where": (softmax_with_where, 4),
     "heads in the batch": (heads_in_the_batch, 4),
+    "bias after an infinite mask": (bias_after_an_infinite_mask, 4),
     "vmap": (lambda qkv: jax.vmap(jax.vmap(one_head, 1, 1))(*qkv), 4),
     "repeat": (repeated(lambda x: jnp.repeat(x, 2, axis=2)), 2),
     "tile": (repeated(lambda x: jnp.tile(x, (1, 1, 2, 1))), 2),
@@ -253,3 +261,13 @@ def test_a_miss_names_its_path_and_its_line():
     line = by_hand.__code__.co_firstlineno + 1
     assert miss.path == "peek" and f"test_attention_pattern.py:{line}" in miss.source
     assert miss.why in str(explanation) and str(explanation).endswith("FLOPs in fused kernels: 0%")
+
+
+def test_an_added_mask_of_numbers_that_rivals_the_fill_stays_as_written():
+    def function(qkv, is_token):
+        q, k, v = (x[0, :, 0] for x in qkv)
+        return jax.nn.softmax(jnp.where(np.tri(6), q @ k.T + (1.0 - is_token) * -1e9, -1e9)) @ v
+
+    is_token = np.array([0, 0, 1, 1, 1, 1])
+    assert "hides keys as well" in dict(found(function, heads(), is_token)[1])["softmax"]
+    assert_keeps_its_meaning(function, heads(), is_token)
