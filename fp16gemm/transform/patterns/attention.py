@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from ...ops.attention import AddedMask, dot_product_attention, packed_attention
 from ..graph.algebra import Term, as_product
 from ..graph.indices import Axis, Subscripts, flat, only, size, without
-from ..graph.program import is_float
+from ..graph.program import Node, is_float
 from ..graph.run import Match, Results, Run
 from ..graph.view import Miss, View
 from .dense import arithmetic_of, operand_dtype
@@ -96,6 +96,7 @@ class _Attention:
     """`weights` holds what else multiplies the softmax, none of which differs among the keys."""
 
     out: View
+    second: Node
     operands: Operands
     scores: Scores
     weights: Term
@@ -109,7 +110,7 @@ class _Attention:
         self.packing = find_packing(self.operands, self.heads) if can_pack else None
 
     def match(self) -> Match:
-        first, second = self.scores.product.node, self.out.node
+        first, second = self.scores.product.node, self.second
         operands = [*self.scores.side_inputs, *([self.dropout.keys] if self.dropout else [])]
         operands += [view for view, _ in (*self.scores.factors, *self.weights.powers)]
         found = functools.partial(
@@ -161,14 +162,16 @@ class _Attention:
         return [(out.astype(run.result_dtype(self.out)), heads.of_output)]
 
 
-def _read(out: View, softmax: Softmax, weights: Term, value: View, keys: Axis, dtype: Any) -> Match:
+def _read(
+    out: View, second: Node, softmax: Softmax, weights: Term, value: View, keys: Axis, dtype: Any
+) -> Match:
     if set(flat(softmax.indices)) != set(flat(keys)):
         raise Miss("the product after it sums over other axes than it does")
     dropout = take_dropout(weights, dtype)
     if only(flat(*(view.indices for view, _ in weights.powers)), keys):
         raise Miss("its weights are multiplied by something that differs among the keys")
     scores = read_scores(softmax.scores, keys)
-    first, second = scores.product.node, out.node
+    first = scores.product.node
     if not all(is_float(wire.aval.dtype) for node in (first, second) for wire in node.inputs):
         raise Miss("its products do not take floats")
     modes = [arithmetic_of(node).without_weight().policy for node in (first, second)]
@@ -187,23 +190,39 @@ def _read(out: View, softmax: Softmax, weights: Term, value: View, keys: Axis, d
     if without(flat(dim, keys), heads.dim, heads.keys):
         raise Miss("an operand is repeated along an axis that is summed")
     zeroes = _zeroes_empty_rows(softmax, weights, scores)
-    attention = _Attention(out, operands, scores, weights, dropout, heads, zeroes)
+    attention = _Attention(out, second, operands, scores, weights, dropout, heads, zeroes)
     try:
         return attention.match()
     except Miss:
         raise Miss("its scores or its weights are used elsewhere too") from None
 
 
-def find(view: View) -> Match | None:
-    if view.op != "product":
+def _as_divided_product(view: View) -> tuple[View, Term] | None:
+    """Some code divides by the softmax's total only after the product with the values."""
+    if view.op == "product":
+        return view, Term()
+    rest = as_product(view) if view.op in ("mul", "div") else Term()
+    product = rest.take("product", 1)
+    if product is None or product.is_shared or rest.sole(-1) is None:
         return None
-    *sides, keys = view.multiplied()
+    is_whole = set(flat(*product.subscripts)) == set(view.indices)
+    return (product, rest) if is_whole else None
+
+
+def find(view: View) -> Match | None:
+    if (found := _as_divided_product(view)) is None:
+        return None
+    product, rest = found
+    *sides, keys = product.multiplied()
     for side, (probabilities, value) in enumerate((sides, sides[::-1])):
         weights = as_product(probabilities)
-        if softmax := take_softmax(weights):
+        weights.coefficient *= rest.coefficient
+        weights.powers += rest.powers
+        # Any other divisor is no part of the attention.
+        if (softmax := take_softmax(weights)) and not any(x in weights.powers for x in rest.powers):
             try:
-                dtype = view.node.inputs[side].aval.dtype
-                return _read(view, softmax, weights, value, keys, dtype)
+                dtype = product.node.inputs[side].aval.dtype
+                return _read(view, product.node, softmax, weights, value, keys, dtype)
             except Miss as miss:
                 raise Miss(str(miss), softmax.exp) from None
     return None

@@ -156,6 +156,13 @@ def bias_after_an_infinite_mask(qkv):
     return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v)
 
 
+def divided_last(qkv):
+    q, k, v = qkv
+    scores = jnp.einsum("bthd,bshd->bhts", q, k)
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    return jnp.einsum("bhts,bshd->bthd", weights, v) / weights.sum(-1).swapaxes(1, 2)[..., None]
+
+
 def one_head(q, k, v):
     return jax.nn.softmax(q @ k.T / 3) @ v
 
@@ -170,6 +177,7 @@ KNOWN = {
     "softmax with where": (softmax_with_where, 4),
     "heads in the batch": (heads_in_the_batch, 4),
     "bias after an infinite mask": (bias_after_an_infinite_mask, 4),
+    "divided last": (divided_last, 4),
     "vmap": (lambda qkv: jax.vmap(jax.vmap(one_head, 1, 1))(*qkv), 4),
     "repeat": (repeated(lambda x: jnp.repeat(x, 2, axis=2)), 2),
     "tile": (repeated(lambda x: jnp.tile(x, (1, 1, 2, 1))), 2),
