@@ -36,10 +36,12 @@ def _pick(
     """The wanted parts of a pytree, and a function that puts others in their places."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=wanted)
     places = [i for i, leaf in enumerate(leaves) if wanted(leaf)]
+    # `refill` may outlive a trace, so it must not hold its tracers.
+    others = {i: leaf for i, leaf in enumerate(leaves) if not wanted(leaf)}
 
     def refill(values: Sequence[Any]) -> Any:
-        new = dict(zip(places, values, strict=True))
-        return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
+        new = others | dict(zip(places, values, strict=True))
+        return jax.tree.unflatten(structure, [new[i] for i in range(len(new))])
 
     return [leaves[i] for i in places], refill
 
@@ -180,8 +182,8 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any, evaluate: Evaluate
         places = {id(copy): _Node(i) for i, copy in enumerate(copies)}
         returned, refill = _pick(result, lambda x: id(x) in places)
         result = refill([places[id(x)] for x in returned])
-        if nnx.graphdef(copies, graph=True) != structure:
-            with nnx.split_context(_TAG) as context:
+        with nnx.split_context(_TAG) as context:  # Its end also makes NNX let go of the tracers.
+            if nnx.graphdef(copies, graph=True) != structure:
                 return result, *context.split(copies)
         # Only what changed goes back: the rest may belong to an outer trace, and be read-only.
         after = _values(copies)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType, NamedSharding
@@ -286,3 +287,13 @@ def test_a_softmax_with_jaxs_own_rule_is_found_and_keeps_the_rule_if_it_is_not()
         args = jnp.ones((8, 8)), args[1]
         assert "custom_jvp_call" in str(jax.make_jaxpr(alone)(*args))
         assert [miss.name for miss in explain(alone, *args).misses] == ["softmax"]
+
+
+def test_it_runs_under_jaxs_checks_for_leaks_and_promotions():
+    def loss(model, x):
+        return optax.softmax_cross_entropy_with_integer_labels(model(x), np.arange(3)).sum()
+
+    step = nnx.grad(with_precision(loss, "fp32"))
+    model, x = nnx.Linear(4, 5, rngs=nnx.Rngs(0)), Writer(0).normal(3, 4)
+    with jax.checking_leaks(), jax.numpy_dtype_promotion("strict"):
+        assert nnx.eval_shape(step, model, x)["kernel"].shape == (4, 5)

@@ -193,7 +193,7 @@ def _terms(run: Run, logits: _Logits, pick: Pick) -> tuple[Any, Any, Any, Subscr
 
     if pick.mode == lax.GatherScatterMode.FILL_OR_DROP:
         picked = jnp.where(is_class, picked, pick.fill)
-    picked, weight = pick.gain * picked, pick.gain * is_class
+    picked, weight = pick.gain * picked, pick.gain * is_class.astype(picked.dtype)
     if mean is not None:
         picked, weight = picked + pick.floor * count * mean, weight + pick.floor * count
     return log_total, picked, weight, kept
