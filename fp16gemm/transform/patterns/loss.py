@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -125,6 +126,10 @@ class _Logits:
         return sorted(axes, key=lambda axis: rows.index(flat(axis.whole)[0]))
 
 
+def _is_window(view: View) -> bool:
+    return view.op == "slice" and set(view.node.params["strides"] or [1]) == {1}
+
+
 def _before_slice(view: View) -> tuple[View, list[_Window]]:
     shape, starts = view.node.inputs[0].aval.shape, view.node.params["start_indices"]
     axes = [x if size(x) == n else new_axis(n) for x, n in zip(view.subscripts, shape, strict=True)]
@@ -132,12 +137,12 @@ def _before_slice(view: View) -> tuple[View, list[_Window]]:
     return view.input(0, tuple(axes)), [own for own in windows if own.whole is not own.part]
 
 
-def _read_logits(view: View, classes: Axis) -> _Logits:
-    scale, soft_cap, windows = 1.0, None, []
+def _read_logits(view: View, classes: Axis, later: Sequence[_Window]) -> _Logits:
+    scale, soft_cap, windows = 1.0, None, [*later]
     while (layer := as_layer(view)) is None:
         inner: View | None
         term = as_product(view)
-        if view.op == "slice" and set(view.node.params["strides"] or [1]) == {1}:
+        if _is_window(view):
             inner, cuts = _before_slice(view)
             windows += cuts
         elif soft_cap is None and scale > 0 and (capped := as_capped(term)):
@@ -200,15 +205,23 @@ def _terms(run: Run, logits: _Logits, pick: Pick) -> tuple[Any, Any, Any, Subscr
 
 
 def _match(
-    view: View, pick: Pick, softmax: Softmax, sign: float | None, log_total: View | None = None
+    view: View,
+    pick: Pick,
+    softmax: Softmax,
+    sign: float | None,
+    log_total: View | None = None,
+    windows: Sequence[_Window] = (),
 ) -> Match:
-    """`sign * (log-sum-exp - pick of the logits)` or, with no sign, a pick of their log-softmax."""
+    """`sign * (log-sum-exp - pick of the logits)` or, with no sign, a pick of their log-softmax.
+
+    `windows` cut the rows after the softmax.
+    """
     try:
         if softmax.conditions or flat(softmax.indices) != flat(pick.classes):
             raise Miss(
                 "its softmax is masked, or runs along another axis than its labels pick from"
             )
-        logits = _read_logits(softmax.scores, pick.classes)
+        logits = _read_logits(softmax.scores, pick.classes, windows)
         rows = [own.part for own in logits.row_axes()]
         if without(flat(pick.labels.indices, pick.summed), *rows):
             raise Miss("it picks several labels from one row of logits")
@@ -235,8 +248,11 @@ def _match(
 
 def find(view: View) -> Match | None:
     if (pick := _as_pick(view)) is not None:
-        softmax = as_log_softmax(pick.values)
-        return softmax and _match(view, pick, softmax, None)
+        values, windows = (
+            _before_slice(pick.values) if _is_window(pick.values) else (pick.values, [])
+        )
+        softmax = as_log_softmax(values)
+        return softmax and _match(view, pick, softmax, None, windows=windows)
     if view.op not in ("add", "sub"):
         return None
     sides = zip(view.operands(), (1, 1 if view.op == "add" else -1), strict=True)

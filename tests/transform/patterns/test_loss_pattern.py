@@ -118,3 +118,14 @@ def test_a_label_that_is_no_class_gets_the_gathers_own_fill():
     case = Writer(0).normal(4, CLASSES), Writer(1).normal(3, 4)
     assert found(function, *case) == ({"cross entropy": 1}, [])
     assert_keeps_its_meaning(function, *case)
+
+
+def test_rows_may_be_shifted_after_the_log_softmax():
+    labels = Writer(0).random.integers(CLASSES, size=(2, 4))
+
+    def function(params, x):
+        return taken(jax.nn.log_softmax(x @ params)[:, :-1], labels)
+
+    case = Writer(0).normal(4, CLASSES), Writer(1).normal(2, 5, 4)
+    assert found(function, *case) == ({"cross entropy": 1}, [])
+    assert_keeps_its_meaning(function, *case)
