@@ -36,7 +36,7 @@ PATTERNS: tuple[Pattern, ...] = (
 )
 _TOO_LATE = "the code was differentiated before it was wrapped"
 _UNKNOWN = {
-    "softmax": "it is neither between two products nor in a cross-entropy of a dense layer",
+    "softmax": "it is in no attention or cross-entropy that we can read",
     "norm": "it is no LayerNorm or RMSNorm that we can read",
     "product": "it is no dense layer",
 }

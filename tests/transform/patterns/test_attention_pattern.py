@@ -40,13 +40,13 @@ TWISTS = {
     "softmax along the queries": "other axes",
     "weak where": "leaves them some weight",
     "weights returned": "used elsewhere",
-    "weights squared": "neither between",
+    "weights squared": "no attention",
     "scores times a mask": "differs among the keys",
     "capped after the mask": "capped after",
-    "sum of other weights": "neither between",
+    "sum of other weights": "no attention",
     "scores rounded": "rounding",
     "scores clipped": "pass through",
-    "weights stopped": "neither between",
+    "weights stopped": "no attention",
     "bias after the mask": "added to its scores after",
 }
 
