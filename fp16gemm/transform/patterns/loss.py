@@ -64,6 +64,8 @@ def _as_gathered(view: View) -> Pick | None:
         labels += [] if counted else [(column, axes[dimension])]
     if len(labels) != 1 or any(n > 1 for i, n in enumerate(shape) if i not in axes):
         return None
+    if len(set(named := flat(*axes.values()))) < len(named):  # It takes a diagonal of the rows.
+        return None
     values = view.input(0, tuple(axes.get(i, ()) for i in range(len(shape))))
     pick, fill = (
         Pick(values, labels[0][1], labels[0][0], node.params["mode"]),
@@ -155,8 +157,9 @@ def _read_logits(view: View, classes: Axis, later: Sequence[_Window]) -> _Logits
         if inner is None:
             raise Miss(f"its logits come from {view.op or 'an input'}, and not from a dense layer")
         view = inner
-    cut_twice = only(flat(*(own.part for own in windows)), flat(*(own.whole for own in windows)))
-    if set(flat(layer.features)) != set(flat(classes)) or cut_twice:
+    if only(flat(*(own.part for own in windows)), flat(*(own.whole for own in windows))):
+        raise Miss("its logits are sliced twice along one axis")
+    if set(flat(layer.features)) != set(flat(classes)):
         raise Miss("its classes are not the features of the layer before it")
     return _Logits(layer, scale, soft_cap, windows)
 

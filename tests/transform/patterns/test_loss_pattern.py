@@ -60,6 +60,9 @@ OTHERS = {
     "summed over two sets of labels": lambda z, y: jnp.sum(
         one_hot(np.stack([y, y[::-1]])) * jax.nn.log_softmax(z)
     ),
+    "a diagonal of the rows": lambda z, y: jax.nn.log_softmax(z[:, :2])[
+        jnp.arange(2), jnp.arange(2), y[:, 0]
+    ],
     "masked": lambda z, y: optax.softmax_cross_entropy(z, one_hot(y), where=z > -1),
 }
 
