@@ -22,7 +22,7 @@ from ..precision import Mode, Policy
 # (batch, length, (heads + 2 · key_heads) · dim).
 AttentionInputs: TypeAlias = tuple[jax.Array, ...]
 NormKind: TypeAlias = Literal["layer", "rms"]
-Activation: TypeAlias = Literal["gelu", "gelu_tanh", "relu", "silu"]
+Activation: TypeAlias = Literal["gelu", "gelu_tanh", "relu", "maximum", "silu"]
 
 
 class Masks(NamedTuple):

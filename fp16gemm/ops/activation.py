@@ -22,6 +22,7 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
+    "maximum": lambda x: jnp.maximum(x, 0),  # As ReLU, but its slope at 0 is a half.
     "silu": jax.nn.silu,
 }
 

@@ -27,6 +27,7 @@ from ..kernels.specs import LossCall, LossInputs, LossSpec, LossTerms, Targets
 from ..numerics.shapes import is_symbolic, pad_to, round_up
 from ..precision import AUTO, Mode, PrecisionLike, widen
 from ..runtime.card import planned_card
+from ..sharding.rule import shape_of_shard
 from .checks import as_non_negative, as_rate, as_soft_cap
 from .rows import as_rows
 
@@ -132,8 +133,7 @@ class _Cut(NamedTuple):
     def of(cls, x: jax.Array, table: jax.Array, dtype: np.dtype) -> Self:
         """For (rows, features) and (classes, features), as far as their types show a mesh."""
         x_type, table_type = jax.typeof(x), jax.typeof(table)
-        rows = x_type.sharding.shard_shape(x.shape)[0]
-        classes = table_type.sharding.shard_shape(table.shape)[0]
+        (rows, _), (classes, _) = shape_of_shard(x), shape_of_shard(table)
         # An automatic mesh does not say what it will split, so the segments allow for the classes.
         mesh = max(x_type.sharding.mesh, table_type.sharding.mesh, key=lambda own: own.size)
         devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)

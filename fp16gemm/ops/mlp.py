@@ -21,6 +21,7 @@ from ..kernels.specs import Activation, LinearCall
 from ..numerics.fp8 import RUN
 from ..numerics.shapes import is_symbolic, pad_to
 from ..precision import Mode, PrecisionLike, widen
+from ..sharding.rule import shape_of_shard
 from . import lora
 from .activation import ACTIVATIONS, check_activation
 from .dense import dense
@@ -234,7 +235,7 @@ class _RoundedMlp(_Mlp):
         call = self.describe(inputs, ())
         if self.table.refusal(call) or any(self.table.entries[0].unsupported(call)):
             return False
-        sides = [side for x in arrays for side in jax.typeof(x).sharding.shard_shape(x.shape)]
+        sides = [side for x in arrays for side in shape_of_shard(x)]
         # An automatic mesh does not say what it will split, so the batch must allow for all of it.
         mesh = jax.typeof(inputs.x).sharding.mesh
         pieces = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
+import jax
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule
 from jax.sharding import PartitionSpec
@@ -23,6 +24,14 @@ def axes_in_type(aval: ShapedArray) -> list[MeshAxes]:
     """The explicit mesh axes that split each of an array's axes."""
     entries = (*aval.sharding.spec.partitions, *[None] * aval.ndim)[: aval.ndim]
     return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
+
+
+def shape_of_shard(x: jax.Array) -> Shape:
+    """As far as explicit mesh axes split it. JAX's `shard_shape` raises inside `shard_map`."""
+    aval = jax.typeof(x)
+    sizes = aval.sharding.mesh.shape
+    pieces = (math.prod(sizes[axis] for axis in axes) for axes in axes_in_type(aval))
+    return tuple(size // count for size, count in zip(x.shape, pieces, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ from jax import lax
 
 from ..data.corpus import Piece, split_document
 from ..data.labels import without_labels
-from ..data.table import Row, Table
+from ..data.table import Row, Table, plain_name
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
 from ..encoders.config import EncoderConfig
@@ -211,12 +211,13 @@ class Embed(Task):
 
 
 def _usual_score_column(path: str | None, options: DataOptions) -> str | None:
+    """All rows count, since in JSON the first may lack a field that later ones have."""
     if not path:
         return None
-    table = Table(path, options.read_options)
     others = [*options.text_columns, *options.negative_column]
-    names = (name for name in ("label", "score") if name not in others)
-    return next((name for name in names if table.has_columns([*others, name])), None)
+    rows = Table(path, options.read_options).rows(others, verbatim=True)
+    names = set(map(plain_name, {name for row in rows for name in row.names}))
+    return next((name for name in ("label", "score") if name in names - {*others}), None)
 
 
 class _PairFiles:
@@ -289,6 +290,7 @@ class _PairFiles:
             parts = rows[: self.in_training_file], rows[self.in_training_file :]
         else:  # by the first text, so that none is both learned and scored
             share = min(self.options.held_out, _MOST_HELD_OUT / len(rows))
+            share = max(share, min(2 / len(set(self.anchors)), 0.5))  # One pair has no score.
             parts = split_groups(self.anchors, share, f"different {self.options.text_column!r}")
         examples = Examples.from_stream(stream, 1, tokenizer, self.options.seq_len)
         return _Pairs(

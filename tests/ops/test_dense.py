@@ -17,6 +17,7 @@ ACTIVATIONS = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": jax.nn.gelu,
     "relu": jax.nn.relu,
+    "maximum": lambda x: jnp.maximum(x, 0),
     "silu": jax.nn.silu,
 }
 
@@ -52,7 +53,7 @@ def check_mlp(family, precision, activation, gated, has_bias, width=128, inner=1
         normal(1, width, inner * (1 + gated)) / 8,
     )
     bias = normal(2, inner * (1 + gated)) if has_bias else None
-    if activation == "relu":  # Exact sums, so that no rounding flips a slope.
+    if activation in ("relu", "maximum"):  # Exact sums, so that no rounding flips a slope.
         x, up = np.round(x).astype(x.dtype), np.round(8 * up) / 8
 
     def reference(x, up, bias, down):
@@ -76,6 +77,7 @@ def check_mlp(family, precision, activation, gated, has_bias, width=128, inner=1
         (Mode.FP16_ACC32, "relu", False, False),
         (Mode.TRUE_FP16, "silu", True, False),
         (Mode.BF16, "gelu", True, True),
+        (Mode.FP16_ACC32, "maximum", False, False),
     ],
 )
 @pytest.mark.sampled(2)

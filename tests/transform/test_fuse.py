@@ -16,6 +16,7 @@ import fp16gemm
 from fp16gemm import explain, use_card, with_precision
 from tests.support import stock_models
 from tests.support.cards import H100, absent_gpus, needs_hopper_jax
+from tests.support.oracle import assert_close
 from tests.support.spellings import Writer, assert_keeps_its_meaning, found, value_and_grads
 from tests.support.swamping import ALONG_ROWS, EXACT, ONES, SWAMPED, three_sums
 
@@ -53,6 +54,23 @@ def in_shard_map(params, x):
 
 def in_scan(params, x):
     return lax.scan(lambda x, _: (jax.checkpoint(block)(params, x), None), x, length=3)[0]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp8"])
+def test_a_whole_step_inside_pmap(precision):
+    """An MLP in fp8 and the loss both ask how large a device's share is."""
+
+    def loss(params, x, labels):
+        logits = jax.nn.gelu(x @ params["up"]) @ params["down"] @ params["words"]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    w, cpus = Writer(0), jax.devices("cpu")
+    params = {name: w.normal(128, 128) / 16 for name in ("up", "down", "words")}
+    args = params, w.normal(len(cpus), 128, 128), np.tile(np.arange(128), (len(cpus), 1))
+    ours = with_precision(loss, precision, dtype=jnp.bfloat16 if precision == "fp8" else None)
+    got = jax.pmap(jax.grad(ours), in_axes=(None, 0, 0), devices=cpus)(*args)
+    expected = jax.vmap(jax.grad(loss), (None, 0, 0))(*args)
+    assert_close(got, expected, 0.1 if precision == "fp8" else 1e-5)
 
 
 TRANSFORMS = {

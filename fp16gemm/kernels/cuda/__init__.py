@@ -13,7 +13,7 @@ from ...runtime import cuda_libraries
 from ...runtime.card import TURING, Capability, Card, assumed_card
 
 FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32)
-ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "maximum", "silu")
 # Fields of an `Implementation` on tensor cores, and of one that needs none.
 MMA: dict[str, Any] = {"needs": ("mma",), "backends": ("mma",), "compiles_quickly": True}
 EVERY_CARD: dict[str, Any] = {**MMA, "backends": ("hopper", "mma")}

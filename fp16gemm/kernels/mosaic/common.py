@@ -98,11 +98,13 @@ def launch(
 
     def in_order(old: dict[int, Any], new: Sequence[Any]) -> Any:
         rest = iter(new)
-        return out_tree.unflatten(old[i] if i in old else next(rest) for i in range(len(results)))
+        return jax.tree.unflatten(
+            out_tree, [old[i] if i in old else next(rest) for i in range(len(results))]
+        )
 
     def flat_body(*refs: Ref, shared: Any) -> None:
         ins, outs = refs[: len(arrays)], refs[len(arrays) :]
-        body(in_tree.unflatten(ins), in_order(updated, outs), shared)
+        body(jax.tree.unflatten(in_tree, ins), in_order(updated, outs), shared)
 
     with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
         kernel = plgpu.kernel(

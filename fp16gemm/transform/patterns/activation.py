@@ -78,6 +78,7 @@ def identify(formula: Formula) -> Found | None:
     # The code's constants are rounded to its dtype. In 16 bits that hides which GELU it is.
     epsilon = max(float(jnp.finfo(node.outputs[0].aval.dtype).eps) for node in formula.nodes)
     has_erf = any(node.name in ("erf", "erfc") for node in formula.nodes)
+    has_max = any(node.name == "max" for node in formula.nodes)
     for gate, *others in formula.inputs, formula.inputs[::-1]:
         with np.errstate(all="ignore"):
             found = formula.evaluate(
@@ -87,5 +88,7 @@ def identify(formula: Formula) -> Found | None:
         for name, definition in _DEFINITIONS.items():
             error = np.abs(found - definition(_POINTS)) / np.abs(_POINTS)
             if has_erf == (name == "gelu") and error.max() <= max(epsilon / 2, 2e-6):
+                # The same values as ReLU, but another slope at 0.
+                name = "maximum" if name == "relu" and has_max else name
                 return Found(name, gate, others[0] if others else None)
     return None

@@ -218,7 +218,7 @@ def test_norms(check, card, width):
 
 
 @BOTH_CARDS
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu", "silu"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu", "maximum", "silu"])
 def test_activations(check, card, activation):
     def activations(x, bias):
         hidden, slope = pointwise.activate(x, bias, activation, True)

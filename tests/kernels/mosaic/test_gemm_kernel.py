@@ -26,6 +26,7 @@ ACTIVATIONS = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
+    "maximum": lambda x: jnp.maximum(x, 0),
     "silu": jax.nn.silu,
 }
 # Forward, input gradient, weight gradient, and the one that only `dot_general` reaches.
@@ -147,7 +148,7 @@ def test_kernel_and_cublas_agree_to_the_bit():
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_and_their_slopes(on_cpu, name):
-    x = np.float32([*np.linspace(-12, 12, 4001), -6e4, 6e4, np.nan])
+    x = np.float32([*np.linspace(-12, 12, 4001), 0, -6e4, 6e4, np.nan])
     for ours, exact in zip(VALUE_AND_SLOPE[name](x), value_and_slope(name, x), strict=True):
         np.testing.assert_allclose(ours[:-1], exact[:-1], rtol=1e-6, atol=5e-6)
     assert np.isnan(VALUE_AND_SLOPE[name](x)[0][-1])
@@ -158,6 +159,7 @@ def test_activations_and_their_slopes(on_cpu, name):
     [
         ("gelu", True, True),
         ("silu", False, False),
+        ("maximum", False, True),
         ("gelu_tanh", False, True),
     ],
 )

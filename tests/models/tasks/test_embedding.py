@@ -200,6 +200,11 @@ def test_pairs_that_may_not_belong_together_are_refused(experiment, extra, setti
         experiment(rows=[row | extra for row in ROWS], **settings)
 
 
+def test_scores_that_the_first_row_lacks_are_not_passed_over(experiment):
+    with pytest.raises(InputError, match="line 1: no column 'score'"):
+        experiment(rows=[ROWS[0], *(row | {"score": row["grade"]} for row in ROWS)])
+
+
 def test_a_column_of_scores_that_the_run_ignored_stays_ignored(tmp_path):
     (data := tmp_path / "a.csv").write_text("text,match,label\na,b,1\n")
     settings = {"pair_column": "match", "label_column": ["none"]}

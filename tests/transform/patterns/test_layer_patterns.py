@@ -88,6 +88,17 @@ def test_any_spelling_of_an_mlp(seed):
     assert_keeps_its_meaning(*case, tolerance=1e-5)
 
 
+@pytest.mark.parametrize("activation", [jax.nn.relu, ACTIVATIONS[-1]], ids=["relu", "maximum"])
+def test_a_first_layer_of_zeros_keeps_its_gradient(activation):
+    def mlp(params, x):
+        return activation(x @ params["up"]) @ params["down"]
+
+    w = Writer(0)
+    case = mlp, {"up": np.zeros((4, 6), np.float32), "down": w.normal(6, 4)}, w.normal(3, 4)
+    assert found(*case) == ({"mlp": 1}, [])
+    assert_keeps_its_meaning(*case)
+
+
 @pytest.mark.parametrize("name", [*OTHER_FUNCTIONS, "other input"])
 @pytest.mark.sampled(2)
 def test_another_function_between_two_layers_stays_as_written(name):

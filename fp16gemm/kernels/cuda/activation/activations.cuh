@@ -3,7 +3,7 @@
 
 #include "rows.cuh"
 
-enum class Activation { none, gelu, gelu_tanh, relu, silu };
+enum class Activation { none, gelu, gelu_tanh, relu, maximum, silu };
 
 struct Activated { float value, slope; };
 
@@ -36,7 +36,9 @@ DEVICE Activated silu(float x) {
 }
 
 // A NaN stays, so that loss scaling sees it.
-DEVICE Activated relu(float x) { return {x < 0.f ? 0.f : x, x > 0.f ? 1.f : 0.f}; }
+DEVICE Activated relu(float x, float slope_at_zero) {
+  return {x < 0.f ? 0.f : x, x > 0.f ? 1.f : x == 0.f ? slope_at_zero : 0.f};
+}
 
 // Replaces `x` with its activation, and returns the slopes.
 template <Activation KIND>
@@ -45,7 +47,8 @@ DEVICE Eight activate(Eight& x) {
   FOR_EIGHT(e) {
     const Activated result = KIND == Activation::gelu        ? gelu(x[e])
                              : KIND == Activation::gelu_tanh ? gelu_tanh(x[e])
-                             : KIND == Activation::relu      ? relu(x[e])
+                             : KIND == Activation::relu      ? relu(x[e], 0.f)
+                             : KIND == Activation::maximum   ? relu(x[e], 0.5f)
                              : KIND == Activation::silu      ? silu(x[e])
                                                              : Activated{x[e], 1.f};
     x[e] = result.value;

@@ -37,7 +37,7 @@ PRODUCT = Implementation[ProductCall, ProductKernel](
 _SUPPORTS = {
     **dict.fromkeys(ROLES, SIXTEEN_BIT_MODES),
     **any_value_of("dtype", "rows", "kernels", "gated"),
-    "activation": (None, "gelu", "gelu_tanh", "relu", "silu"),
+    "activation": (None, "gelu", "gelu_tanh", "relu", "maximum", "silu"),
 }
 LINEAR = Implementation("hopper", _load_linear, _SUPPORTS, _refusal, **HOPPER)
 # A gate that this GEMM does not fuse is `mma`'s kernel.

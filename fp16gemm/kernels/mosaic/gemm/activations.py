@@ -51,9 +51,15 @@ def _relu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(x < 0, 0.0, x), slope  # A NaN stays, so that loss scaling sees it.
 
 
+def _maximum(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    value, slope = _relu(x)
+    return value, jnp.where(x == 0, 0.5, slope)
+
+
 VALUE_AND_SLOPE: dict[Activation, Callable[[jax.Array], tuple[jax.Array, jax.Array]]] = {
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "relu": _relu,
+    "maximum": _maximum,
     "silu": _silu,
 }
