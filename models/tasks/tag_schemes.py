@@ -21,6 +21,7 @@ _ROLES = {
 }
 _PREFIXED = re.compile(r"(?P<role>[A-Za-z]+)[-_.:](?P<kind>.+)")
 _SUFFIXED = re.compile(r"(?P<kind>.+)[-_.:](?P<role>[A-Za-z])")
+_TWO_WORDS = re.compile(r"[A-Za-z]{2,}_[A-Za-z]{2,}")
 _KNOWN = "IO, IOB, IOE, IOBES, BILOU, BMES and BMEWO"
 
 
@@ -71,12 +72,17 @@ def check_scheme(names: Sequence[str], used: Collection[str]) -> None:
 
 @functools.cache
 def _scheme(names: tuple[str, ...]) -> list[_Tag] | None:
-    if len(names) > 1 and set(names) <= {*"BIMELSUWO"} and {"B", "I"} & set(names):
-        return [_Tag(_ROLES.get(x, x), None if x == OUTSIDE else "") for x in names]  # no kinds
-    has_outside = OUTSIDE in map(str.upper, names)
+    upper = list(map(str.upper, names))
+    if len(names) > 1 and set(upper) <= {*"BIMELSUWO"} and {"B", "I"} & set(upper):
+        return [_Tag(_ROLES.get(x, x), None if x == OUTSIDE else "") for x in upper]  # no kinds
+    has_outside = OUTSIDE in upper
     for pattern in _PREFIXED, _SUFFIXED:
         matches = [pattern.fullmatch(name) for name in names]
         roles = {_ROLES.get(match["role"].upper()) for match in matches if match}
+        # LAST_NAME and START_DATE are kinds, where BEGIN_DATE beside INSIDE_DATE is not.
+        are_kinds = all(_TWO_WORDS.match(match[0]) for match in matches if match)
+        if are_kinds and not roles >= {"B", "I"}:
+            continue
         # A part of speech may be spelled S-CONJ, so one known letter alone shows no scheme.
         if "B" in roles or (roles - {None} and (has_outside or None not in (*roles, *matches))):
             return list(map(_marked, names, matches))

@@ -79,6 +79,10 @@ def test_an_entity_is_right_only_as_a_whole_and_ends_with_its_sentence():
     [
         ("B-X I-X B-X O I-X I-Y", [("X", 0, 1), ("X", 2, 2), ("X", 4, 4), ("Y", 5, 5)]),
         ("S-X B-X E-X I-X O U-X", [("X", 0, 0), ("X", 1, 2), ("X", 3, 3), ("X", 5, 5)]),
+        ("b i o b", [("", 0, 1), ("", 3, 3)]),
+        ("START_DAY END_DAY END_DAY O", [("START_DAY", 0, 0), ("END_DAY", 1, 2)]),
+        ("FIRST_NAME LAST_NAME O", [("FIRST_NAME", 0, 0), ("LAST_NAME", 1, 1)]),
+        ("BEGIN_DAY INSIDE_DAY O", [("DAY", 0, 1)]),
         ("X X O X", [("X", 0, 1), ("X", 3, 3)]),
         ("NOUN NOUN", [("NOUN", 0, 0), ("NOUN", 1, 1)]),
     ],
