@@ -79,8 +79,8 @@ class LabelledTable:
 class _NamedNumbers:
     """A file whose labels 0, 1, 2 and so on stand for `--label-names`."""
 
-    def __init__(self, file: LabelledFile, options: DataOptions) -> None:
-        self._file, self._options = file, options
+    def __init__(self, file: LabelledFile, options: DataOptions, kept: Sequence[str]) -> None:
+        self._file, self._options, self._kept = file, options, kept
         self._names = {name.casefold(): name for name in options.label_names}
 
     def __str__(self) -> str:
@@ -90,7 +90,7 @@ class _NamedNumbers:
         return self._file.identity()
 
     def stored_names(self) -> Sequence[str]:
-        return [x for x in self._options.label_names if x not in self._options.ignore_label]
+        return self._kept
 
     def rows(self) -> Iterator[Row]:
         for row in self._file.rows():
@@ -132,12 +132,19 @@ class LabelledTask(Task):
         """As `open`, with `--label-names` in place of numbers."""
         if not options.label_names:
             return self.open(path, options)
-        # --ignore-label may give a label's number or its name.
-        ignored = [*options.ignore_label]
-        for pair in enumerate(options.label_names):
-            ignored += map(str, pair) if set(map(str, pair)) & set(ignored) else ()
-        options = dataclasses.replace(options, ignore_label=tuple(dict.fromkeys(ignored)))
-        return _NamedNumbers(self.open(path, options), options)
+        # --ignore-label may give a label's number or its name. As in a file, numbers come first.
+        names = options.label_names
+        numbers = {name.casefold(): number for number, name in enumerate(names)}
+        numbers |= {str(number): number for number in range(len(names))}
+
+        def number_of(label: str) -> int | None:
+            return numbers.get(label_key(label), numbers.get(label.casefold()))
+
+        left_out = set(map(number_of, options.ignore_label)) - {None}
+        spellings = [x for x in (*map(str, range(len(names))), *names) if number_of(x) in left_out]
+        ignored = tuple(dict.fromkeys([*options.ignore_label, *spellings]))
+        file = self.open(path, dataclasses.replace(options, ignore_label=ignored))
+        return _NamedNumbers(file, options, [x for n, x in enumerate(names) if n not in left_out])
 
     def exported(self, config: EncoderConfig, options: DataOptions) -> EncoderConfig:
         return with_prompt(config, options.prompt)

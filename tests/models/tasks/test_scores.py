@@ -221,3 +221,9 @@ def test_pairs_may_be_scored_true_or_false_but_in_both_files_alike(tmp_path):
 def test_balanced_classes_keep_the_best_f1_whatever_the_head(tmp_path, head):
     task, files = read(tmp_path, "classify", "text,label\na,0\nb,1", class_weights="balanced")
     assert task.for_head(head, files.labels)[0].main_scores == ("f1",)
+
+
+def test_ignoring_a_label_leaves_out_one_class_where_the_names_are_numbers_too(tmp_path):
+    text = "text,label\na,0\na,1\na,2\na,3\na,4\n"
+    _, files = read(tmp_path, "classify", text, label_names=[*"12345"], ignore_label=["2"])
+    assert (files.labels, files.targets().tolist()) == (tuple("1245"), [0, 1, 2, 3])
