@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ..data.labels import label_key
 from ..data.list_cells import list_in_cell
 from ..data.table import Value
 from ..encoders.inputs import Batch
@@ -123,6 +124,12 @@ class OneOutput(Classification):
 
     def fits(self, model: Model) -> bool:
         return isinstance(model, SequenceClassifier) and model.num_labels == 1
+
+    def target(self, label: Value, classes: ClassNumbers) -> int:
+        """The head names no class, so any spelling of no and yes will do."""
+        key = label_key(str(label)).casefold()
+        found = next((pair.index(key) for pair in _NO_AND_YES if key in pair), None)
+        return super().target(label, classes) if found is None else found
 
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         terms = optax.sigmoid_binary_cross_entropy(logits[..., 0], labels.astype(logits.dtype))

@@ -1,4 +1,5 @@
 import pytest
+from fp16gemm.models.data.head_labels import HeadLabels
 from fp16gemm.models.data.token_cache import tokenize
 from fp16gemm.models.data.tokenizer import Tokenizer
 from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
@@ -60,3 +61,11 @@ def test_numeric_labels_sort_as_numbers_whatever_their_spelling(tmp_path):
 def test_doubtful_labels_are_refused(tmp_path, train, test, cause):
     with pytest.raises(InputError, match=cause):
         make_task(tmp_path, train, test)
+
+
+def test_a_head_with_one_output_takes_any_spelling_of_no_and_yes():
+    task, _ = TASKS["classify"].for_head(["LABEL_0"], ["0", "1"])
+    labels = ["False", "TRUE", "no", "Yes", "0", "1.0"]
+    assert [task.target(label, HeadLabels("01")) for label in labels] == [0, 1] * 3
+    with pytest.raises(InputError, match="no label 'maybe'"):
+        task.target("maybe", HeadLabels("01"))
