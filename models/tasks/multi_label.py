@@ -18,6 +18,7 @@ from ..encoders.inputs import Batch
 from ..encoders.modules import Model
 from ..errors import InputError
 from .labelled import ClassNumbers, LabelledFile, LabelledFiles, LabelledTable, LabelledTask
+from .runner import Runner
 from .scoring import class_scores, detection_scores, macro_f1
 from .task import DataOptions, Prediction, Scores, Tally, shown
 
@@ -30,12 +31,12 @@ class _LabelLists(LabelledTable):
     """A label is a list, or names between commas, semicolons or bars. It may name no class."""
 
     @functools.cached_property
-    def _flag_count(self) -> int:
+    def flag_count(self) -> int:
         rows = self.table.rows(self.columns, lists=self.columns[-1:])
         return flag_count(row.values[-1] for row in rows)
 
     def stored_names(self) -> Sequence[str]:
-        names = [str(n) for n in range(self._flag_count) if str(n) not in self.options.ignore_label]
+        names = [str(n) for n in range(self.flag_count) if str(n) not in self.options.ignore_label]
         return names or super().stored_names()
 
     def rows(self) -> Iterator[Row]:
@@ -47,7 +48,7 @@ class _LabelLists(LabelledTable):
                 without_text += 1
                 continue
             kept, without_label = kept + 1, without_label + (cell == "")
-            names = classes_in_cell(cell, f"{self}, {row.place}", self._flag_count > 0)
+            names = classes_in_cell(cell, f"{self}, {row.place}", self.flag_count > 0)
             names = tuple(name for name in names if not ignored or label_key(name) not in ignored)
             yield row._replace(values=(*texts, names))
         if not kept:
@@ -91,6 +92,16 @@ class _ClassColumns(LabelledTable):
             log.warning("%s: left out %d row(s) for --ignore-label", self, left_out)
 
 
+def _check_covers(path: str, options: DataOptions, names: Sequence[str]) -> None:
+    """A class that a file of 0s and 1s leaves out would be scored as if it never applied."""
+    count = len(options.class_columns) or _LabelLists(path, options).flag_count
+    if 0 < count < len(names):
+        raise InputError(
+            f"{path} has a 0 or 1 for each of {count} classes, and the model has {len(names)}; "
+            "give one for every class"
+        )
+
+
 class _Targets:
     """Is indexed like an array of (rows, classes), which could be far larger than the file."""
 
@@ -124,7 +135,16 @@ class MultiLabel(LabelledTask):
         return (_ClassColumns if options.class_columns else _LabelLists)(path, options)
 
     def read(self, options: DataOptions) -> LabelledFiles:
-        return _MultiLabelFiles(self, options)
+        files = _MultiLabelFiles(self, options)
+        if options.eval_data:
+            _check_covers(options.eval_data, options, files.labels)
+        return files
+
+    def evaluate(
+        self, runner: Runner, options: DataOptions, names: Sequence[str]
+    ) -> tuple[int, Scores]:
+        _check_covers(options.data or "", options, names)
+        return super().evaluate(runner, options, names)
 
     def fits(self, model: Model) -> bool:
         return getattr(model, "problem_type", None) == self.problem_type

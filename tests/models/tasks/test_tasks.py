@@ -177,3 +177,12 @@ def test_a_saved_models_dropout_holds_unless_the_user_sets_it(workshop, tmp_path
     settings = load_settings({key: str(path) for key, path in paths.items()})
     saved = Experiment(settings, Policy("fp32"), None).model.config.to_transformers()
     assert [saved[key] for key in rates] == [rate, 0]
+
+
+def test_a_file_to_score_needs_a_0_or_1_for_every_class(tmp_path):
+    (other := tmp_path / "b.csv").write_text("text,label,p,q\nx,1 0,1,0\n")
+    with pytest.raises(InputError, match="each of 2 classes, and the model has 3"):
+        files(tmp_path, "multilabel", "a.csv", "text,label\nx,1 0 1\n", eval_data=str(other))
+    options = DataOptions(data=str(other), class_columns=("p", "q"))
+    with pytest.raises(InputError, match="each of 2 classes, and the model has 3"):
+        TASKS["multilabel"].evaluate(None, options, "pqr")
