@@ -15,7 +15,7 @@ from .encoders.config import EncoderConfig
 from .errors import InputError
 from .progress import package_log
 from .tasks import TASKS
-from .tasks.task import NO_COLUMN, DataOptions
+from .tasks.task import ANY_COLUMN, NO_COLUMN, DataOptions
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ def _has_columns(settings: Mapping[str, Any], keys: Collection[str]) -> bool:
     options = DataOptions.of(settings)
     columns = [*options.text_columns, *options.negative_column]
     # Pairs for an embedder, the one task with negatives, need no label.
-    names_label = settings.get("label_column") and options.label_column != NO_COLUMN
+    names_label = "label_column" in settings and options.label_column not in (NO_COLUMN, ANY_COLUMN)
     if "label_column" in keys and (names_label or "negative_column" not in keys):
         columns += options.class_columns or [options.label_column]
     try:

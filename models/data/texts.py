@@ -67,6 +67,6 @@ def _has_header(file: TextFile, text_column: str, label_column: str) -> bool:
     for index, line in enumerate(lines):
         names = {plain_name(name) for name in re.split(r'[\t,;|"]', line)}
         is_prose = '"' not in line[:2] and re.search("[,;] ", line)
-        if text in names and (names & {label, "id"} or (index == 0 and not is_prose)):
+        if text in names and (names & {label, "label", "id"} or (index == 0 and not is_prose)):
             return True
     return False

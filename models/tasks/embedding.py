@@ -11,7 +11,7 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,7 @@ from .regression import grade_in
 from .runner import Pending, Runner
 from .similarity import in_batch_losses, ranking_loss, retrieval_scores, scored_pair_scores
 from .task import (
+    ANY_COLUMN,
     NO_COLUMN,
     DataOptions,
     Prediction,
@@ -71,6 +72,7 @@ class Embed(Task):
         *("pair_column", "negative_column", "label_column"),
         *("ignore_label", "prompt", "pair_prompt"),
     )
+    usual_columns: ClassVar[Mapping[str, Any]] = {"label_column": ANY_COLUMN}
     verbatim = True  # as sentence-transformers reads them
     main_scores = ("mrr", "spearman")
     refines = True
@@ -98,7 +100,7 @@ class Embed(Task):
                 f"{options.text_column!r}; a classifier is trained with --task classify"
             )
         score_column = None if options.label_column == NO_COLUMN else options.label_column
-        if score_column == DataOptions.label_column:
+        if score_column == ANY_COLUMN:
             score_column = _usual_score_column(options.data, options)
             if not score_column and (other := _usual_score_column(options.eval_data, options)):
                 raise InputError(

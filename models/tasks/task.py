@@ -33,6 +33,7 @@ Tally: TypeAlias = Mapping[str, Any]
 # Independent random streams. The split ignores the run's seed, so that seeds can be compared.
 SPLIT_STREAM, ORDER_STREAM, MASK_STREAM, EVAL_MASK_STREAM = range(4)
 NO_COLUMN = "none"  # as a column's name, for a column that a model or a file would bring in
+ANY_COLUMN = "auto"  # as an embedder's label column: one with a usual name, if the file has it
 # A task that does not name one of these in `flags` refuses it.
 OPTIONAL_FLAGS = (
     *("pair_column", "negative_column", "label_column", "class_columns"),

@@ -191,6 +191,7 @@ def test_a_model_that_maps_every_text_to_one_vector_finds_nothing():
         ({"score": 1}, {}, "every pair has the same 'score'"),
         ({"label": 1}, {"negative_column": ["miss"]}, "take no --negative-column"),
         ({}, {"pair_column": "none"}, "needs --pair-column"),
+        ({}, {"label_column": "label"}, "no column 'label'"),
         ({}, {"batch_size": 1}, "--batch-size above 1"),
         ({"match": " "}, {}, "every row has an empty value"),
     ],

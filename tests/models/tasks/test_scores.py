@@ -26,7 +26,9 @@ def scores(task, logits, labels, names=()):
 
 def read(tmp_path, task, text, name="a.csv", **settings):
     (tmp_path / name).write_text(text, "utf-8")
-    options = DataOptions.of({"data": str(tmp_path / name), "seq_len": 8, **settings})
+    options = DataOptions.of(
+        {**TASKS[task].usual_columns, "data": str(tmp_path / name), "seq_len": 8, **settings}
+    )
     task = TASKS[task].for_data(options)
     task.check(options)
     return task, task.read(options)
