@@ -70,6 +70,8 @@ class EncoderConfig:
     names: ClassVar[Mapping[str, str]]  # each field's name in config.json
     fixed: ClassVar[Mapping[str, object]] = {}  # fields there that may have only this value
     aliases: ClassVar[Mapping[str, str]] = {}  # other names there, which beat the usual ones
+    # Dropout rates that transformers applies in another place than the layers do, and how.
+    misplaced_rates: ClassVar[Mapping[str, str]] = {}
     learned_pad_id: ClassVar[int] = 0  # where a vocabulary that is learned here has its padding
 
     @classmethod

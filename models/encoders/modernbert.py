@@ -74,6 +74,9 @@ class ModernBertConfig(EncoderConfig):
         "activation": "hidden_activation",
     }
     fixed: ClassVar[Mapping[str, object]] = {"rope_scaling": None}
+    misplaced_rates: ClassVar[Mapping[str, str]] = {
+        "hidden_dropout": "the layers drop after the MLP, not inside it"
+    }
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layer_types", tuple(self.layer_types))  # JSON makes a list

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -243,6 +243,8 @@ class Experiment:
         settings = self.settings
         shape = {k: v for k, v in dataclasses.asdict(settings.model).items() if v is not None}
         family = shape.pop("family", _DEFAULT_FAMILY)
+        # A saved model keeps its own rates, unless the user sets them.
+        rates = {key: value for key, value in shape.items() if key.endswith("_dropout")}
         if self._checkpoint:
             metadata = self._checkpoint.metadata
             config = FAMILIES[metadata.get("family", _DEFAULT_FAMILY)].config(
@@ -251,6 +253,7 @@ class Experiment:
             config = suited(config, TASKS[settings.task].head)
         elif self._pretrained:
             config = self._pretrained.config_for(TASKS[settings.task].head)
+            _check_rates(self._pretrained, rates)
         else:
             config = FAMILIES[family].config.from_scratch(**shape)
         if settings.seq_len > config.max_positions:
@@ -258,8 +261,6 @@ class Experiment:
                 f"--seq-len {settings.seq_len} is past the model's {config.max_positions} "
                 "positions (max_positions)"
             )
-        # A saved model keeps its own rates, unless the user sets them.
-        rates = {key: value for key, value in shape.items() if key.endswith("_dropout")}
         return dataclasses.replace(config, remat=settings.remat, **rates)
 
     def _tokenizer(self, files: TaskFiles, cache: Path) -> Tokenizer:
@@ -301,3 +302,14 @@ class Experiment:
             weight_decay=settings.weight_decay,
             clip_norm=settings.clip_norm,
         )
+
+
+def _check_rates(saved: SavedModel, chosen: Collection[str]) -> None:
+    """Raises for a dropout rate that would not mean here what it meant in the model's training."""
+    config = saved.config
+    for key, reason in config.misplaced_rates.items():
+        if (rate := getattr(config, key)) and key not in chosen and not saved.origin.task:
+            raise InputError(
+                f"{saved.name}: config.json has {config.names[key]}={rate}, and {reason}; to train "
+                f"it, set {key} in the [model] table of a --config file, to 0 or to a rate for that"
+            )

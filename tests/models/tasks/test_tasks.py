@@ -186,3 +186,12 @@ def test_a_file_to_score_needs_a_0_or_1_for_every_class(tmp_path):
     options = DataOptions(data=str(other), class_columns=("p", "q"))
     with pytest.raises(InputError, match="each of 2 classes, and the model has 3"):
         TASKS["multilabel"].evaluate(None, options, "pqr")
+
+
+def test_modernberts_dropout_inside_the_mlp_is_refused_for_training(workshop, tmp_path):
+    source = changed(RECORDED / "models" / "modernbert" / "mlm", tmp_path / "in", mlp_dropout=0.1)
+    flags = {"init_from": str(source), "text": str(workshop.folder / "text.txt"), "seq_len": 8}
+    with pytest.raises(InputError, match=r"mlp_dropout=0\.1.*set hidden_dropout"):
+        Experiment(load_settings(flags), Policy("fp32"), None)
+    chosen = load_settings(flags | {"model": {"hidden_dropout": 0}})
+    assert Experiment(chosen, Policy("fp32"), None).model.config.hidden_dropout == 0
