@@ -33,7 +33,7 @@ from .batches import batches_for
 from .best import Best
 from .checkpoint import Checkpoint
 from .devices import Devices, from_all_processes
-from .settings import Settings, apply_values, to_values
+from .settings import ModelSettings, Settings, apply_values, to_values
 from .step import OptimizerConfig, TrainState, init_state
 
 log = logging.getLogger(__name__)
@@ -254,6 +254,7 @@ class Experiment:
         elif self._pretrained:
             config = self._pretrained.config_for(TASKS[settings.task].head)
             _check_rates(self._pretrained, rates)
+            _warn_of_shape(settings.model, config)
         else:
             config = FAMILIES[family].config.from_scratch(**shape)
         if settings.seq_len > config.max_positions:
@@ -313,3 +314,14 @@ def _check_rates(saved: SavedModel, chosen: Collection[str]) -> None:
                 f"{saved.name}: config.json has {config.names[key]}={rate}, and {reason}; to train "
                 f"it, set {key} in the [model] table of a --config file, to 0 or to a rate for that"
             )
+
+
+def _warn_of_shape(wanted: ModelSettings, config: EncoderConfig) -> None:
+    own = dataclasses.asdict(config) | {"family": config.model_type}
+    unused = [
+        key
+        for key, value in dataclasses.asdict(wanted).items()
+        if value not in (getattr(ModelSettings, key), own[key]) and not key.endswith("_dropout")
+    ]
+    if unused:
+        log.warning("--init-from brings its own shape; unused in [model]: %s", ", ".join(unused))

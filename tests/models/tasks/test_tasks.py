@@ -195,3 +195,10 @@ def test_modernberts_dropout_inside_the_mlp_is_refused_for_training(workshop, tm
         Experiment(load_settings(flags), Policy("fp32"), None)
     chosen = load_settings(flags | {"model": {"hidden_dropout": 0}})
     assert Experiment(chosen, Policy("fp32"), None).model.config.hidden_dropout == 0
+
+
+def test_a_shape_beside_a_saved_model_is_not_passed_over(workshop, caplog):
+    flags = {"init_from": str(RECORDED / "models" / "bert" / "mlm"), "seq_len": 8}
+    flags |= {"text": str(workshop.folder / "text.txt"), "model": {"num_layers": 7}}
+    Experiment(load_settings(flags), Policy("fp32"), None)
+    assert "unused in [model]: num_layers" in caplog.text
