@@ -1,6 +1,7 @@
 """CoNLL files: a word a line with its tag in a later column, and a blank line after a sentence."""
 
 import itertools
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 from ..errors import InputError
 from .table import ReadOptions, Row, locate, plain_name
 from .textfile import TextFile, file_identity, file_type
+
+log = logging.getLogger(__name__)
 
 _CONLLU_COLUMNS = tuple("id text lemma label xpos feats head deprel deps misc".split())  # noqa: SIM905
 WORD_NAMES = ("text", "word", "words", "token", "tokens", "form")
@@ -72,6 +75,13 @@ class ConllFile:
         else:
             self._indices = (in_header or self._usual_indices(sample, with_tags))[: len(wanted)]
             self._width = max(len(first), len(wanted))
+            named = {"text", "label", *map(plain_name, self._header or ())}
+            for column, index in zip(wanted, self._indices, strict=True):
+                if plain_name(column) not in named:
+                    log.warning(
+                        "%s names no column %r, so column %d is read; --columns names them all",
+                        *(self, column, index % self._width + 1),
+                    )
 
     def _usual_indices(self, sample: Sequence[list[str]], with_tags: bool) -> list[int]:
         width = len(sample[0]) if sample else 0

@@ -143,3 +143,11 @@ def test_numbered_words_with_several_columns_after_them_need_names(tmp_path):
         path, ReadOptions(header=("id", "text", "label", "")), ["text", "label"]
     ).rows()
     assert [row.values for row in rows] == SENTENCES
+
+
+def test_a_column_that_a_conll_file_does_not_name_is_not_passed_over(tmp_path, caplog):
+    path = save(tmp_path, "a.conll", conll("{} NN {}\n"))
+    open_tagged(path, ReadOptions(), ["text", "label"])
+    assert not caplog.text
+    open_tagged(path, ReadOptions(), ["text", "pos"])
+    assert "names no column 'pos', so column 3 is read" in caplog.text
