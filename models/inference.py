@@ -1,5 +1,6 @@
 """Using a trained model: a prediction for each text, or its scores on a file."""
 
+import dataclasses
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from .data.tokenizer import Tokenizer
 from .encoders.modules import MaskedLM, Model
 from .encoders.tensor_names import Params
 from .errors import InputError, nearest_hint
-from .origin import SETTINGS, Origin
+from .origin import FILE_FORMAT, SETTINGS, Origin
 from .sentence_files import Embedding
 from .tasks import TASKS
 from .tasks.labelled import class_number
@@ -74,7 +75,7 @@ class Predictor:
             key for key in SETTINGS if task.takes(key) and (evaluating or task.predicts_with(key))
         }
         if origin.task == "mlm" and not task.reads_text:
-            keys = {"text_column"}
+            keys = {"text_column", *FILE_FORMAT}
         self.needs_pair = "pair_column" in keys & origin.settings.keys()
         if "data" in given:
             given |= origin.settings_for(given, keys, task.usual_columns)
@@ -85,6 +86,9 @@ class Predictor:
         if evaluating:
             task = task.for_evaluation(self.options)
         task.check(self.options, predicting=not evaluating)
+        if not evaluating and "label_column" in origin.settings:  # its name shows a header
+            label_column = DataOptions.of(origin.settings).label_column
+            self.options = dataclasses.replace(self.options, label_column=label_column)
         self.task = task.for_model(model.config)
         self.labels = _named(labels, self.options.label_names, evaluating)
         self.prediction_keys = self.task.prediction_keys(self.labels)

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 FIELD = "fp16gemm"  # of config.json
 COLUMNS = ("text_column", "pair_column", "negative_column", "label_column")
-_FILE_FORMAT = ("columns", "quoting", "encoding")
-SETTINGS = (*COLUMNS, *_FILE_FORMAT, "ignore_label", "label_names", "prompt", "pair_prompt")
+FILE_FORMAT = ("columns", "quoting", "encoding")
+SETTINGS = (*COLUMNS, *FILE_FORMAT, "ignore_label", "label_names", "prompt", "pair_prompt")
 _USUAL = {"text_column": "text", "label_column": ["label"]}
 
 
@@ -103,8 +103,9 @@ class Origin:
         """
         path = Path(given["data"])
         own = {key: x for key, x in self.settings.items() if key in keys and key not in given}
-        if file_type(path) != self.file_type:
-            own = _without(own, _FILE_FORMAT)
+        is_like_the_runs = _kind(file_type(path)) == _kind(self.file_type)
+        if not is_like_the_runs:
+            own = _without(own, FILE_FORMAT)
         optional = ["columns", "negative_column", "label_column", "text_column"]
         needs_pair &= "pair_column" not in usual
         optional = [key for key in optional + ["pair_column"] * (not needs_pair) if key in own]
@@ -125,11 +126,16 @@ class Origin:
         finally:
             package_log.setLevel(level)
         if found is None:  # a bad table, whose reader will say why, or a file with no named columns
-            is_like_the_runs = file_type(path) in (self.file_type, *TABLE_TYPES)
-            found = own if is_like_the_runs else _without(own, optional)
+            has_names = is_like_the_runs or file_type(path) in TABLE_TYPES
+            found = own if has_names else _without(own, optional)
         if found:
             log.info("as in the model's run: %s", _as_flags(found))
         return found
+
+
+def _kind(extension: str) -> str:
+    """Extensions that say nothing of the format, as in eng.train and eng.testb, are all alike."""
+    return extension if extension in (*TABLE_TYPES, "", ".txt", ".text", ".conllu") else "other"
 
 
 def _without(settings: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
