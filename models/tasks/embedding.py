@@ -127,6 +127,9 @@ class Embed(Task):
             raise InputError("the model's modules.json has no Pooling step, so it gives no vector")
         return dataclasses.replace(self, embedding=embedding)
 
+    def suits_labels(self, options: DataOptions) -> bool:
+        return bool(self.score_column)
+
     def exported(self, config: EncoderConfig, options: DataOptions) -> EncoderConfig:
         return as_trained(config, options.seq_len, options.prompt, options.pair_prompt)
 

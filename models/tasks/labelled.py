@@ -146,6 +146,16 @@ class LabelledTask(Task):
         file = self.open(path, dataclasses.replace(options, ignore_label=ignored))
         return _NamedNumbers(file, options, [x for n, x in enumerate(names) if n not in left_out])
 
+    def suits_labels(self, options: DataOptions) -> bool:
+        names = options.label_names
+        if not names or options.class_columns:
+            return not names
+        known = {*map(str.casefold, names), *map(str, range(len(names)))}
+        known |= {label_key(label).casefold() for label in options.ignore_label}
+        rows = self.open(options.data or "", options).rows()
+        labels = {label for row in rows for label in self.classes_in(row.values[-1])}
+        return all(x.casefold() in known or label_key(x).casefold() in known for x in labels)
+
     def exported(self, config: EncoderConfig, options: DataOptions) -> EncoderConfig:
         return with_prompt(config, options.prompt)
 

@@ -172,6 +172,10 @@ class Task(abc.ABC):
         """This task, with what its `metrics` need to know of a run's data."""
         return self
 
+    def suits_labels(self, options: DataOptions) -> bool:
+        """Whether the training file has labels, and any `label_names` cover them all."""
+        return False
+
     def for_head(self, head: Sequence[str], labels: Sequence[str]) -> tuple[Task, tuple[str, ...]]:
         """The task and its outputs' names, given a saved head's labels and a file's."""
         return self, tuple(labels)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,13 @@ from ..encoders import FAMILIES
 from ..encoders.config import EncoderConfig
 from ..encoders.tensor_names import Params
 from ..errors import InputError
-from ..origin import COLUMNS, Origin
+from ..origin import SETTINGS, Origin
 from ..pretrained import Pretrained
 from ..saved_model import SavedModel
 from ..sentence_files import Embedding, suited
 from ..tasks import TASKS
 from ..tasks.runner import check_pairs
-from ..tasks.task import DataOptions, Scores, TaskFiles
+from ..tasks.task import DataOptions, Scores, Task, TaskFiles
 from .batches import batches_for
 from .best import Best
 from .checkpoint import Checkpoint
@@ -42,6 +42,7 @@ _DEFAULT_FAMILY = "bert"  # also of a checkpoint that names none
 _CONFIG_KEY = "bert"  # where a checkpoint of format 1 holds the config, of whichever family
 _LONGEST_BY_DEFAULT = 512  # of a published model's own length
 _EVALUATIONS = 10  # the fewest for --keep-best to choose from, unless the user sets an interval
+_LABEL_SETTINGS = ("ignore_label", "label_names")
 _MAX_STEPS = 2**31 - 1  # the step is an int32
 
 
@@ -215,19 +216,23 @@ class Experiment:
         """The settings, with the saved model's columns and length where the user chose none."""
         settings, origin, task = self.settings, saved.origin, TASKS[self.settings.task]
         found: dict[str, Any] = {}
-        if task.reads_text:
-            return settings
-        if task.head.suffix == saved.head.suffix:
-            given = {key: getattr(settings, key) for key in settings.given}
-            keys = [key for key in (*COLUMNS, "prompt", "pair_prompt") if task.takes(key)]
+        given = {key: getattr(settings, key) for key in settings.given}
+        paths = [settings.data] if settings.data else settings.text
+        if paths and task.head.suffix == saved.head.suffix:
+            given["data"] = paths[0]
+            keys = {key for key in SETTINGS if task.takes(key) and key not in _LABEL_SETTINGS}
+            if paths[1:] or settings.eval_data or not Path(paths[0]).is_file():
+                keys.remove("encoding")  # it would garble any other file that is UTF-8
             found = origin.settings_for(given, keys, task.usual_columns, needs_pair=False)
+            found |= _label_settings(origin, task, given | found)
         if "seq_len" not in settings.given:
             positions = saved.config.max_positions
             if task.refines:
                 own = Embedding.of(saved.config_for(task.head)).max_length
                 longest = min(own or saved.tokenizer.max_length(positions), positions)
                 found["seq_len"] = min(longest, _LONGEST_BY_DEFAULT)
-            if origin.task and not TASKS.get(origin.task, task).reads_text and origin.seq_len:
+            is_alike = TASKS.get(origin.task or "", task).reads_text == task.reads_text
+            if origin.task and is_alike and origin.seq_len:
                 found["seq_len"] = origin.seq_len
                 log.info("as in the model's run: --seq-len %d", origin.seq_len)
         return apply_values(settings, found, saved.name)
@@ -303,6 +308,19 @@ class Experiment:
             weight_decay=settings.weight_decay,
             clip_norm=settings.clip_norm,
         )
+
+
+def _label_settings(origin: Origin, task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the model's run said of its labels, unless the new file's are other labels."""
+    own = {k: x for k, x in origin.settings.items() if k in _LABEL_SETTINGS and k not in given}
+    if not own:
+        return {}
+    options = DataOptions.of({**task.usual_columns, **own, **given})
+    task = task.for_data(dataclasses.replace(options, ignore_label=()))
+    column = DataOptions.of({**task.usual_columns, **origin.settings}).label_column
+    if task.name != origin.task or options.label_column not in (column, DataOptions.label_column):
+        return {}
+    return origin.settings_for(given, own, {}) if task.suits_labels(options) else {}
 
 
 def _check_rates(saved: SavedModel, chosen: Collection[str]) -> None:
