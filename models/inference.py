@@ -89,7 +89,7 @@ class Predictor:
         if not evaluating and "label_column" in origin.settings:  # its name shows a header
             label_column = DataOptions.of(origin.settings).label_column
             self.options = dataclasses.replace(self.options, label_column=label_column)
-        self.task = task.for_model(model.config)
+        self.task = task.for_model(model.config).for_names(self.options.label_names)
         self.labels = _named(labels, self.options.label_names, evaluating)
         self.prediction_keys = self.task.prediction_keys(self.labels)
 

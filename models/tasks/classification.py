@@ -125,11 +125,16 @@ class OneOutput(Classification):
     def fits(self, model: Model) -> bool:
         return isinstance(model, SequenceClassifier) and model.num_labels == 1
 
+    def for_names(self, names: Sequence[str]) -> Task:
+        if len(names) not in (0, 2):
+            raise InputError("the model has one output, so --label-names takes two: no and yes")
+        return dataclasses.replace(self, two_classes=tuple(names) or self.two_classes)
+
     def target(self, label: Value, classes: ClassNumbers) -> int:
         """The head names no class, so any spelling of no and yes will do."""
         key = label_key(str(label)).casefold()
-        found = next((pair.index(key) for pair in _NO_AND_YES if key in pair), None)
-        return super().target(label, classes) if found is None else found
+        found = [pair.index(key) for pair in _NO_AND_YES if key in pair]
+        return found[0] if found and label not in classes.names else super().target(label, classes)
 
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         terms = optax.sigmoid_binary_cross_entropy(logits[..., 0], labels.astype(logits.dtype))

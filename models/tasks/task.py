@@ -164,6 +164,10 @@ class Task(abc.ABC):
         """As `for_data`, for a model whose head is settled."""
         return self
 
+    def for_names(self, names: Sequence[str]) -> Task:
+        """This task, with `--label-names` for any classes that its head does not name."""
+        return self
+
     def for_model(self, config: EncoderConfig) -> Task:
         """This task, with what it needs to know of the model."""
         return self

@@ -1,5 +1,6 @@
 """Later commands read a file as the model's run did."""
 
+import numpy as np
 import pytest
 from fp16gemm.models.inference import Predictor
 from fp16gemm.models.origin import SETTINGS, Origin
@@ -83,3 +84,10 @@ def test_pairs_without_scores_have_no_label_to_ignore(workshop, exported, tmp_pa
     (data := tmp_path / "a.csv").write_text("text,match\na,the\nin,and\n")
     model = exported("embed", pair_column="match", ignore_label=["-1"])
     assert further(workshop, model, task="embed", data=data).settings.ignore_label == ()
+
+
+def test_label_names_name_the_two_classes_of_one_output(exported):
+    given = {"task": "classify", "label_names": ("off", "on")}
+    predictor = Predictor(*load_pretrained(exported("regress")), given=given)
+    answers = predictor.task.predictions(np.array([[-1.0], [1.0]]), predictor.labels)
+    assert [answer["label"] for answer in answers] == ["off", "on"]
