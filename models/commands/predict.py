@@ -47,7 +47,7 @@ def _command(arguments: argparse.Namespace) -> int:
             read_texts,
             *(data, options.read_options, options.text_columns, options.label_column),
             tags=predictor.labels if isinstance(predictor.task, Tagging) else None,
-            has_columns=bool(options.read_options.header)
+            has_columns=bool(arguments.columns)
             or getattr(arguments, "text_column", None) not in (None, "text"),
             verbatim=predictor.task.verbatim,
         )

@@ -1,14 +1,18 @@
 """The texts to predict for: a table's rows, a CoNLL file's sentences, or a text file's lines."""
 
 import itertools
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from .conll import first_lines, split_line
 from .table import ReadOptions, Row, Table, plain_name
 from .tagged import has_a_word_a_line, open_tagged
 from .textfile import TextFile, file_type
 from .words import JoinedWords
+
+log = logging.getLogger(__name__)
 
 _PLAIN_TEXT = (".txt", ".text")
 _HEADER_SEARCH_LINES = 50
@@ -57,7 +61,24 @@ def _is_a_text_a_line(
     file = TextFile(path, options.encoding)
     if _has_header(file, *columns):
         return False
-    return tags is None or not has_a_word_a_line(file, tags)
+    if options.header and _has_fields(file, len(options.header), tags is not None):
+        return False
+    if tags is not None and has_a_word_a_line(file, tags):
+        return False
+    if options.header:
+        log.warning("%s: each line is read as one text; if it has columns, give --columns", path)
+    return True
+
+
+def _has_fields(file: TextFile, count: int, may_be_conll: bool) -> bool:
+    """Whether the `count` columns of a model's run suit a file. Prose has spaces after commas."""
+    lines = first_lines(file)
+    has_sentences = may_be_conll and "" in lines[:-1]
+    fitting = [
+        bool(re.search(r"\t|[,;|]\S", line)) or (has_sentences and len(split_line(line)) == count)
+        for line in filter(None, lines)
+    ]
+    return 2 * sum(fitting) > len(fitting)
 
 
 def _has_header(file: TextFile, text_column: str, label_column: str) -> bool:

@@ -151,3 +151,19 @@ def test_a_column_that_a_conll_file_does_not_name_is_not_passed_over(tmp_path, c
     assert not caplog.text
     open_tagged(path, ReadOptions(), ["text", "pos"])
     assert "names no column 'pos', so column 3 is read" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("columns", "tags", "content", "expected"),
+    [
+        ("label text", None, "Good, I liked it\nBad, very\n", ["Good, I liked it", "Bad, very"]),
+        ("label text", None, "1,Good\n0,Bad\n", ["Good", "Bad"]),
+        ("label text", None, "1\tGood, very\n", ["Good, very"]),
+        ("text label pos", ["O"], "a b c\nd e f\n", ["a b c", "d e f"]),
+        ("text label pos", ["O"], "a O NN\nb O NN\n\nc O NN\n", ["a b", "c"]),
+    ],
+)
+def test_a_runs_columns_do_not_split_plain_lines(tmp_path, columns, tags, content, expected):
+    path, options = save(tmp_path, "a.txt", content), ReadOptions(header=tuple(columns.split()))
+    rows = read_texts(path, options, ["text"], "label", tags)
+    assert [row.values[0] for row in rows] == expected
