@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from ..sharding.rule import Shape, Term, axes_in_type
+from ..sharding.rule import Shape, Term, axes_in_type, shape_of_shard
 
 # A string labels every array in its place in a pytree. A mapping has a named tuple's fields, and a
 # tuple follows a plain one.
@@ -65,16 +65,28 @@ def gather_weights(labels: Sequence[str], arrays: Sequence[jax.Array]) -> list[j
 def fold_into_batch(
     labels: Sequence[str], arrays: Sequence[jax.Array], mapped: Sequence[int | None], size: int
 ) -> list[jax.Array] | None:
-    """The arrays with a mapped axis of `size` merged into their batch, or None if one has none."""
-    first = arrays[0] if mapped[0] is None else jnp.moveaxis(arrays[0], mapped[0], 0)
-    batch, folded = first.shape[mapped[0] is not None], []
-    for label, x, axis in zip(labels, arrays, mapped, strict=True):
-        if not label.lower().startswith(BATCH):
-            if axis is not None:
-                return None
-        elif axis is not None or label.startswith(BATCH) or len(x) > 1:
-            x = x[None] if axis is None else jnp.moveaxis(x, axis, 0)
-            own = x.shape[1] if label.startswith(BATCH) else batch  # It may count tiles of rows.
-            x = jnp.broadcast_to(x, (size, own, *x.shape[2:])).reshape(-1, *x.shape[2:])
-        folded.append(x)
+    """The arrays with a mapped axis of `size` merged into their batch, or None if one cannot be."""
+    fronted = [
+        x[None] if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(arrays, mapped, strict=True)
+    ]
+    # An explicit mesh may split the mapped axis. An array that lacks it must then be split alike.
+    model = max(fronted, key=lambda x: (len(x) == size, len(axes_in_type(jax.typeof(x))[0])))
+    sharding, split = jax.typeof(model).sharding, axes_in_type(jax.typeof(model))[0]
+    folded = []
+    for label, array, x, axis in zip(labels, arrays, fronted, mapped, strict=True):
+        is_batched = label.lower().startswith(BATCH)
+        if axis is not None and not is_batched:
+            return None
+        if not is_batched or (axis is None and not label.startswith(BATCH) and len(array) == 1):
+            folded.append(array)
+            continue
+        # A "b" may count tiles of rows.
+        own = (x if label.startswith(BATCH) else fronted[0]).shape[1]
+        rest = axes_in_type(jax.typeof(x))[1:]
+        if rest[0] and own > 1 and shape_of_shard(model)[0] > 1:
+            return None  # A device's rows would not lie together.
+        spec = PartitionSpec(*(axes or None for axes in (split, *rest)))
+        out_sharding = sharding.update(spec=spec) if split else None
+        x = jnp.broadcast_to(x, (size, own, *x.shape[2:]), out_sharding=out_sharding)
+        folded.append(x.reshape(-1, *x.shape[2:]))
     return folded

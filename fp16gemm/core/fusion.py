@@ -292,7 +292,7 @@ def _jvp(primals: Any, tangents: Any, *, reference: ClosedJaxpr, **_: Any) -> An
 def _batch(
     leaves: Sequence[jax.Array], mapped: Sequence[int | None], **params: Any
 ) -> tuple[list[jax.Array], list[int]]:
-    """The mapped axis joins the batch, unless a weight or a weight's gradient has it."""
+    """The mapped axis joins the batch, unless a weight, its gradient or a mesh is in the way."""
     call, reference = Call.of(params, params["reference"].in_avals), params["reference"]
     size = next(x.shape[axis] for x, axis in zip(leaves, mapped, strict=True) if axis is not None)
     folded = None
@@ -302,7 +302,10 @@ def _batch(
             folded = fold_into_batch(operands, leaves, mapped, size)
     if folded is None:
         outputs = jax.vmap(jaxpr_as_fun(reference), in_axes=tuple(mapped))(*leaves)
-        reason = "vmap maps its weights, their gradients or its dropout key; use a batch axis"
+        reason = (
+            "vmap maps its weights, their gradients or its dropout key, or maps over batches that "
+            "an explicit mesh splits; use a batch axis"
+        )
         return mark_unfused(outputs, call.op.table.operation, reason), [0] * len(outputs)
     results = _call(call.op, call.stage, *call.tree.unflatten(folded), saves=call.saves)
     outputs = [x.reshape(size, -1, *x.shape[1:]) for x in jax.tree.leaves(results)]

@@ -135,3 +135,15 @@ def test_gradients_are_summed_across_devices_in_fp32(kind, fake_kernels):
         compiled = jax.jit(jax.grad(total, (0, 1))).lower(*args).compile()
         assert compiled(*args)[1].tolist() == [131_072] * 2
     assert {name[:3] for name in collectives(compiled, "all-reduce")} == {"f32"}
+
+
+@pytest.mark.parametrize("spec", [P("data"), P(None, "data"), P("data", "model")])
+def test_vmap_under_an_explicit_mesh_whichever_axis_is_split(spec, fake_kernels):
+    def total(x, shared):  # The norm's second result has a cotangent that vmap does not map.
+        return jnp.sin(fp16gemm.add_norm(x, shared, None, None)[0]).sum()
+
+    grads, mesh = jax.jit(jax.vmap(jax.grad(total), (0, None))), make_mesh("explicit")
+    with jax.set_mesh(mesh):
+        found = grads(*put(mesh, (X[:2], X[2]), (spec, P(*spec.partitions[1:]))))
+    assert bool(fake_kernels) == (spec[0] is not None)
+    assert_close(found, grads(X[:2], X[2]), 1e-4)
