@@ -49,11 +49,19 @@ def _vary(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     return lax.pcast(wide, axes, to="varying").astype(x.dtype)
 
 
+def _varying(x: jax.Array) -> frozenset[str]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_like(tree: Any, others: Any) -> Any:
+    """Under `shard_map`, makes `tree` vary over each mesh axis that any array in `others` does."""
+    union = frozenset().union(*map(_varying, jax.tree.leaves(others)))
+    return jax.tree.map(lambda x: _vary(x, tuple(union - _varying(x))), tree)
+
+
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     """Under `shard_map`, makes every array vary over each mesh axis that any of them does."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    union = frozenset().union(*varying)
-    return [_vary(x, tuple(union - own)) for x, own in zip(arrays, varying, strict=True)]
+    return vary_like(list(arrays), arrays)
 
 
 def bind_dot(lhs: jax.Array, rhs: jax.Array, *, out_sharding: Any, **params: Any) -> jax.Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..core.dot import Arithmetic
+from ..core.primitive import vary_like
 from ..numerics import dropout
 from ..ops.lora import Adapted
 from ..ops.norm import norm
@@ -281,7 +282,17 @@ def run_stacked(
     block = functools.partial(_looped_block, _jitted_block(remat), spec, precision, tokens)
     each = _Layer(stacked, dropout_keys, None if cache is None else jnp.arange(count))
     with jax.named_scope("layers"):
+        stream = _as_carry(stream, (stream, each, tokens))
         return _end(_loop(block, stream, each, count, spec.period), tokens)
+
+
+def _as_carry(stream: _Stream, inputs: Any) -> _Stream:
+    """Under `shard_map`, what a loop changes must vary among devices from the start."""
+    x, residual, cache = stream
+    if cache is not None:
+        keys, values = vary_like((cache.keys, cache.values), inputs)
+        cache = cache._replace(keys=keys, values=values)
+    return _Stream(vary_like(x, inputs), vary_like(residual, inputs), cache)
 
 
 def _looped_block(

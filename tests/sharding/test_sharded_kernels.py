@@ -147,3 +147,19 @@ def test_vmap_under_an_explicit_mesh_whichever_axis_is_split(spec, fake_kernels)
         found = grads(*put(mesh, (X[:2], X[2]), (spec, P(*spec.partitions[1:]))))
     assert bool(fake_kernels) == (spec[0] is not None)
     assert_close(found, grads(X[:2], X[2]), 1e-4)
+
+
+@pytest.mark.parametrize("split", ["params", "x"])
+def test_a_looped_stack_takes_inputs_that_shard_map_does_not_split(split):
+    layer = linen.Transformer(2, 2, 8, causal=True, decode=True, unroll=False, precision="bf16")
+    params = jax.eval_shape(layer.init, jax.random.key(0), X)["params"]
+
+    def decode(params, x):  # The cache is made on each device, so it starts as the same on all.
+        cache = layer.init(jax.random.key(0), x)["cache"]
+        return layer.apply({"params": params, "cache": cache}, x, mutable="cache")[0]
+
+    specs = (P("data"), P()) if split == "params" else (P(), P("data"))
+    local = jax.shard_map(decode, mesh=make_mesh("auto"), in_specs=specs, out_specs=P("data"))
+    if split == "params":  # Each device has a model of its own.
+        params = jax.tree.map(lambda w: w.update(shape=(4, *w.shape[1:])), params)
+    assert jax.eval_shape(local, params, X).shape[1:] == X.shape[1:]
