@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ..core import fusion
-from ..core.axes import Axes
+from ..core.axes import Axes, gather_weights
 from ..core.dot import Arithmetic
 from ..core.unfused import PART_SCOPE
 from ..dispatch import table as tables
@@ -344,6 +344,8 @@ def mlp(
         op = (_StackedGatedMlp if is_stacked else _GatedMlp)(*options)
     elif op.has_fp8 and isinstance(up_kernel, Adapted):
         # Fused, the hidden layer's gradient would exist only in fp8, which adapters cannot read.
+        if up_bias is not None:
+            _, up_bias = gather_weights(("b", "i"), (inputs.x, up_bias))
         before = _widen_and_add(dense(inputs.x, up_kernel, precision=op.arithmetic), up_bias)
         hidden = ACTIVATIONS[activation](before).astype(x.dtype)
         return dense(hidden, down_kernel, precision=op.arithmetic).reshape(x.shape[:-1] + width)

@@ -163,3 +163,12 @@ def test_a_looped_stack_takes_inputs_that_shard_map_does_not_split(split):
     if split == "params":  # Each device has a model of its own.
         params = jax.tree.map(lambda w: w.update(shape=(4, *w.shape[1:])), params)
     assert jax.eval_shape(local, params, X).shape[1:] == X.shape[1:]
+
+
+def test_an_fp8_mlp_with_adapters_takes_a_bias_that_fsdp_splits():
+    layer, mesh = linen.MLP(8, lora_rank=2, precision="fp8"), make_mesh("explicit")
+    variables = filled(jax.eval_shape(layer.init, jax.random.key(0), X))
+    up = variables["params"]["up"]
+    with jax.set_mesh(mesh):
+        up["bias"], x = put(mesh, (up["bias"], X), (P("data"), P("data")))
+        assert jax.eval_shape(layer.apply, variables, x).sharding.spec == P("data", None, None)
