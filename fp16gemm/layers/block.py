@@ -34,7 +34,7 @@ from ..precision import PrecisionLike, widen
 from . import parallel
 from .cache import Cache, with_keys
 from .spec import BlockSpec, BlockWeights, Linear, Norm
-from .tokens import Tokens, check_tokens
+from .tokens import Tokens, check_tokens, with_finite_padding
 
 __all__ = ["BlockSpec", "BlockWeights", "Linear", "Norm", "Tokens", "run_block"]
 
@@ -71,7 +71,8 @@ def _project_qkv(
 def _unpacked(spec: BlockSpec, qkv: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     if len(qkv) == 3:
         return qkv
-    heads = qkv[0].reshape(*qkv[0].shape[:2], spec.num_heads + 2 * spec.key_heads, -1)
+    (batch, length, width), count = qkv[0].shape, spec.num_heads + 2 * spec.key_heads
+    heads = qkv[0].reshape(batch, length, count, width // count)
     return tuple(jnp.split(heads, [spec.num_heads, spec.num_heads + spec.key_heads], axis=2))
 
 
@@ -235,6 +236,7 @@ def run_block(
     spec.check_layers(1)
     spec = parallel.settle_tensor_axis(spec, weights, x)
     tokens, _ = check_tokens(spec, tokens, x, None)
+    x, residual = with_finite_padding(x, tokens), with_finite_padding(residual, tokens)
     return block_step(spec, weights, x, residual, tokens, dropout_keys, precision)[:2]
 
 

@@ -209,5 +209,6 @@ def split_weights(spec: BlockSpec, weights: BlockWeights, x: jax.Array) -> Block
 def split_heads(spec: BlockSpec, qkv: jax.Array) -> tuple[jax.Array, ...]:
     """The query, key and value, (batch, length, heads, dim), made by `split_weights`' `qkv`."""
     group = spec.num_heads // spec.key_heads
-    heads = qkv.reshape(*qkv.shape[:2], spec.key_heads, group + 2, -1)
+    dim = qkv.shape[-1] // (spec.key_heads * (group + 2))
+    heads = qkv.reshape(*qkv.shape[:2], spec.key_heads, group + 2, dim)
     return tuple(lax.collapse(part, 2, 4) for part in jnp.split(heads, [group, group + 1], axis=3))

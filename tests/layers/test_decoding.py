@@ -95,3 +95,11 @@ def test_ragged_prompts_need_no_left_padding(unroll):
         done += lengths
     y, _ = step(cache, X[:, :4], np.array([1, 0]))
     assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
+
+
+@pytest.mark.parametrize("x", [X[:0], X[:, :0]], ids=["no rows", "no tokens"])
+def test_a_call_may_be_empty(x):
+    layer = linen.TransformerBlock(**SIZES, causal=True, decode=True)
+    variables = jax.eval_shape(layer.init, KEY, X[: len(x)])
+    y, _ = jax.eval_shape(lambda own: layer.apply(own, x, mutable="cache"), variables)
+    assert y.shape == x.shape
