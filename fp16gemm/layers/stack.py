@@ -21,7 +21,7 @@ from .cache import Cache
 from .options import Remat, check_remat
 from .parallel import settle_tensor_axis
 from .spec import BlockSpec, BlockWeights, Linear, Norm
-from .tokens import Tokens, check_tokens
+from .tokens import Tokens, check_tokens, with_finite_padding
 
 _NO_TOKENS = Tokens()
 
@@ -114,6 +114,7 @@ def _run_unrolled(
     spec.check_layers(len(layers))
     spec = settle_tensor_axis(spec, layers[0], x)
     tokens, cache = check_tokens(spec, tokens, x, cache)
+    x = with_finite_padding(x, tokens)
     stream = _Stream(x, x, cache)
     if spec.norm_first:
         stream = stream._replace(x=_normalized(spec, x, layers[0].attention_norm))
@@ -269,6 +270,7 @@ def run_stacked(
 
     spec = settle_tensor_axis(spec, stacked, x)
     tokens, cache = check_tokens(spec, tokens, x, cache)
+    x = with_finite_padding(x, tokens)
     stream = _Stream(x, x, cache)
     if spec.norm_first:
         first = jax.tree.map(lambda own: own[0], stacked.attention_norm)

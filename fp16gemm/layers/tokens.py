@@ -54,6 +54,10 @@ def _per_row(lengths: jax.Array | None, x: jax.Array) -> jax.Array | None:
     return jnp.clip(checked, 0, length).astype(jnp.int32)
 
 
+def _is_real(x: jax.Array, lengths: jax.Array) -> jax.Array:
+    return jnp.arange(x.shape[1])[None] < lengths[:, None]
+
+
 def _per_score(name: str, values: jax.Array | None, batch: int, keys: int) -> jax.Array | None:
     """With four axes. Attention checks the other sizes."""
     if values is None:
@@ -95,10 +99,18 @@ def check_tokens(
         ids = last_segment_ids(cache) if ids is None else ids
         positions = cache.slots(length) if positions is None else positions
     if lengths is not None:
-        is_real = jnp.arange(length)[None] < lengths[:, None]
-        ids = jnp.where(is_real, 0 if ids is None else ids.astype(jnp.int32), _PADDING_ID)
+        ids = jnp.where(
+            _is_real(x, lengths), 0 if ids is None else ids.astype(jnp.int32), _PADDING_ID
+        )
     if ids is not None:
         ids = jnp.broadcast_to(ids, (batch, length))
         cache = None if cache is None else with_segment_ids(cache, ids)
     mask = None if mask is None else mask.astype(bool)
     return Tokens(ids, positions, tokens.keep, mask, bias, lengths), cache
+
+
+def with_finite_padding(x: jax.Array, tokens: Tokens) -> jax.Array:
+    """Zeros for each NaN or infinity in the padding, which a weight of zero would not hide."""
+    if tokens.lengths is None:
+        return x
+    return jnp.where(_is_real(x, tokens.lengths)[..., None] | jnp.isfinite(x), x, 0)

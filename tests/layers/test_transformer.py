@@ -339,3 +339,21 @@ def test_lengths_may_be_a_jax_array_that_jit_closes_over():
     layer, lengths = linen.TransformerBlock(**SIZES), jnp.array([7, 2])
     y, _ = jax.eval_shape(lambda: layer.init_with_output(KEY, X, lengths=lengths))
     assert y.shape == X.shape
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+@pytest.mark.thorough
+def test_a_nan_in_the_padding_reaches_no_result_and_no_gradient(unroll):
+    layer, lengths = linen.Transformer(1, **SIZES, unroll=unroll), np.array([7, 4])
+    is_real = (np.arange(LENGTH) < lengths[:, None])[..., None]
+
+    @jax.jit
+    @jax.value_and_grad
+    def total(variables, padding):
+        return jnp.sin(
+            layer.apply(variables, jnp.where(is_real, X, padding), lengths=lengths)
+        ).sum()
+
+    variables = seeded(layer)
+    jax.tree.map(np.testing.assert_array_equal, total(variables, np.nan), total(variables, 0.0))
+    assert np.isfinite(total(variables, np.inf)[0])
