@@ -19,7 +19,7 @@ from ..messages import unknown_name
 from ..numerics import dropout
 from ..precision import PrecisionLike
 from .attention_op import EMPTY_RESIDUAL, Attention
-from .checks import as_soft_cap
+from .checks import as_soft_cap, check_truth
 
 WindowSize: TypeAlias = int | tuple[int | None, int | None]
 SegmentIds: TypeAlias = ArrayLike | Sequence[ArrayLike]
@@ -108,9 +108,11 @@ def _segment_ids(
 
 
 def _is_pair(ids: SegmentIds | None, batch: tuple[int, ...]) -> bool:
-    """A list of two arrays is a pair. A nested list of the shape of the batch is one array."""
-    if not isinstance(ids, list) or len(ids) != 2:
-        return isinstance(ids, tuple)
+    """Two arrays are a pair. Numbers, or a nested list of the batch's shape, are one array."""
+    if not isinstance(ids, list | tuple) or len(ids) != 2:
+        return False
+    if isinstance(ids, tuple):
+        return not all(isinstance(each, numbers.Integral) for each in ids)
     return not isinstance(ids[0], list | int) or np.ndim(ids[0]) > len(batch)
 
 
@@ -220,6 +222,9 @@ def dot_product_attention(  # type: ignore[misc]
     """
     if implementation is not None and implementation not in _IMPLEMENTATIONS:
         raise unknown_name("implementation", str(implementation), _IMPLEMENTATIONS)
+    check_truth(
+        is_causal=is_causal, broadcast_dropout=broadcast_dropout, return_residual=return_residual
+    )
     query, key, value = jnp.asarray(query), jnp.asarray(key), jnp.asarray(value)
     _check_operands(query, key, value)
     batch, (queries, heads, dim), keys = query.shape[:-3], query.shape[-3:], key.shape[-3]
@@ -327,6 +332,7 @@ def packed_attention(
     Returns:
         (batch, length, heads · dim).
     """
+    check_truth(is_causal=is_causal, broadcast_dropout=broadcast_dropout)
     key_heads = heads if key_heads is None else key_heads
     if min(heads, key_heads) < 1 or heads % key_heads:
         raise ValueError(f"heads must be a multiple of key_heads; got {heads} and {key_heads}")

@@ -1,4 +1,4 @@
-"""Options that are numbers. Kernels are compiled for them, so each becomes a Python float."""
+"""Options that kernels are compiled for. Each number becomes a Python float."""
 
 import math
 import numbers
@@ -35,3 +35,10 @@ def as_rate(name: str, value: Any) -> float:
 
 def as_soft_cap(value: Any) -> float | None:
     return None if value is None else as_positive("soft_cap", value)
+
+
+def check_truth(**flags: object) -> None:
+    """Text such as "false" would count as true."""
+    for name, value in flags.items():
+        if isinstance(value, str):
+            raise ValueError(f"{name} must be True or False; got {value!r}")

@@ -24,6 +24,7 @@ from ..precision import Mode, PrecisionLike, widen
 from ..sharding.rule import shape_of_shard
 from . import lora
 from .activation import ACTIVATIONS, check_activation
+from .checks import check_truth
 from .dense import dense
 from .lora import Adapted, Kernel
 from .rows import as_rows, check_shapes
@@ -326,6 +327,7 @@ def mlp(
     Returns:
         (..., outputs), in `x`'s dtype.
     """
+    check_truth(gated=gated)
     is_stacked = gated and len(up_kernel.shape) == 3
     inner, width = up_kernel.shape[-1] // (1 + gated - is_stacked), down_kernel.shape[-1:]
     up_width = (2, inner) if is_stacked else (inner * (1 + gated),)

@@ -16,7 +16,7 @@ from ..messages import unknown_name
 from ..numerics import dropout
 from ..numerics.dropout import DropoutSeeds
 from ..precision import widen
-from .checks import as_non_negative
+from .checks import as_non_negative, check_truth
 from .rows import as_rows, check_shapes
 
 
@@ -181,6 +181,7 @@ def add_norm(
         The next part's input, `norm(total)` for `total = dropout(x + input_bias) + residual`, and
         its residual. With `norm_first` that is `total`, in the wider dtype of `x` and `residual`.
     """
+    check_truth(norm_first=norm_first)
     inputs, copies = NormInputs(x, residual, input_bias, scale, bias), 1 if norm_first else 2
     epsilon = as_non_negative("epsilon", epsilon)
     out, stream = run_norm(
@@ -238,6 +239,7 @@ def add_layer_norm(  # type: ignore[misc]
         fork: whether to return the result twice, as one array under two names. Feed one to the next
             layer and keep the other as its residual: the backward kernel then adds their gradients.
     """
+    check_truth(fork=fork)
     inputs = NormInputs(x, residual, input_bias, scale, bias)
     outputs = run_norm(inputs, "layer", epsilon, None, dropout_rate, dropout_rng, copies=1 + fork)
     return outputs if fork else outputs[0]

@@ -15,7 +15,7 @@ from ..dispatch.table import ROPE
 from ..kernels.protocols import RopeKernels
 from ..kernels.specs import Angles, RopeCall, RopeSpec
 from ..precision import widen
-from .checks import as_non_negative, as_positive
+from .checks import as_non_negative, as_positive, check_truth
 
 
 class _Inputs(NamedTuple):
@@ -174,7 +174,7 @@ def rope(
     theta: float | None = None,
     frequencies: ArrayLike | None = None,
     interleaved: bool = False,
-    norm_scale: jax.Array | None = None,
+    norm_scale: ArrayLike | None = None,
     epsilon: float = 1e-6,
 ) -> jax.Array:
     """Turns each head of queries or keys by angles that grow with its position, in fp32.
@@ -194,7 +194,8 @@ def rope(
     Returns:
         An array like `x`.
     """
-    x = jnp.asarray(x)
+    check_truth(interleaved=interleaved)
+    x, norm_scale = jnp.asarray(x), None if norm_scale is None else jnp.asarray(norm_scale)
     if x.ndim != 4 or not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(
             f"x must be floats of shape (batch, length, heads, dim); got {jax.typeof(x)}"
