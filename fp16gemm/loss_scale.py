@@ -123,10 +123,11 @@ class LossScale(struct.PyTreeNode):
     def check(self) -> None:
         """Raises if no scale helps any more. Call it outside jit: it waits for the device."""
         plain = _without_variables(self)
-        if int(plain.stuck_steps) >= self.patience:
+        # After `pmap` or `vmap`, each field has a value for each replica.
+        if (steps := np.asarray(plain.stuck_steps).max()) >= self.patience:
             raise FloatingPointError(
-                f"gradients were inf or NaN for {int(plain.stuck_steps)} steps in a row at the "
-                f"lowest loss scale ({float(plain.scale):g}), so scaling is not the cause; "
+                f"gradients were inf or NaN for {steps} steps in a row at the lowest loss scale "
+                f"({np.asarray(plain.scale).min():g}), so scaling is not the cause; "
                 "lower the learning rate, check the data, or use a mode with more range, like bf16"
             )
 

@@ -3,10 +3,11 @@
 import math
 
 import jax
+import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from fp16gemm import linear_cross_entropy
+from fp16gemm import LossScale, linear_cross_entropy
 from fp16gemm.ops import cross_entropy
 from tests.ops.test_cross_entropy import both_passes, hold_at_most, random_masks, reference
 from tests.sharding.test_sharded_kernels import run_sharded
@@ -45,3 +46,15 @@ def test_classes_may_be_split_along_the_rows_own_axis(kind, fake_kernels):
     """As in FSDP. A device then takes half of the rows, or half of the classes."""
     check(kind, "data")
     assert {math.prod(shape) for _, _, shape in fake_kernels} <= {ROWS * 640, ROWS * 1216 // 2}
+
+
+def test_a_loss_scale_that_pmap_replicated_can_be_checked():
+    def after_overflow(patience):
+        scale = LossScale(1, patience=patience)
+        return jax.pmap(scale.adjust, backend="cpu")(np.zeros(2, bool))
+
+    after_overflow(patience=2).check()
+    with pytest.raises(
+        FloatingPointError, match=r"1 steps in a row at the lowest loss scale \(1\)"
+    ):
+        after_overflow(patience=1).check()
