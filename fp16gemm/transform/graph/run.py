@@ -16,7 +16,7 @@ from jax.extend import source_info_util
 from ...core.unfused import mark_unfused
 from ..scopes import shared_scopes
 from .indices import Axis, Index, Subscripts, arrange, flat
-from .program import COPIES, Node, Program, Wire, downstream
+from .program import COPIES, Node, Program, Wire, downstream, follows
 from .view import NOTES, Miss, View
 
 Results: TypeAlias = Sequence[tuple[jax.Array, Subscripts] | None]
@@ -50,6 +50,8 @@ class Match:
         inside = downstream(self.hearts, [view.wire for view in self.results])
         if inside is None or any(view.wire.maker in inside for view in self.operands):
             raise Miss("a value inside it is used elsewhere too")
+        if any(follows(x.wire, early.node) for early in self.results[1:] for x in self.operands):
+            raise Miss("one of its operands needs one of its results")
         self.inside = inside
 
 

@@ -40,6 +40,8 @@ class Pick(NamedTuple):
 
 def _is_count(view: View, axis: Axis) -> bool:
     """Whether a value is its own index along an axis, as `arange` is."""
+    if not jnp.issubdtype(view.dtype, jnp.integer) or jnp.iinfo(view.dtype).max < size(axis) - 1:
+        return False
     if view.op == "convert_element_type":
         return _is_count(view.operand(0), axis)
     if view.op == "select_n" and view.operand(0).op == "lt":  # It wraps negative indices.
@@ -77,12 +79,12 @@ def _as_gathered(view: View) -> Pick | None:
 def _as_one_hot_sum(view: View) -> Pick | None:
     inner, summed = view.reduced()
     term = as_product(inner)
-    weights = [(own.view, 0.0, 1.0) for own in term.conditions if own.truth]
+    weights = [(own.view, float(not own.truth), float(own.truth)) for own in term.conditions]
     for own, power in term.powers[:]:
         if power == 1 and (found := choice(own)):
             term.powers.remove((own, power))
             weights.append((found.condition, float(found.if_false), float(found.if_true)))
-    if len(weights) != 1 or len(term.conditions) > 1 or [power for _, power in term.powers] != [1]:
+    if len(weights) != 1 or [power for _, power in term.powers] != [1]:
         return None
     is_label, off, on = weights[0]
     if is_label.op != "eq":
@@ -161,6 +163,8 @@ def _read_logits(view: View, classes: Axis, later: Sequence[_Window]) -> _Logits
         raise Miss("its logits are sliced twice along one axis")
     if set(flat(layer.features)) != set(flat(classes)):
         raise Miss("its classes are not the features of the layer before it")
+    if without(flat(*(own.whole for own in windows)), layer.rows):
+        raise Miss("its logits are repeated and then sliced")
     return _Logits(layer, scale, soft_cap, windows)
 
 
@@ -269,6 +273,8 @@ def find(view: View) -> Match | None:
         if pick and not pick.summed and argument.binds_to(pick.values):
             # A z-loss squares the same log-sum-exp.
             is_result = total.is_shared and total.op == "add" and sign == total_sign
-            if argument.is_same(softmax.scores) or not total.is_shared:
+            # A maximum that was taken off both cancels only if just one logit is always picked.
+            cancels = pick.mode is not None and math.isnan(pick.fill) and not total.is_shared
+            if argument.is_same(softmax.scores) or cancels:
                 return _match(view, pick, softmax, sign, total if is_result else None)
     return None

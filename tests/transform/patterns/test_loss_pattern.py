@@ -25,6 +25,16 @@ def with_z_loss(logits, labels):
     return log_total - taken(logits, labels) + 0.1 * log_total**2
 
 
+def less_maximum(logits, labels):
+    logits -= logits.max(-1, keepdims=True)
+    return jnp.log(jnp.exp(logits).sum(-1)) - (logits * one_hot(labels)).sum(-1)
+
+
+def labels_from_the_total(logits, labels):
+    log_total = jax.nn.logsumexp(logits, axis=-1)
+    return log_total - taken(logits, jnp.where(log_total > 3, labels, 0))
+
+
 def one_hot(labels):
     return jax.nn.one_hot(labels, CLASSES)
 
@@ -64,6 +74,14 @@ OTHERS = {
         jnp.arange(2), jnp.arange(2), y[:, 0]
     ],
     "masked": lambda z, y: optax.softmax_cross_entropy(z, one_hot(y), where=z > -1),
+    "smoothed and padded": lambda z, y: jnp.where(
+        y[..., None] < 2, 0, optax.smooth_labels(one_hot(y), 0.2) * jax.nn.log_softmax(z)
+    ).sum(-1),
+    "maximum off one-hot logits": less_maximum,
+    "labels from the total": labels_from_the_total,
+    "repeated, then sliced": lambda z, y: taken(
+        jax.nn.log_softmax(jnp.tile(z, (2, 1, 1))[1:]), y[[0, 1, 0]]
+    ),
 }
 
 
@@ -132,3 +150,10 @@ def test_rows_may_be_shifted_after_the_log_softmax():
     case = Writer(0).normal(4, CLASSES), Writer(1).normal(2, 5, 4)
     assert found(function, *case) == ({"cross entropy": 1}, [])
     assert_keeps_its_meaning(function, *case)
+
+
+def test_a_count_that_overflows_its_type_is_no_one_hot():
+    def function(params, x):
+        return (jax.nn.one_hot(np.uint8([1, 2]), 300) * jax.nn.log_softmax(x @ params)).sum(-1)
+
+    assert found(function, Writer(0).normal(4, 300), Writer(1).normal(2, 4))[0] == {"dense": 1}
