@@ -175,7 +175,10 @@ def choice(view: View, depth: int = 0) -> Choice | None:
         condition = found.condition
         cases.append(found[1:])
     results = [compute(node, *case) for case in zip(*cases, strict=True)]
-    return None if condition is None else Choice(condition, *results)
+    if condition is None:
+        return None
+    is_shared = condition.is_shared or view.is_shared  # A mask of numbers is a use of its booleans.
+    return Choice(dataclasses.replace(condition, is_shared=is_shared), *results)
 
 
 def is_close(found: float, expected: float, dtype: Any) -> bool:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..graph.algebra import Condition, Term, is_close
-from ..graph.indices import Axis
+from ..graph.indices import Axis, flat
 from ..graph.run import Run
 from ..graph.view import View
 
@@ -34,6 +34,8 @@ def _as_dropout(condition: Condition) -> Dropout | None:
         return None
     draw, threshold = view.operands()
     if draw.op != "uniform" or draw.is_shared or threshold.number is None:
+        return None
+    if draw.indices != flat(*draw.subscripts):  # One key would give every part the same mask.
         return None
     keys, low, high = draw.node.inputs
     if (low.number, high.number) != (0, 1) or not 0 < threshold.number < 1:

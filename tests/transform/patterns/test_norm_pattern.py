@@ -155,3 +155,20 @@ def test_two_norms_of_one_sum_are_both_found():
     params = Writer(0).normal(3, 8), Writer(1).normal(3, 8), Writer(2).normal(2, 8)
     assert found(parallel_block, params) == ({"norm": 2}, [])
     assert_keeps_its_meaning(parallel_block, params)
+
+
+def mask_returned(x, key):
+    mask = jax.random.bernoulli(key, 0.5, x.shape) / 0.5
+    return jax.nn.standardize(x * mask + jnp.sin(x)), mask
+
+
+def masks_drawn_at_once(x, key):
+    for mask in jnp.unstack(jax.random.bernoulli(key, 0.5, (2, *x.shape))):
+        x = jax.nn.standardize(jnp.where(mask, x / 0.5, 0) + x)
+    return x
+
+
+@pytest.mark.parametrize("function", [mask_returned, masks_drawn_at_once])
+def test_a_dropout_mask_that_has_other_uses_is_drawn_as_written(function):
+    case = Writer(0).normal(4, 6), jax.random.key(0)
+    assert "_uniform" in str(jax.make_jaxpr(with_precision(function, "fp32"))(*case))
