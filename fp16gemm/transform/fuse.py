@@ -16,7 +16,7 @@ from ..core.primitive import dot_p
 from ..dispatch.request import Request
 from ..runtime.card import assumed_card
 from . import tracing
-from .graph.program import Node, Program, Wire
+from .graph.program import Node, Program, Wire, has_elements
 from .graph.run import Match, Plan, Run
 from .graph.view import Miss, View
 from .patterns import attention, dense, look_up, loss, mlp, norm, rope
@@ -124,7 +124,7 @@ class Fuser:
                 if (kind := _looks_like(step)) and self._is_open([whole]):
                     why = _TOO_LATE if self.is_late else reasons.get(step, _UNKNOWN[kind])
                     misses[whole] = kind, why
-            if not match and self.dtype and _has_elements(node) and self._is_open([node]):
+            if not match and self.dtype and _can_end_a_match(node) and self._is_open([node]):
                 match = dense.as_product_alone(View.of(node.outputs[0]))
             if match:
                 taken |= match.inside
@@ -137,7 +137,9 @@ class Fuser:
 
     def _matches(self, node: Node, reasons: dict[Node, str], taken: set[Node]) -> Iterator[Match]:
         """The operations that end at a node. It adds to `reasons` those of the near misses."""
-        for pattern in PATTERNS if self.fuses and not self.is_late and _has_elements(node) else ():
+        for pattern in (
+            PATTERNS if self.fuses and not self.is_late and _can_end_a_match(node) else ()
+        ):
             try:
                 match = pattern(View.of(node.outputs[0]))
             except Miss as miss:
@@ -182,11 +184,8 @@ class Fuser:
         return done[key]
 
 
-def _has_elements(node: Node) -> bool:
-    """Patterns count elements, which a ref, a symbolic size or an empty array would defeat."""
-    avals = [wire.aval for wire in (*node.inputs, *node.outputs)]
-    is_plain = len(node.outputs) == 1 and all(type(aval) is jax.core.ShapedArray for aval in avals)
-    return is_plain and all(isinstance(n, int) and n > 0 for aval in avals for n in aval.shape)
+def _can_end_a_match(node: Node) -> bool:
+    return len(node.outputs) == 1 and node.is_readable and has_elements(node.outputs[0])
 
 
 def _may_hold_an_operation(eqn: JaxprEqn) -> bool:

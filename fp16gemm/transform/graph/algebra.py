@@ -100,7 +100,7 @@ class Term:
             self._include_whole(view, power)
 
     def _include_power(self, base: View, exponent: float, power: float) -> None:
-        if base.op == "abs" and exponent == 2:
+        if base.op == "abs" and exponent == 2 and is_float(base.operand(0).dtype):
             base = base.operand(0)
         if exponent == int(exponent):
             self.include(base, exponent * power)

@@ -75,9 +75,19 @@ class Node:
         return self.eqn.params
 
     @functools.cached_property
+    def is_readable(self) -> bool:
+        return all(map(has_elements, self.inputs))
+
+    @functools.cached_property
     def place(self) -> Location:
         source_info = self.eqn.source_info.replace(name_stack=self.name_stack)
         return self.outer.enter(self.eqn.replace(source_info=source_info))
+
+
+def has_elements(wire: Wire) -> bool:
+    """Patterns count elements, which a ref, a symbolic size or an empty array would defeat."""
+    is_plain = type(wire.aval) is jax.core.ShapedArray
+    return is_plain and all(isinstance(n, int) and n > 0 for n in wire.aval.shape)
 
 
 def is_float(dtype: Any) -> bool:

@@ -61,7 +61,7 @@ class View:
     @property
     def op(self) -> str | None:
         """The name of the step that computed it. None for an input or a constant."""
-        if self.wire.maker is None or self.wire.number is not None:
+        if self.wire.maker is None or self.wire.number is not None or not self.node.is_readable:
             return None
         return "product" if self.node.eqn.primitive is dot_p else self.node.name
 

@@ -145,8 +145,10 @@ def read_scores(view: View, keys: Axis, factor: float = 1.0) -> Scores:
         for sign, addend in terms:
             _add(scores, factor * sign, addend)
         return scores
-    if view.op == "select_n" and len(view.node.inputs) == 3 and view.operand(0).dtype == bool:
+    if view.op == "select_n":
         which, *cases = view.operands()
+        if len(cases) != 2 or which.dtype != bool:
+            raise Miss("its scores are chosen by an integer, and not by a mask")
         kept = _main(cases, keys)
         if (fill := cases[1 - kept].number) is None:
             raise Miss("its mask sets scores to something that is not a constant")

@@ -279,3 +279,20 @@ def test_an_added_mask_of_numbers_that_rivals_the_fill_stays_as_written():
     is_token = np.array([0, 0, 1, 1, 1, 1])
     assert "hides keys as well" in dict(found(function, heads(), is_token)[1])["softmax"]
     assert_keeps_its_meaning(function, heads(), is_token)
+
+
+def test_scores_that_an_integer_chooses_are_left_as_written():
+    def function(x, which):
+        scores = x @ x.T
+        return jax.nn.softmax(jax.lax.select_n(which, scores, 2 * scores, 3 * scores)) @ x
+
+    assert "attention" not in found(function, Writer(0).normal(4, 6), np.eye(4, dtype=np.int32))[0]
+
+
+def test_a_factor_may_be_the_squared_size_of_a_complex_number():
+    def function(x, gain):
+        return (jax.nn.softmax(x @ x.T) * jnp.abs(gain) ** 2) @ x
+
+    case = Writer(0).normal(4, 6), np.complex64(1 + 2j)
+    got = jax.jit(with_precision(function, "fp32"))(*case)
+    np.testing.assert_allclose(got, jax.jit(function)(*case), atol=1e-4)

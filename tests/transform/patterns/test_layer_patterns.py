@@ -186,3 +186,9 @@ def test_a_16_bit_tables_gradient_is_summed_in_fp32(stored):
     table = jnp.ones((3, 4), stored)
     assert jax.grad(total)(table)[0, 0] == 256  # bf16 cannot add 1 to that.
     assert jax.grad(with_precision(total, "bf16"))(table)[0].tolist() == [1024] * 4
+
+
+def test_a_product_that_sums_over_an_empty_axis_is_no_layer():
+    params = Writer(0).normal(4, 0), Writer(0).normal(0, 3), Writer(0).normal(3)
+    function = with_precision(lambda params, x: x @ params[0] @ params[1] + params[2], "fp32")
+    np.testing.assert_array_equal(jax.jit(function)(params, np.ones((2, 4)))[0], params[2])
