@@ -118,7 +118,7 @@ def _name(node: Node, rounds_to_16_bits: bool) -> str:
         old, new = node.inputs[0].aval.dtype, params["new_dtype"]
         if old == new or (is_float(old) and is_float(new)):
             # Where all products are wider, a cast to 16 bits is there for its rounding.
-            is_meant = new.itemsize == 2 < old.itemsize and not rounds_to_16_bits
+            is_meant = new.itemsize == 2 and new != old and not rounds_to_16_bits
             return "rounding" if is_meant else "cast"
     if name == "custom_jvp_call":
         own = (x for function, x in _JAXS_RULES.items() if _is_jaxs(params["call_jaxpr"], function))

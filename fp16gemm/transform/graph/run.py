@@ -78,7 +78,7 @@ class Run:
     """Every wire keeps the type that the code gave it, so other steps run just as written.
 
     Matches read their operands from before any cast. So between two of them, a value stays in the
-    type that the first left it in.
+    type that the first left it in, and a match must widen an operand before it computes with it.
     """
 
     def __init__(self, program: Program, plan: Plan, inputs: Sequence[Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from ...ops.attention import AddedMask, dot_product_attention, packed_attention
+from ...precision import widen
 from ..graph.algebra import Term, as_product
 from ..graph.indices import Axis, Subscripts, flat, only, size, without
 from ..graph.program import Node, is_float
@@ -86,7 +87,7 @@ def _zeroes_empty_rows(softmax: Softmax, weights: Term, scores: Scores) -> bool:
 def _product_of(run: Run, powers: Sequence[tuple[View, float]], axes: Subscripts) -> Any:
     total: Any = 1
     for view, power in powers:
-        own = run.read(view, axes, lean=True)
+        own = widen(run.read(view, axes, lean=True))
         total = total * (own if power == 1 else own**power)
     return total
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...ops.cross_entropy import softmax_terms
+from ...precision import widen
 from ..graph.algebra import as_product, choice, summands
 from ..graph.indices import Axis, Index, Subscripts, flat, new_axis, only, size, without
 from ..graph.run import Match, Results, Run
@@ -189,7 +190,7 @@ def _terms(run: Run, logits: _Logits, pick: Pick) -> tuple[Any, Any, Any, Subscr
     kernel = run.read(layer.weight, (layer.depth, flat(pick.classes)))
     bias = run.read_vector(layer.bias, flat(pick.classes))
     if logits.scale != 1:
-        x, bias = x * logits.scale, None if bias is None else bias * logits.scale
+        x, bias = widen(x) * logits.scale, None if bias is None else widen(bias) * logits.scale
     terms = softmax_terms(
         x.astype(dtype),
         kernel.astype(dtype),

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from ...kernels.specs import NormInputs
 from ...ops.norm import run_norm
+from ...precision import widen
 from ..graph.algebra import Term, as_product, as_sum, is_close, summands
 from ..graph.indices import Axis, flat, only, size, without
 from ..graph.program import Node, follows, is_float
@@ -114,12 +115,12 @@ class Normalised:
         scale: Any = None
         for view, power in self.scale.powers:
             own = run.read(view, (self.features,))
-            own = own if power == 1 else own**power
-            scale = own if scale is None else scale * own
+            own = own if power == 1 else widen(own) ** power
+            scale = own if scale is None else widen(scale) * own
         if is_close(self.scale.coefficient, 1, jnp.float32):
             return scale
         ones = jnp.ones(size(self.features), jnp.promote_types(self.x.dtype, jnp.float32))
-        return self.scale.coefficient * (ones if scale is None else scale)
+        return self.scale.coefficient * (ones if scale is None else widen(scale))
 
 
 def _root_after(view: View) -> Node:
@@ -220,7 +221,7 @@ class _Norm:
         found, before, features = self.found, self.before, self.found.features
         axes = without(found.x.indices, features), features
         biases = [run.read(view, (features,)) for view in self.biases]
-        weights = found.read_scale(run), sum(biases[1:], biases[0]) if biases else None
+        weights = found.read_scale(run), sum(map(widen, biases[1:]), biases[0]) if biases else None
         options: dict[str, Any] = {
             "kind": "layer" if found.spread.is_centred else "rms",
             "epsilon": found.spread.epsilon,
@@ -245,7 +246,7 @@ class _Norm:
 
     def _finish(self, run: Run, out: Any, axes: tuple[Axis, Axis]) -> Any:
         for view, power in self.row_factors:
-            out = out * run.read(view, axes, lean=True) ** power
+            out = out * widen(run.read(view, axes, lean=True)) ** power
         return out.astype(run.result_dtype(self.out))
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ...ops.rope import turn
+from ...precision import widen
 from ..graph.algebra import Term, as_sum
 from ..graph.indices import Axis, Index, Subscripts, flat, only, regroup, size, without
 from ..graph.program import Node, is_float, is_recomputed
@@ -60,7 +61,7 @@ class Rotation:
         """The cosines and the sines, each (batch or 1, length, 2, pairs)."""
         axes = batch if only(batch, self.positions) else (), length, self.pairs
         return [
-            jnp.stack([sign * run.read(view, axes) for sign, view in halves], axis=2)
+            jnp.stack([sign * widen(run.read(view, axes)) for sign, view in halves], axis=2)
             for halves in (self.cosines, self.sines)
         ]
 
@@ -172,7 +173,9 @@ def find(view: View) -> Match | None:
 
     def compute(run: Run) -> Results:
         tables = found.read_tables(run, *axes[:2])
-        out = turn(run.read(found.x, axes), *tables, interleaved=found.is_interleaved)
+        x = run.read(found.x, axes)
+        x = x.astype(jnp.promote_types(x.dtype, run.result_dtype(view)))
+        out = turn(x, *tables, interleaved=found.is_interleaved)
         return [(out, axes)]
 
     try:

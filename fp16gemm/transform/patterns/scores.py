@@ -59,6 +59,8 @@ class Scores:
 
     def read_bias(self, run: Run, axes: Subscripts) -> jax.Array | None:
         parts = [run.read(view, axes, lean=True) for _, view in self.biases]
+        if [own.factor for own in self.biases] != [1]:  # A lone bias is passed on as it is stored.
+            parts = [x.astype(jnp.promote_types(x.dtype, self.product.dtype)) for x in parts]
         parts = [x if own == 1 else x * own for x, (own, _) in zip(parts, self.biases, strict=True)]
         return sum(parts[1:], parts[0]) if parts else None
 

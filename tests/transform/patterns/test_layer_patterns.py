@@ -192,3 +192,34 @@ def test_a_product_that_sums_over_an_empty_axis_is_no_layer():
     params = Writer(0).normal(4, 0), Writer(0).normal(0, 3), Writer(0).normal(3)
     function = with_precision(lambda params, x: x @ params[0] @ params[1] + params[2], "fp32")
     np.testing.assert_array_equal(jax.jit(function)(params, np.ones((2, 4)))[0], params[2])
+
+
+def turned(x, angles):
+    (first, second), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+WIDENED = {
+    "logits' scale": lambda w, x: jax.nn.log_softmax(x @ w / 3)[jnp.arange(4), jnp.arange(4)],
+    "scores' bias": lambda w, x: jax.nn.softmax((w @ w.T + x) / 3) @ w,
+    "norm's scale": lambda w, x: jax.nn.standardize(w) / x[0],
+    "rope": lambda w, x: turned(x, w[:, :2]),
+}
+
+
+@pytest.mark.parametrize("name", WIDENED)
+def test_a_16_bit_operand_that_the_code_widens_is_not_rounded_again(name):
+    def function(w, x):
+        return WIDENED[name](w, x.astype(jnp.float32))
+
+    case = Writer(0).normal(4, 4), Writer(1).normal(4, 4).astype(jnp.bfloat16)
+    got = jax.jit(with_precision(function, "fp32"))(*case)
+    np.testing.assert_allclose(got, jax.jit(function)(*case), atol=1e-5, rtol=1e-5)
+
+
+def test_a_cast_between_the_16_bit_types_keeps_its_rounding_in_fp32():
+    def function(w, x):
+        return x.astype(jnp.bfloat16).astype(jnp.float32) @ w
+
+    case = np.eye(2, dtype=np.float32), np.full((2, 2), 1 + 2**-10, np.float16)
+    assert (jax.jit(with_precision(function, "fp32"))(*case) == 1).all()
