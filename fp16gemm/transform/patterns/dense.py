@@ -44,6 +44,12 @@ def is_widened(product: Node) -> bool:
     return bool(product.outputs[0].aval.dtype.itemsize > operands)
 
 
+def _is_reduction(product: Node) -> bool:
+    """Whether it gives one number for two vectors, as a weighted sum of losses does."""
+    batch = product.params["dims"][1][0]
+    return all(n == 1 for n in product.outputs[0].aval.shape[len(batch) :])
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer:
     """`x @ weight + bias`, which sums over `depth` and has the indices `rows` and `features`."""
@@ -63,6 +69,11 @@ class Layer:
     @property
     def arithmetic(self) -> Arithmetic:
         return arithmetic_of(self.product)
+
+    @property
+    def may_accumulate(self) -> bool:
+        """With one row, a running sum or a residual looks like a bias. It must keep its type."""
+        return bool(self.bias) and not self.rows
 
     def shares_input(self, other: "Layer", rows: Subscripts, others: Subscripts) -> bool:
         """Whether both read one array, each with its own indices as the rows, in one mode."""
@@ -164,6 +175,10 @@ def find(view: View) -> Match | None:
         return None
     if is_widened(layer.product):
         raise Miss("the code asks for a result wider than its operands", layer.product)
+    if _is_reduction(layer.product):
+        raise Miss("it is a dot product of two vectors", layer.product)
+    if layer.may_accumulate:
+        return None
 
     def compute(run: Run) -> Results:
         dtype = operand_dtype(run, layer.product)
@@ -179,7 +194,8 @@ def as_product_alone(view: View) -> Match | None:
     if view.op != "product" or view.node.params["slots"][0].role != "forward":
         return None
     node = view.node
-    if is_widened(node) or not all(is_float(wire.aval.dtype) for wire in node.inputs):
+    has_floats = all(is_float(wire.aval.dtype) for wire in node.inputs)
+    if is_widened(node) or _is_reduction(node) or not has_floats:
         return None
 
     def compute(run: Run) -> Results:

@@ -266,7 +266,9 @@ def find(view: View) -> Match | None:
     found.scale.powers = [power for power in found.scale.powers if power not in own_rows]
     if any(sign != 1 or without(bias.indices, found.features) for sign, bias in biases):
         return None
-    if (own_rows and biases) or without(view.indices, found.x.indices):
+    # With one row, a running sum or a residual looks like a bias. It must keep its type.
+    has_rows = without(found.x.indices, found.features)
+    if (biases and (own_rows or not has_rows)) or without(view.indices, found.x.indices):
         return None
     before = _as_residual_sum(found.x, found.features)
     try:

@@ -223,3 +223,24 @@ def test_a_cast_between_the_16_bit_types_keeps_its_rounding_in_fp32():
 
     case = np.eye(2, dtype=np.float32), np.full((2, 2), 1 + 2**-10, np.float16)
     assert (jax.jit(with_precision(function, "fp32"))(*case) == 1).all()
+
+
+STEPS = {
+    "dense": lambda w, x: x @ w,
+    "mlp": lambda w, x: jax.nn.relu(x @ w) @ w,
+    "norm": lambda w, x: jax.nn.standardize(x @ w),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_running_sum_of_one_row_is_no_bias(name):
+    def function(w, x, total):
+        return total + STEPS[name](w, x)
+
+    case = np.eye(2, dtype=np.float32), np.float32([1, -1]), np.float32([4096, 4096])
+    assert jax.jit(with_precision(function, "bf16", dtype=jnp.bfloat16))(*case)[0] == 4097
+
+
+def test_a_weighted_sum_of_losses_keeps_its_type():
+    total = with_precision(lambda losses, w: jnp.vdot(losses, w), "fp16_acc32", dtype=jnp.float16)
+    assert jax.jit(total)(np.full(8, 1e4, np.float32), np.ones(8, np.float32)) == 8e4
