@@ -44,6 +44,7 @@ class Wire:
     maker: "Node | None" = None
     users: list["Node | None"] = dataclasses.field(default_factory=list)
     number: Any = None  # The value of every element, if that is known.
+    is_arange: bool = False  # Whether it is a constant whose elements are 0, 1, 2 and so on.
 
 
 @dataclasses.dataclass(eq=False)
@@ -145,6 +146,11 @@ def _number(value: Any) -> Any:
     return None if is_key else np.asarray(value).ravel()[0]
 
 
+def _is_arange(value: Any) -> bool:
+    is_whole = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+    return is_whole and np.array_equal(value.ravel(), np.arange(value.size))
+
+
 class Program:
     """One jaxpr. Loops, conditions and checkpoints stay single nodes.
 
@@ -169,7 +175,7 @@ class Program:
     def _constant(self, aval: Any, value: Any, number: Any) -> Wire:
         if number is None and id(value) in self._arrays:  # A table that each layer closes over.
             return self._arrays[id(value)]
-        wire = self._arrays[id(value)] = Wire(aval, number=number)
+        wire = self._arrays[id(value)] = Wire(aval, number=number, is_arange=_is_arange(value))
         self.constants[wire] = value
         return wire
 

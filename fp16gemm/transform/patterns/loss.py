@@ -48,6 +48,8 @@ def _is_count(view: View, axis: Axis) -> bool:
     if view.op == "select_n" and view.operand(0).op == "lt":  # It wraps negative indices.
         number, zero = view.operand(0).operands()
         return zero.number == 0 and _is_count(number, axis) and _is_count(view.operand(1), axis)
+    if view.wire.is_arange:
+        return flat(*view.subscripts) == flat(axis)
     return view.op == "iota" and flat(view.subscripts[view.node.params["dimension"]]) == flat(axis)
 
 

@@ -15,9 +15,9 @@ def taken(values, labels):
     return jnp.take_along_axis(values, labels[..., None], axis=-1)[..., 0]
 
 
-def by_two_indices(logits, labels):
+def by_two_indices(logits, labels, arange=jnp.arange):
     rows = jax.nn.log_softmax(logits.reshape(-1, CLASSES))
-    return -rows[jnp.arange(len(rows)), labels.ravel()]
+    return -rows[arange(len(rows)), labels.ravel()]
 
 
 def with_z_loss(logits, labels):
@@ -53,6 +53,7 @@ LOSSES = {
     "two indices": by_two_indices,
     "vmap": jax.vmap(jax.vmap(lambda z, y: -jax.nn.log_softmax(z)[y])),
     "z-loss": with_z_loss,
+    "NumPy's row index": lambda z, y: by_two_indices(z, y, np.arange),
 }
 OTHERS = {
     "logits returned": lambda z, y: (LOSSES["optax"](z, y), z),
