@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from ...ops.rope import turn
 from ...precision import widen
 from ..graph.algebra import Term, as_sum
-from ..graph.indices import Axis, Index, Subscripts, flat, only, regroup, size, without
-from ..graph.program import Node, is_float, is_recomputed
+from ..graph.indices import Axis, Index, Subscripts, arrange, flat, only, regroup, size, without
+from ..graph.program import Node, Wire, is_float, is_recomputed
 from ..graph.run import Match, Results, Run
 from ..graph.view import Miss, View
 
@@ -90,7 +90,12 @@ def _half_of(x: View, pairs: Axis, is_interleaved: bool) -> Index | None:
         return None
     place = stored.index(pairs[-1]) + 1 if is_interleaved else stored.index(pairs[0]) - 1
     half = stored[place] if 0 <= place < len(stored) else None
-    return half if half and half.size == 2 and half.value is not None else None
+    if half is None or half.value is None or half.size % 2:
+        return None
+    if half.size == 2:
+        return half
+    # A slice took one of more than two parts. The halves are neighbours among those.
+    return half.cut(2)[0] if is_interleaved else half.cut(half.size // 2)[1]
 
 
 def _readings(term: Term, rows: Axis, pairs: Axis, is_interleaved: bool) -> list[_Reading]:
@@ -159,7 +164,23 @@ def as_rotation(view: View, dim: Axis) -> Rotation | None:
     return None
 
 
-def find(view: View) -> Match | None:
+def _without_last_part(view: View) -> View:
+    """Partial RoPE may join both halves and the features that do not turn in one step."""
+    parts = view.node.inputs if view.op == "concatenate" else []
+    last = len(view.subscripts) - 1
+    if len(parts) != 3 or view.node.params["dimension"] != last:
+        return view
+    *rows, half = parts[0].aval.shape
+    if parts[1].aval.shape[-1] != half:
+        return view
+    node = dataclasses.replace(view.node, inputs=parts[:2])
+    node.outputs = [Wire(view.wire.aval.update(shape=(*rows, 2 * half)), node)]
+    return View.of(node.outputs[0])
+
+
+def find(whole: View) -> Match | None:
+    view = _without_last_part(whole)
+    kept = [] if view is whole else [View.of(whole.node.inputs[2])]
     # The features come last: one axis, or two if the halves of the pairs were stacked.
     found = as_rotation(view, flat(*view.subscripts[-1:]))
     if found is None and 2 in view.wire.aval.shape[-2:]:
@@ -174,11 +195,14 @@ def find(view: View) -> Match | None:
     def compute(run: Run) -> Results:
         tables = found.read_tables(run, *axes[:2])
         x = run.read(found.x, axes)
-        x = x.astype(jnp.promote_types(x.dtype, run.result_dtype(view)))
+        x = x.astype(jnp.promote_types(x.dtype, run.result_dtype(whole)))
         out = turn(x, *tables, interleaved=found.is_interleaved)
-        return [(out, axes)]
+        if not kept:
+            return [(out, axes)]
+        parts = arrange(out, axes, view.subscripts), run.uncast(kept[0].wire)
+        return [(jnp.concatenate(parts, axis=-1), whole.subscripts)]
 
     try:
-        return Match("rope", [view], [found.x, *found.tables], found.steps, compute)
+        return Match("rope", [whole], [found.x, *found.tables, *kept], found.steps, compute)
     except Miss:
         return None

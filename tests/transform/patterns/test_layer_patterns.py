@@ -244,3 +244,16 @@ def test_a_running_sum_of_one_row_is_no_bias(name):
 def test_a_weighted_sum_of_losses_keeps_its_type():
     total = with_precision(lambda losses, w: jnp.vdot(losses, w), "fp16_acc32", dtype=jnp.float16)
     assert jax.jit(total)(np.full(8, 1e4, np.float32), np.ones(8, np.float32)) == 8e4
+
+
+@pytest.mark.parametrize("width", [8, 12, 6])
+@pytest.mark.sampled(1)
+def test_partial_rope_may_be_one_concatenation_of_three_parts(width):
+    def function(x, angles):
+        first, second, cos, sin = x[..., :2], x[..., 2:4], jnp.cos(angles), jnp.sin(angles)
+        parts = first * cos - second * sin, second * cos + first * sin, x[..., 4:]
+        return jnp.concatenate(parts, -1)
+
+    case = Writer(0).normal(2, 3, width), Writer(1).normal(3, 2)
+    assert found(function, *case)[0] == ({"rope": 1} if width % 4 == 0 else {})
+    assert_keeps_its_meaning(function, *case)
