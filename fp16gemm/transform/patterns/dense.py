@@ -13,7 +13,7 @@ from jax import lax
 from ...core.dot import Arithmetic
 from ...ops.dense import dense
 from ...precision import ROLES, Policy
-from ..graph.algebra import summands
+from ..graph.algebra import choice, summands
 from ..graph.indices import Axis, Subscripts, arrange, flat, only, size, without
 from ..graph.program import Node, is_float
 from ..graph.run import Match, Results, Run
@@ -71,9 +71,12 @@ class Layer:
         return arithmetic_of(self.product)
 
     @property
-    def may_accumulate(self) -> bool:
-        """With one row, a running sum or a residual looks like a bias. It must keep its type."""
-        return bool(self.bias) and not self.rows
+    def has_doubtful_bias(self) -> bool:
+        """Whether the bias may be something that 16 bits cannot hold.
+
+        That is a mask of -1e9 or, with one row, a running sum or a residual.
+        """
+        return self.bias is not None and (not self.rows or choice(self.bias) is not None)
 
     def shares_input(self, other: "Layer", rows: Subscripts, others: Subscripts) -> bool:
         """Whether both read one array, each with its own indices as the rows, in one mode."""
@@ -177,7 +180,7 @@ def find(view: View) -> Match | None:
         raise Miss("the code asks for a result wider than its operands", layer.product)
     if _is_reduction(layer.product):
         raise Miss("it is a dot product of two vectors", layer.product)
-    if layer.may_accumulate:
+    if layer.has_doubtful_bias:
         return None
 
     def compute(run: Run) -> Results:

@@ -12,7 +12,7 @@ from .dense import as_layer, can_join, is_widened, operand_dtype, read_side_by_s
 
 
 def find(view: View) -> Match | None:
-    if (down := as_layer(view)) is None or down.may_accumulate:
+    if (down := as_layer(view)) is None or down.has_doubtful_bias:
         return None
     found = identify(Formula(down.x, lambda own: as_layer(own) is not None))
     if found is None:

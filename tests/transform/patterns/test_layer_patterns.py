@@ -257,3 +257,12 @@ def test_partial_rope_may_be_one_concatenation_of_three_parts(width):
     case = Writer(0).normal(2, 3, width), Writer(1).normal(3, 2)
     assert found(function, *case)[0] == ({"rope": 1} if width % 4 == 0 else {})
     assert_keeps_its_meaning(function, *case)
+
+
+def test_a_mask_of_the_logits_is_no_bias():
+    def function(w, x, allowed):
+        return x @ w + jnp.where(allowed, 0, -1e9)
+
+    case = Writer(0).normal(2, 2), Writer(1).normal(3, 2), np.array([True, False])
+    logits = jax.jit(with_precision(function, "fp16_acc32", dtype=jnp.float16))(*case)
+    assert (logits[:, 1] == -1e9).all()
