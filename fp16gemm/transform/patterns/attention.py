@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from ...ops.attention import AddedMask, dot_product_attention, packed_attention
 from ...precision import widen
-from ..graph.algebra import Term, as_product
+from ..graph.algebra import Condition, Term, as_product
 from ..graph.indices import Axis, Subscripts, flat, only, size, without
 from ..graph.program import Node, is_float
 from ..graph.run import Match, Results, Run
@@ -68,20 +68,17 @@ def _check_dropout(dropout: Dropout, heads: Heads) -> bool:
 def _zeroes_empty_rows(softmax: Softmax, weights: Term, scores: Scores) -> bool:
     """Whether the weights are masked again, which changes only the rows that have no key."""
 
-    def is_masked(term: Sequence[Any]) -> list[bool]:
-        parts = [part for condition in term for part in condition.parts()]
-        found = [
-            any(
-                own.truth == part.truth and own.view.is_same(part.view) for own in scores.conditions
-            )
-            for part in parts
-        ]
-        if not all(found) or (found and len(found) < len(scores.conditions)):
+    def are_among(some: Sequence[Condition], others: Sequence[Condition]) -> bool:
+        return all(any(a.truth == b.truth and a.view.is_same(b.view) for b in others) for a in some)
+
+    def is_masked(conditions: Sequence[Condition]) -> bool:
+        own = [part for condition in conditions for part in condition.parts()]
+        if own and not (are_among(own, scores.conditions) and are_among(scores.conditions, own)):
             raise Miss("its weights are masked in another way than its scores")
-        return found
+        return bool(own)
 
     is_masked(softmax.conditions)
-    return bool(is_masked(weights.conditions))
+    return is_masked(weights.conditions)
 
 
 def _product_of(run: Run, powers: Sequence[tuple[View, float]], axes: Subscripts) -> Any:

@@ -296,3 +296,12 @@ def test_a_factor_may_be_the_squared_size_of_a_complex_number():
     case = Writer(0).normal(4, 6), np.complex64(1 + 2j)
     got = jax.jit(with_precision(function, "fp32"))(*case)
     np.testing.assert_allclose(got, jax.jit(function)(*case), atol=1e-4)
+
+
+def test_one_mask_twice_on_the_weights_is_not_both_masks_of_the_scores():
+    def function(x, first, second):
+        weights = jax.nn.softmax(jnp.where(first & second, x @ x.T, -1e9))
+        return (jnp.where(first, weights, 0) * first) @ x
+
+    mask = np.eye(4, dtype=bool)
+    assert "attention" not in found(function, Writer(0).normal(4, 6), mask, ~mask)[0]
