@@ -102,7 +102,7 @@ class Term:
     def _include_power(self, base: View, exponent: float, power: float) -> None:
         if base.op == "abs" and exponent == 2 and is_float(base.operand(0).dtype):
             base = base.operand(0)
-        if exponent == int(exponent):
+        if exponent in range(-4, 5):  # A higher power could overflow the coefficient.
             self.include(base, exponent * power)
         else:  # A root of a product is not the product of the roots, for negative factors.
             self._include_whole(base, exponent * power)

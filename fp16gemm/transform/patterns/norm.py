@@ -125,7 +125,8 @@ class Normalised:
 
 def _root_after(view: View) -> Node:
     users = [user for user in view.wire.users if user]
-    return users[0] if users[0].name != "cast" else _root_after(View.of(users[0].outputs[0]))
+    is_last = users[0].name != "cast" or not any(users[0].outputs[0].users)
+    return users[0] if is_last else _root_after(View.of(users[0].outputs[0]))
 
 
 def as_normalised(term: Term) -> Normalised | None:

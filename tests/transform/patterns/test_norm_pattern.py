@@ -172,3 +172,18 @@ def masks_drawn_at_once(x, key):
 def test_a_dropout_mask_that_has_other_uses_is_drawn_as_written(function):
     case = Writer(0).normal(4, 6), jax.random.key(0)
     assert "_uniform" in str(jax.make_jaxpr(with_precision(function, "fp32"))(*case))
+
+
+def test_a_variance_may_be_returned_in_16_bits():
+    def function(x):
+        variance = jnp.square(x).mean(-1, keepdims=True) + 1e-5
+        return x * lax.rsqrt(variance) @ x.T, variance.astype(jnp.bfloat16)
+
+    wrapped = with_precision(function, "bf16", dtype=jnp.bfloat16)
+    assert jax.jit(wrapped)(np.ones((2, 2), np.float32))[1][0] == 1
+
+
+@pytest.mark.parametrize("exponent", [200, np.inf])
+def test_a_high_power_is_not_taken_apart(exponent):
+    function = with_precision(lambda x: (100 * x) ** exponent * x, "fp32")
+    assert not jax.jit(function)(np.zeros(2, np.float32)).any()
