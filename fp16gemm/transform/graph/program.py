@@ -139,6 +139,8 @@ def _name(node: Node, rounds_to_16_bits: bool) -> str:
 
 
 def _number(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype == bool and not value.any():
+        return np.False_  # As when JAX asks which of NumPy's indices are negative.
     is_known = isinstance(value, jax.Array | np.ndarray | np.generic | float | int)
     if not is_known or isinstance(value, jax.core.Tracer) or np.size(value) != 1:
         return None
