@@ -151,6 +151,17 @@ def test_sharded_operands(kind):
     assert row.error == math.inf
 
 
+def test_a_gradient_inside_shard_map():
+    def loss(w, x):
+        return in_mode("true_fp16")(x, w).mean()
+
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    step = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=(P(), P("x")), out_specs=P())
+    with fp16gemm.use_backend("emulate"):
+        roles = [row.role for row in audit(step, W, X) if row.mode]
+    assert roles == ["forward", "weight_grad"]
+
+
 def test_changes_and_donates_nothing():
     model = nnx.Sequential(
         nnx.Linear(32, 32, rngs=nnx.Rngs(0)), nnx.BatchNorm(32, rngs=nnx.Rngs(0))

@@ -96,7 +96,16 @@ class _RewriterOfCasts(Rewriter):
     def _equation(self, eqn: JaxprEqn, outer: Location) -> JaxprEqn:
         if _is_cast_to_fp16(eqn):
             return self._visit(Site(eqn, outer.enter(eqn))) or eqn
-        return super()._equation(eqn, outer)
+        if not eqn.params.get("check_vma"):
+            return super()._equation(eqn, outer)
+
+        # Only what is traced inside a shard_map knows which of its values vary among devices.
+        def body(*inputs: jax.Array) -> tuple[jax.Array, ...]:
+            return tuple(self.evaluate(eqn.params["jaxpr"], list(inputs), outer.enter(eqn)))
+
+        specs = {key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs")}
+        mapped = jax.shard_map(body, axis_names=eqn.params["newly_manual_axes"], **specs)
+        return Site(eqn, outer).calling(mapped)
 
 
 def _evaluate_eagerly(*inputs: Any, jaxpr: ClosedJaxpr) -> Any:
