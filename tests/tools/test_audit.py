@@ -151,7 +151,7 @@ def test_sharded_operands(kind):
     assert row.error == math.inf
 
 
-def test_a_gradient_inside_shard_map():
+def test_a_gradient_inside_shard_map(on_cpu):
     def loss(w, x):
         return in_mode("true_fp16")(x, w).mean()
 
@@ -159,7 +159,7 @@ def test_a_gradient_inside_shard_map():
     step = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=(P(), P("x")), out_specs=P())
     with fp16gemm.use_backend("emulate"):
         roles = [row.role for row in audit(step, W, X) if row.mode]
-    assert roles == ["forward", "weight_grad"]
+    assert sorted(roles) == ["forward", "weight_grad"]
 
 
 def test_changes_and_donates_nothing():

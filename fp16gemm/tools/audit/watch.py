@@ -101,7 +101,8 @@ class _RewriterOfCasts(Rewriter):
 
         # Only what is traced inside a shard_map knows which of its values vary among devices.
         def body(*inputs: jax.Array) -> tuple[jax.Array, ...]:
-            return tuple(self.evaluate(eqn.params["jaxpr"], list(inputs), outer.enter(eqn)))
+            closed = ClosedJaxpr(eqn.params["jaxpr"], ())
+            return tuple(self.evaluate(closed, list(inputs), outer.enter(eqn)))
 
         specs = {key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs")}
         mapped = jax.shard_map(body, axis_names=eqn.params["newly_manual_axes"], **specs)
