@@ -107,8 +107,8 @@ class Site:
         """The reference of a backward kernel redoes the forward pass. The kernel has it saved."""
         return self.place.fused == Stage.BACKWARD and self.roles[0] == "forward"
 
-    def calling(self, function: Callable[..., jax.Array]) -> JaxprEqn:
-        """An equation that computes this one's result as `function(lhs, rhs)`."""
+    def calling(self, function: Callable[..., Any]) -> JaxprEqn:
+        """An equation that computes this one's results as `function` of its operands."""
         with self.eqn.ctx.manager:
             traced = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in self.eqn.invars))
         (call,) = traced.eqns
