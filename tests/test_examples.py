@@ -55,7 +55,7 @@ def decoders(tmp_path):
 
 @pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize("name", ["qwen3", "llama", "mistral"])
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_a_pretrained_decoder_gives_transformers_logits_and_continuation(name, decoders, lora_llm):
     expected = json.loads((decoders / name / "expected.json").read_text())
     with use_precision("fp32"):

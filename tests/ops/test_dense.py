@@ -80,7 +80,7 @@ def check_mlp(family, precision, activation, gated, has_bias, width=128, inner=1
         (Mode.FP16_ACC32, "maximum", False, False),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_mlp(family, precision, activation, gated, has_bias):
     need_gemm_kernel(family)
     check_mlp(family, precision, activation, gated, has_bias, inner=320 if gated else 192)

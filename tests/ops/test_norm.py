@@ -60,6 +60,7 @@ def test_a_pre_norm_border(family, dtype, residual_dtype, rate):
 
 
 @pytest.mark.parametrize("width", [3, 1027, 5000, 8192])
+@pytest.mark.sampled(2)
 def test_any_width(family, width):
     args = normal(0, 129, width, dtype=np.float16), normal(1, width), normal(2, width)
     assert_close(family.value_and_grads(norm, *args), in_fp32(oracle.layer_norm, *args), 1e-3)

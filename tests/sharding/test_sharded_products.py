@@ -130,7 +130,7 @@ def persistent_cache(tmp_path):
         ("explicit", "tensor", "fp16x3", 1e-5),
     ],
 )
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2)
 def test_values_and_gradients(kind, layout, precision, tolerance):
     mesh, specs = make_mesh(kind), LAYOUTS[layout]
     with jax.set_mesh(mesh):

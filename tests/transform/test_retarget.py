@@ -221,6 +221,7 @@ def test_fp32_matches_the_unwrapped_linen_model():
     assert (before != after).all()
 
 
+@pytest.mark.thorough
 def test_fp32_matches_the_unwrapped_nnx_model_and_its_state_advances():
     def two_steps(loss):
         model, step = stock_models.nnx_transformer(), nnx.jit(nnx.value_and_grad(loss))

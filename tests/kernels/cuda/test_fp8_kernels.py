@@ -175,6 +175,7 @@ def test_mlp(kernels, rows, width, inner, gated):
         assert_close(kernels.run(ours, *args), expected[0], 2.5 * TOLERANCE)
 
 
+@pytest.mark.sampled(1)
 def test_a_gate_without_a_bias_writes_fp8_itself(kernels):
     (x, up, _, down), cotangent = mlp_arguments(200, 128, 256, gated=True), bf16(4, 200, 128)
 

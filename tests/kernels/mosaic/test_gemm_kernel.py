@@ -258,7 +258,7 @@ def check_layer(run, mode, rows, inputs, outputs):
 
 
 @pytest.mark.parametrize("shape", [(140, 72, 136), (70, 8, 24)], ids=str)
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_widths_that_end_inside_a_tile(run, shape):
     check_layer(run, Mode.TRUE_FP16, *shape)
 

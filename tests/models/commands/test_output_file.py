@@ -121,6 +121,7 @@ def test_no_row_has_a_name_on_the_disk_before_the_last(tmp_path):
 
 @posix
 @pytest.mark.parametrize(("name", "kind"), [("SIGTERM", "new_file"), ("SIGHUP", "new_folder")])
+@pytest.mark.thorough
 def test_a_signal_during_the_last_copy_leaves_nothing(tmp_path, name, kind):
     program = f"""
 import pathlib, signal

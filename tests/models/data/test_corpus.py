@@ -124,6 +124,7 @@ def test_a_read_only_cache_serves_what_it_has_and_names_the_flag_for_the_rest(
 
 
 @pytest.mark.parametrize("out", ["runs/first", pytest.param(".", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_what_a_run_writes_beside_the_text_is_not_text(tmp_path, workshop, caplog, out):
     shutil.copy(workshop.folder / "text.txt", tmp_path)
     before = Corpus([str(tmp_path)], "text").identity()

@@ -74,6 +74,7 @@ def test_an_export_holds_transformers_own_tensors_and_fields(tmp_path, variant, 
 @pytest.mark.parametrize(
     "variant", ["mpnet", "deberta-v3", pytest.param("deberta-v2", marks=pytest.mark.thorough)]
 )
+@pytest.mark.thorough
 def test_gradients_through_the_distances_bias(variant):
     (model, params, *_), expected = load(variant, "sequence")
     model = model.clone(config=dataclasses.replace(model.config, remat=variant == "deberta-v2"))

@@ -187,6 +187,7 @@ def printed(capsys, command, run, data):
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
+@pytest.mark.thorough
 def test_a_run_learns_and_evaluate_with_no_flags_gives_its_scores(trained, capsys):
     summary = trained.summary
     assert summary["exact_match"] > 0.9 > summary["start"]["exact_match"]

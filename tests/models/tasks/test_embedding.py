@@ -88,6 +88,7 @@ def reference_loss(run, params, is_scored):
     ],
     ids=["whole", "devices-and-pieces", "scored", "scored-devices"],
 )
+@pytest.mark.sampled(1)
 def test_a_steps_loss_and_gradients(experiment, settings):
     run, recipe = experiment(**settings), OptimizerConfig(clip_norm=np.inf)
     params = jax.device_get(run.starting_state().params)

@@ -101,6 +101,7 @@ def printed(capsys, command, model, data, *flags, status=0):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(1)
 def test_a_run_learns_and_evaluate_with_no_flags_gives_its_scores(trained, name, tmp_path, capsys):
     run, score = trained(name), RUNS[name][1]
     summary = run.summary

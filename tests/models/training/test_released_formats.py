@@ -39,6 +39,7 @@ def test_an_export_loads(released):
     assert (words == released.weights["bert.embeddings.word_embeddings.weight"]).all()
 
 
+@pytest.mark.thorough
 def test_a_run_with_a_list_of_its_files_resumes_and_spares_the_users(workshop, tmp_path, capsys):
     """A packed RoBERTa tagger with --keep-best, less its last checkpoint, as above."""
     with tarfile.open(ARCHIVE.with_name("run_format_1_listed.tar.gz")) as archive:

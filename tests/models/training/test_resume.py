@@ -86,7 +86,7 @@ def test_11_steps_a_kill_and_9_more_are_20_steps(stopped, unbroken, tmp_path, mo
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGINT])
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_a_signal_saves_and_exits(workshop, unbroken, tmp_path, monkeypatch, signal_number):
     with monkeypatch.context() as patch:
         start_with_overflows(patch)
@@ -188,6 +188,7 @@ def test_a_dead_run_ends_with_its_cause(workshop, unbroken, tmp_path, capsys):
     assert set(run.column("loss")) == {None} and set(run.column("skipped")) == {True}
 
 
+@pytest.mark.thorough
 def test_the_best_weights_are_exported_and_outlive_a_stop(
     workshop, unbroken, tmp_path, monkeypatch
 ):

@@ -209,6 +209,7 @@ USERS_FILES = [
 
 
 @pytest.mark.parametrize("start", ["empty", pytest.param("released", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_no_sequence_of_runs_and_kills_loses_a_file(tmp_path, monkeypatch, start):
     monkeypatch.setattr(checkpoint, "_orbax", QuickOrbax)
     for module in (storage, ledger):

@@ -110,7 +110,7 @@ def write(seed, twist=None):
 
 
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
 def test_any_spelling_is_found_and_keeps_its_meaning(seed):
     function, *args = write(seed)
     assert found(function, *args) == ({"attention": 1}, [])
