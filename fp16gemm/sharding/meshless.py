@@ -9,6 +9,8 @@ from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
+from ..runtime.ahead import compiling_ahead
+
 Lower = Callable[..., Any]
 
 
@@ -22,7 +24,7 @@ def _bare(avals: Sequence[Any]) -> list[Any]:
 
 def lower_locally(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, *values: Any) -> Any:
     """Lowers `function`, which returns a list, on arrays whose types name no mesh."""
-    with no_mesh():
+    with no_mesh(), compiling_ahead(ctx):
         return mlir.lower_fun(function)(ctx.replace(avals_in=_bare(ctx.avals_in)), *values)
 
 
