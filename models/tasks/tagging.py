@@ -18,6 +18,7 @@ from ..data.corpus import Piece, split_document
 from ..data.head_labels import HeadLabels
 from ..data.labels import label_key
 from ..data.table import Row, Value
+from ..data.tag_schemes import check_scheme, entities, marks_entities
 from ..data.tagged import open_tagged
 from ..data.token_cache import TokenStream
 from ..data.tokenizer import Tokenizer
@@ -35,7 +36,6 @@ from .labelled import (
 )
 from .runner import Pending, Runner
 from .scoring import class_counts, class_scores, detection_scores, softmax
-from .tag_schemes import check_scheme, entities, marks_entities
 from .task import DataOptions, Prediction, Scores, Tally, shown
 
 log = logging.getLogger(__name__)

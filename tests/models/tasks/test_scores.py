@@ -5,13 +5,13 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.special
+from fp16gemm.models.data.tag_schemes import check_scheme, entities
 from fp16gemm.models.data.token_cache import tokenize
 from fp16gemm.models.data.tokenizer import Tokenizer
 from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
 from fp16gemm.models.errors import InputError
 from fp16gemm.models.tasks import TASKS
 from fp16gemm.models.tasks.examples import FIRST_TOKEN
-from fp16gemm.models.tasks.tag_schemes import check_scheme, entities
 from fp16gemm.models.tasks.task import DataOptions
 
 pytestmark = pytest.mark.usefixtures("on_cpu")

@@ -6,13 +6,13 @@ import math
 import numpy as np
 import pytest
 import scipy.stats
+from fp16gemm.models.data.tag_schemes import entities
 from fp16gemm.models.data.token_cache import tokenize
 from fp16gemm.models.data.tokenizer import Tokenizer
 from fp16gemm.models.data.vocabulary import SPECIAL_TOKENS
 from fp16gemm.models.errors import InputError
 from fp16gemm.models.tasks import TASKS
 from fp16gemm.models.tasks.examples import FIRST_TOKEN
-from fp16gemm.models.tasks.tag_schemes import entities
 from fp16gemm.models.tasks.task import DataOptions
 from fp16gemm.models.training.experiment import Experiment
 from fp16gemm.models.training.settings import load_settings
