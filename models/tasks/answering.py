@@ -30,8 +30,8 @@ from ..encoders.inputs import Batch, example_tokens
 from ..encoders.modules import Model, SpanFinder
 from ..encoders.tensor_names import Params
 from ..errors import InputError
+from .datasets import ExampleDataset
 from .examples import NO_LABEL, Examples, by_example, example_of_each_token
-from .labelled import ExampleDataset
 from .runner import Pending, Runner, check_pairs
 from .task import (
     DataOptions,

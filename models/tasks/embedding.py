@@ -29,8 +29,9 @@ from ..encoders.modules import Encoder, MaskedLM, Model
 from ..encoders.tensor_names import Params
 from ..errors import InputError
 from ..sentence_files import Embedding, as_trained, unit_length
+from .datasets import ExampleDataset
 from .examples import Examples
-from .labelled import ExampleDataset, at_row
+from .labelled import at_row
 from .regression import grade_in
 from .runner import Pending, Runner
 from .similarity import in_batch_losses, ranking_loss, retrieval_scores, scored_pair_scores

@@ -26,14 +26,9 @@ from ..data.words import find_words, spaced, spaced_as_found
 from ..encoders.inputs import Batch
 from ..encoders.modules import TokenClassifier
 from ..errors import InputError
+from .datasets import LabelledDataset
 from .examples import FIRST_TOKEN, NO_LABEL, Examples
-from .labelled import (
-    ClassNumbers,
-    LabelledDataset,
-    LabelledFile,
-    LabelledFiles,
-    LabelledTask,
-)
+from .labelled import ClassNumbers, LabelledFile, LabelledFiles, LabelledTask
 from .runner import Pending, Runner
 from .scoring import class_counts, class_scores, detection_scores, softmax
 from .task import DataOptions, Prediction, Scores, Tally, shown

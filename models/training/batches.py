@@ -14,8 +14,8 @@ import numpy as np
 from fp16gemm.toolkit import round_up
 
 from ..encoders.inputs import Batch
+from ..tasks.datasets import ExampleDataset
 from ..tasks.examples import pack
-from ..tasks.labelled import ExampleDataset
 from ..tasks.task import Dataset
 from .settings import Settings
 
