@@ -217,12 +217,10 @@ class Embed(Task):
 
 
 def _usual_score_column(path: str | None, options: DataOptions) -> str | None:
-    """All rows count, since in JSON the first may lack a field that later ones have."""
     if not path:
         return None
     others = [*options.text_columns, *options.negative_column]
-    rows = Table(path, options.read_options).rows(others, verbatim=True)
-    names = set(map(plain_name, {name for row in rows for name in row.names}))
+    names = set(map(plain_name, Table(path, options.read_options).column_names(others)))
     return next((name for name in ("label", "score") if name in names - {*others}), None)
 
 

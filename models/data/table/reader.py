@@ -1,6 +1,7 @@
 """Named columns out of a table, whatever its format, with every row accounted for."""
 
 import dataclasses
+import itertools
 import logging
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -71,6 +72,15 @@ class Table:
         except NoSuchColumn:
             return False
 
+    def column_names(self, columns: Sequence[str]) -> set[str]:
+        """Every name that some row has, in a table with at least these `columns`."""
+        rows: Iterable[Row] = self.rows(columns, verbatim=True)
+        if not self._is_json():  # Only there can one file's rows differ in their names.
+            others = (arrow_rows(shard, columns, "", wide=True) for shard in self._shards[1:])
+            parts = itertools.chain([rows], others)
+            rows = (row for part in parts for row in itertools.islice(part, 1))
+        return {name for row in rows for name in row.names}
+
     def class_names(self, column: str) -> tuple[str, ...]:
         """The classes that the file itself lists for `column`, in its order, if it does."""
         listed = {stored_class_names(shard, column) for shard in self._shards}
@@ -135,17 +145,21 @@ class Table:
         if empty:
             raise InputError(f"{self} holds no data: it has no rows")
 
+    def _is_json(self) -> bool:
+        return self._file is not None and (
+            file_type(self.path) in JSON_TYPES
+            or (_start(self._file) in ('{"', "{\n", "{\r") and not self._options.header)
+        )
+
     def _raw_rows(self, columns: Sequence[str], verbatim: bool, wide: bool) -> Iterator[Row]:
         file, options, key = self._file, self._options, tuple(columns)
         if file is None:
             for shard in self._shards:
                 prefix = "" if shard == self.path else f"{shard.name}, "
                 yield from arrow_rows(shard, columns, prefix, wide)
-        elif not (start := _start(file)):
+        elif not _start(file):
             raise InputError(f"{self} is empty")
-        elif file_type(self.path) in JSON_TYPES or (
-            start in ('{"', "{\n", "{\r") and not options.header
-        ):
+        elif self._is_json():
             yield from json_rows(file, columns)
         else:
             if key not in self._delimited:

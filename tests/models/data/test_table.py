@@ -2,6 +2,7 @@ import json
 import tracemalloc
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from fp16gemm.models.data.list_cells import list_in_cell
 from fp16gemm.models.data.table import ReadOptions, Table
@@ -256,3 +257,17 @@ def test_a_header_that_columns_makes_a_row_gets_a_warning(tmp_path, caplog):
 def test_the_escapes_of_markdown_and_of_r(tmp_path, caplog, name, content):
     assert read(tmp_path, name, content) == [('"a" | b', "0")]
     assert not caplog.text
+
+
+def test_only_json_is_read_to_its_end_for_its_columns_names(tmp_path):
+    (tmp_path / "a.csv").write_text(CSV + "a row,that does,not fit\n")
+    assert Table(tmp_path / "a.csv").column_names(["label"]) == {"text", "label"}
+    (tmp_path / "a.txt").write_text(JSONL + '{"text": "a", "score": 1}\n')
+    assert Table(tmp_path / "a.txt").column_names(["text"]) == {"text", "label", "score"}
+
+
+def test_each_shard_adds_its_columns_names(tmp_path):
+    for name in "label", "score":
+        shard = pyarrow.table({"text": ["a"], name: [1]})
+        pyarrow.parquet.write_table(shard, tmp_path / f"{name}.parquet")
+    assert Table(tmp_path).column_names(["text"]) == {"text", "label", "score"}
