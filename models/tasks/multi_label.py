@@ -1,6 +1,7 @@
 """Any number of classes for each text or pair, each with a sigmoid of its own."""
 
 import functools
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -30,10 +31,12 @@ _FLAGS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes
 class _LabelLists(LabelledTable):
     """A label is a list, or names between commas, semicolons or bars. It may name no class."""
 
+    def cells(self) -> Iterator[Value]:
+        return (row.values[-1] for row in self.table.rows(self.columns, lists=self.columns[-1:]))
+
     @functools.cached_property
     def flag_count(self) -> int:
-        rows = self.table.rows(self.columns, lists=self.columns[-1:])
-        return flag_count(row.values[-1] for row in rows)
+        return flag_count(self.cells())
 
     def stored_names(self) -> Sequence[str]:
         names = [str(n) for n in range(self.flag_count) if str(n) not in self.options.ignore_label]
@@ -94,7 +97,12 @@ class _ClassColumns(LabelledTable):
 
 def _check_covers(path: str, options: DataOptions, names: Sequence[str]) -> None:
     """A class that a file of 0s and 1s leaves out would be scored as if it never applied."""
-    count = len(options.class_columns) or _LabelLists(path, options).flag_count
+    if not (count := len(options.class_columns)):
+        file = _LabelLists(path, options)
+        # All rows of such a file have as many, so a first row with enough spares reading the rest.
+        if flag_count(itertools.islice(file.cells(), 1)) >= len(names):
+            return
+        count = file.flag_count
     if 0 < count < len(names):
         raise InputError(
             f"{path} has a 0 or 1 for each of {count} classes, and the model has {len(names)}; "

@@ -229,3 +229,13 @@ def test_ignoring_a_label_leaves_out_one_class_where_the_names_are_numbers_too(t
     text = "text,label\na,0\na,1\na,2\na,3\na,4\n"
     _, files = read(tmp_path, "classify", text, label_names=[*"12345"], ignore_label=["2"])
     assert (files.labels, files.targets().tolist()) == (tuple("1245"), [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("first", ["1 0", ""])
+def test_held_out_flags_must_cover_every_class(tmp_path, first):
+    text, held_out = "text,label\na,1 0 1\nb,0 1 0\n", tmp_path / "b.csv"
+    held_out.write_text(text)
+    read(tmp_path, "multilabel", text, eval_data=str(held_out))
+    held_out.write_text(f"text,label\na,{first}\nb,0 1\n")
+    with pytest.raises(InputError, match="each of 2 classes, and the model has 3"):
+        read(tmp_path, "multilabel", text, eval_data=str(held_out))
