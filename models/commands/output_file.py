@@ -35,7 +35,7 @@ class OutputFile:
     """A file that is checked before the work begins, and appears only when it is complete.
 
     Args:
-        path: Its name, whose extension gives the format. A link is followed.
+        path: Its name, whose extension gives the format. A symbolic link is followed.
         data: The input, which is never replaced.
         overwrite: Whether a file that is there may be replaced.
     """

@@ -81,6 +81,14 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path, mode):
 
 
 @posix
+def test_another_hard_link_keeps_the_old_content(tmp_path):
+    (tmp_path / "backup").write_text("old")
+    (tmp_path / "a.jsonl").hardlink_to(tmp_path / "backup")
+    assert write(tmp_path / "a.jsonl").read_text() == LINE
+    assert (tmp_path / "backup").read_text() == "old"
+
+
+@posix
 def test_a_named_pipe_is_written_and_stays_one(tmp_path):
     os.mkfifo(pipe := tmp_path / "a.jsonl")
     with ThreadPoolExecutor() as pool:
