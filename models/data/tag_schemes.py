@@ -22,6 +22,7 @@ _ROLES = {
 _PREFIXED = re.compile(r"(?P<role>[A-Za-z]+)[-_.:](?P<kind>.+)")
 _SUFFIXED = re.compile(r"(?P<kind>.+)[-_.:](?P<role>[A-Za-z])")
 _TWO_WORDS = re.compile(r"[A-Za-z]{2,}_[A-Za-z]{2,}")
+_NOUNS, _VERBS = {"N", "NN", "NOUN"}, {"V", "VB", "VV", "VERB"}
 _KNOWN = "IO, IOB, IOE, IOBES, BILOU, BMES and BMEWO"
 
 
@@ -75,7 +76,9 @@ def _scheme(names: tuple[str, ...]) -> list[_Tag] | None:
     upper = list(map(str.upper, names))
     if len(names) > 1 and set(upper) <= {*"BIMELSUWO"} and {"B", "I"} & set(upper):
         return [_Tag(_ROLES.get(x, x), None if x == OUTSIDE else "") for x in upper]  # no kinds
-    has_outside = OUTSIDE in upper
+    # Among parts of speech, O is a pronoun (ARK's tags for tweets) or an onomatopoeia (PKU's).
+    are_parts_of_speech = _NOUNS.intersection(upper) and _VERBS.intersection(upper)
+    has_outside = OUTSIDE in upper and not are_parts_of_speech
     for pattern in _PREFIXED, _SUFFIXED:
         matches = [pattern.fullmatch(name) for name in names]
         roles = {_ROLES.get(match["role"].upper()) for match in matches if match}

@@ -80,7 +80,9 @@ def test_a_class_that_never_occurs_is_in_no_mean():
     assert scores("multilabel", [[-1, -1]], [[0, 0]], "ab")["f1"] is None
 
 
-@pytest.mark.parametrize("names", ["012", ["LABEL_0", "LABEL_1", "LABEL_2"], ["N", "V", "S-CONJ"]])
+@pytest.mark.parametrize(
+    "names", ["012", ["LABEL_0", "LABEL_1", "LABEL_2"], ["N", "V", "S-CONJ"], "NOV", "nov"]
+)
 def test_tags_that_mark_no_entities_get_no_entity_score(names):
     result = scores("tag", np.eye(3)[[0] * 6], [FIRST_TOKEN, 0, 0, 0, 0, 1], names)
     assert [result[key] for key in ("f1", "entity_precision", "entity_recall")] == [None] * 3

@@ -84,6 +84,9 @@ def test_an_entity_is_right_only_as_a_whole_and_ends_with_its_sentence():
         ("FIRST_NAME LAST_NAME O", [("FIRST_NAME", 0, 0), ("LAST_NAME", 1, 1)]),
         ("BEGIN_DAY INSIDE_DAY O", [("DAY", 0, 1)]),
         ("X X O X", [("X", 0, 1), ("X", 3, 3)]),
+        ("O V N N", [("O", 0, 0), ("V", 1, 1), ("N", 2, 2), ("N", 3, 3)]),
+        ("N N O", [("N", 0, 1)]),
+        ("B-NOUN I-NOUN O B-VERB", [("NOUN", 0, 1), ("VERB", 3, 3)]),
         ("NOUN NOUN", [("NOUN", 0, 0), ("NOUN", 1, 1)]),
     ],
 )
