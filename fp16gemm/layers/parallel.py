@@ -30,6 +30,7 @@ from ..sharding.rule import axes_in_type
 from .spec import BlockSpec, BlockWeights, Linear
 
 _BY_COLUMNS, _BY_ROWS = ("qkv", "mlp_up"), ("attention_output", "mlp_down")
+_FACTORS = {"v_row", "v_col"}  # of optax's Adafactor
 
 
 def _names(key: Any) -> tuple[Any, ...]:
@@ -45,8 +46,8 @@ def partition_specs(
     """A `PartitionSpec` for each array, to split blocks over a mesh. All others stay whole.
 
     Args:
-        params: linen's parameters, an NNX model or state, or an optimizer's state in their shapes,
-            of a block or of any model that holds blocks. Their shapes are enough.
+        params: linen's parameters, an NNX model or state, or an optimizer's state in their shapes
+            or Adafactor's, of a block or of any model that holds blocks. Their shapes are enough.
         tensor_axis: the mesh axis that splits heads and the MLP. Give the layer the same one.
         fsdp_axis: one that splits each kernel's other side, and usually the batch too.
     """
@@ -55,6 +56,10 @@ def partition_specs(
 
     def spec(path: Any, leaf: Any) -> P:
         names = [name for key in path for name in _names(key)]
+        # A factor is small, and does not show which of a kernel's axes it lacks. Adafactor also
+        # keeps one number in place of each statistic that it does not use.
+        if _FACTORS.intersection(names) or np.shape(leaf) == (1,):
+            return P()
         layer, name = (None, None, *names)[-2:]
         rows, columns = (
             (fsdp_axis, tensor_axis) if layer in _BY_COLUMNS else (tensor_axis, fsdp_axis)

@@ -129,6 +129,21 @@ def test_partition_specs_follow_names_through_nnx_and_optimizers():
     }
 
 
+@pytest.mark.parametrize("layers", [(), (3,)])
+@pytest.mark.parametrize("kind", ["explicit", "auto"])
+@pytest.mark.sampled(1)
+def test_partition_specs_fit_adafactor(kind, layers):
+    params = {"qkv": {"kernel": normal(0, *layers, 8, 24), "bias": normal(1, *layers, 24)}}
+    optimizer = optax.adafactor(0.1, min_dim_size_to_factor=8, momentum=0.9)
+    args, mesh = (params, jax.jit(optimizer.init)(params), params), make_mesh(kind)
+    specs = partition_specs(args, tensor_axis="model", fsdp_axis="data")
+    assert specs[1][0].v_row["qkv"] == specs[1][0].v_col["qkv"] == {"kernel": P(), "bias": P()}
+    assert specs[1][0].v["qkv"] == specs[0]["qkv"] | {"kernel": P()}
+    expected = jax.jit(optimizer.update)(*args)
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(optimizer.update)(*placed(mesh, args, specs)), expected, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
