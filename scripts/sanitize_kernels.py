@@ -18,13 +18,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp16gemm import Mode, feed_forward, use_backend
+from fp16gemm import Mode, feed_forward, mlp, use_backend
 from fp16gemm.kernels.cuda.activation import pointwise
 from fp16gemm.kernels.cuda.activation.epilogue import Epilogue
 from fp16gemm.kernels.cuda.attention import attention, decoding
 from fp16gemm.kernels.cuda.attention import tiling as attention_tiling
 from fp16gemm.kernels.cuda.cross_entropy import cross_entropy
-from fp16gemm.kernels.cuda.fp8 import fp8_gate
 from fp16gemm.kernels.cuda.gemm import matmul
 from fp16gemm.kernels.cuda.gemm import tiling as gemm_tiling
 from fp16gemm.kernels.cuda.norm import norm
@@ -131,11 +130,14 @@ def fp8_mlp(backend: str | None) -> None:
             run(jax.grad(lambda *a: feed_forward(*a, precision="fp8").sum(), range(4)), *args)
 
 
-def fp8_gates() -> None:
-    both = normal(256, 512, dtype=jnp.bfloat16)
+def fp8_gated_mlp(backend: str | None) -> None:
+    def total(x: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+        return mlp(x, up, None, down, activation="silu", gated=True, precision="fp8").sum()
+
+    args = [normal(*shape, dtype=jnp.bfloat16) for shape in [(256, 128), (128, 512), (256, 128)]]
     if default_card().capability >= Mode.FP8.info.capability:
-        run(lambda both: fp8_gate.gate(both, "silu"), both)
-        run(lambda both, grad: fp8_gate.gate_grad(both, "silu", grad), both, both[:, :256])
+        with use_backend(backend):
+            run(jax.value_and_grad(total, range(3)), *args)
 
 
 def as_on(capability: Capability | None, job: Callable[[], None]) -> None:
@@ -145,7 +147,8 @@ def as_on(capability: Capability | None, job: Callable[[], None]) -> None:
 
 def jobs() -> Iterator[Callable[[], None]]:
     """The slowest come first, so that each process gets one."""
-    yield from (partial(fp8_mlp, backend) for backend in ("mma", None))  # None is wgmma on Hopper.
+    for layer, backend in itertools.product([fp8_mlp, fp8_gated_mlp], ["mma", None]):
+        yield partial(layer, backend)  # None is wgmma on Hopper.
     ids = np.arange(203, dtype=np.int32)[None] // 70
     packed = Masks(None, ids, ids, seeds(1, 2, 203, 203))
     masked = Masks(normal(1, 1, 203, 203) > 0, None, None, None, normal(1, 2, 203, 203))
@@ -159,7 +162,7 @@ def jobs() -> Iterator[Callable[[], None]]:
     yield partial(attention_in, Mode.TRUE_FP16, 40, masked, **options)
     yield partial(attention_in, Mode.FP16_ACC32, 200, Masks(), window=(None, 0))
     yield partial(decoding_of, 3)
-    yield from (pointwise_kernels, fp8_gates)
+    yield pointwise_kernels
     yield partial(loss_of, 1027, LossSpec())
     yield partial(loss_of, 2112, LossSpec(soft_cap=30.0, sums_logits=True))
     layouts = itertools.cycle(itertools.product([False, True], repeat=2))

@@ -19,13 +19,13 @@ from fp16gemm import Mode, dot_product_attention, feed_forward, packed_attention
 from fp16gemm.kernels.cuda.activation import pointwise
 from fp16gemm.kernels.cuda.activation.epilogue import Epilogue
 from fp16gemm.kernels.cuda.cross_entropy import cross_entropy
-from fp16gemm.kernels.cuda.fp8 import fp8_gate
 from fp16gemm.kernels.cuda.gemm import matmul
 from fp16gemm.kernels.cuda.gemm import tiling as gemm_tiling
 from fp16gemm.kernels.cuda.rope import rope
 from fp16gemm.kernels.specs import Angles, LossInputs, LossSpec, RopeSpec, Targets
 from fp16gemm.numerics.shapes import Gemm
 from fp16gemm.ops.attention import AddedMask
+from fp16gemm.ops.mlp import mlp
 from fp16gemm.ops.norm import add_norm, norm
 from fp16gemm.runtime import launch, nvrtc, tuning
 from fp16gemm.runtime.card import H100
@@ -196,12 +196,13 @@ def test_fp8(check, card):
 
 
 @pytest.mark.parametrize("card", [RTX_4090, H100], ids=["ada", "hopper"])
-@pytest.mark.parametrize("activation", ["silu", "gelu"])
-def test_the_fp8_gate(check, card, activation):
-    def both_passes(both):
-        return fp8_gate.gate(both, activation), fp8_gate.gate_grad(both, activation, both[:, :5632])
+@pytest.mark.parametrize("activation, width", [("silu", 256), ("gelu", 1024), ("silu", 4096)])
+def test_the_fp8_gate(check, card, activation, width):
+    def gated(x, up, down):
+        return mlp(x, up, None, down, activation=activation, gated=True, precision="fp8")
 
-    check(card, both_passes, array(256, 11264, dtype=jnp.bfloat16))
+    shapes = (8192, width), (width, 5632), (2816, width)
+    check(card, with_gradients(gated), *(array(*shape, dtype=jnp.bfloat16) for shape in shapes))
 
 
 @BOTH_CARDS

@@ -113,10 +113,15 @@ template <bool BY_ROWS, bool BY_COLUMNS, bool COLUMN_SUMS, bool AS_RIGHT>
 struct RoundingAs {
   static constexpr bool IS_STAGED = BY_COLUMNS || COLUMN_SUMS, SHARES_SCALE = ROWS_GO_RIGHT || AS_RIGHT;
 
-  const Fp8Arguments& args;
+  Fp8Arguments args;
   Place place;
   u32 warp;
   int largest = 0;  // Of this lane's finite values.
+
+  DEVICE void start(const Place& next) {
+    place = next;
+    largest = 0;
+  }
 
   DEVICE u8* tile(const Array<u8>& tiles) const { return tiles.at(place.batch, place.down, place.across); }
 

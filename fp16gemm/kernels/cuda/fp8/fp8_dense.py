@@ -54,6 +54,11 @@ def _rounded(x: Matrix, wanted: Wanted) -> Rounded:
     return x if isinstance(x, Rounded) else Rounded.of(len(x), cast(_in_whole_tiles(x), wanted))
 
 
+def _backward_operands(cotangent: Matrix, kernel: jax.Array) -> tuple[int, Operand, Operand]:
+    left = _rounded(cotangent, _COTANGENT)
+    return left.rows, left.by_rows, _rounded(kernel, _KERNEL).by_rows
+
+
 @dataclasses.dataclass(frozen=True)
 class Layers:
     """On one GEMM kernel. `mode` is always fp8."""
@@ -62,18 +67,22 @@ class Layers:
     saves: bool = True  # Whether a backward pass follows.
     rounds_gate_grads: bool = True  # Or leaves them in bf16, for a reader other than a GEMM.
 
+    def _forward_operands(self, x: Matrix, kernel: jax.Array) -> tuple[int, Operand, Operand]:
+        x = _rounded(x, _INPUT if self.saves else _FORWARD_INPUT)
+        right = _rounded(kernel, _KERNEL if self.saves else _FORWARD_KERNEL)
+        return x.rows, x.by_rows, right.by_columns
+
     def _forward(
         self, x: Matrix, kernel: jax.Array, wanted: Wanted, epilogue: Epilogue
     ) -> tuple[int, Results]:
-        x = _rounded(x, _INPUT if self.saves else _FORWARD_INPUT)
-        right = _rounded(kernel, _KERNEL if self.saves else _FORWARD_KERNEL).by_columns
-        return x.rows, multiply(self.launch, x.by_rows, right, wanted, epilogue)
+        rows, left, right = self._forward_operands(x, kernel)
+        return rows, multiply(self.launch, left, right, wanted, epilogue)
 
     def _backward(
         self, cotangent: Matrix, kernel: jax.Array, wanted: Wanted, epilogue: Epilogue
     ) -> tuple[int, Results]:
-        left, right = _rounded(cotangent, _COTANGENT), _rounded(kernel, _KERNEL).by_rows
-        return left.rows, multiply(self.launch, left.by_rows, right, wanted, epilogue)
+        rows, left, right = _backward_operands(cotangent, kernel)
+        return rows, multiply(self.launch, left, right, wanted, epilogue)
 
     def linear(self, x: Matrix, kernel: jax.Array, bias: jax.Array | None, mode: Mode) -> jax.Array:
         rows, results = self._forward(x, kernel, _BF16, Epilogue(bias))
@@ -118,12 +127,14 @@ class Layers:
         activation: Activation,
         mode: Mode,
         saves: bool,
-    ) -> tuple[Matrix, jax.Array]:
+    ) -> tuple[Matrix, jax.Array | None]:
         """Gated models seldom have a bias. With one, the hidden layer passes through bf16."""
-        both = self.linear(x, kernel, None, mode)
         if bias is not None:
+            both = self.linear(x, kernel, None, mode)
             return pointwise.gate(both, bias, activation), both
-        return Rounded.of(len(x), fp8_gate.gate(_in_whole_tiles(both), activation)), both
+        rows, left, right = self._forward_operands(x, kernel)
+        results = fp8_gate.gate(self.launch, left, right, activation, saves)
+        return Rounded.of(rows, results), results.out[0, :rows] if saves else None
 
     def gate_input_grad(
         self,
@@ -134,10 +145,12 @@ class Layers:
         activation: Activation,
         mode: Mode,
     ) -> tuple[jax.Array | Operand, Matrix, jax.Array | None]:
-        rows, results = self._backward(cotangent, kernel, _BF16, Epilogue())
         if bias is not None or not self.rounds_gate_grads:
-            return pointwise.gate_grad(both, bias, activation, results.out[0, :rows])
-        hidden, grad = fp8_gate.gate_grad(_in_whole_tiles(both), activation, results.out[0])
+            hidden_grad = self.input_grad(cotangent, kernel, mode)
+            return pointwise.gate_grad(both, bias, activation, hidden_grad)
+        rows, left, right = _backward_operands(cotangent, kernel)
+        both = _in_whole_tiles(both)
+        hidden, grad = fp8_gate.gate_grad(self.launch, left, right, both, activation)
         return hidden, Rounded.of(rows, grad), None
 
     def weight_grads(

@@ -1,50 +1,43 @@
-"""A gated activation and its gradients, written straight in fp8 by `fp8_gate.cu`.
+"""A gated activation and its gradients, as fp8 GEMMs that write them straight in fp8.
 
-`both` is the bf16 product that feeds it, (rows, 2 · inner): all gates, and then all values. Its
-rows and `inner` are multiples of 128.
+`both` is the bf16 product that feeds the gate, (rows, 2 · inner): all gates, and then all values.
 """
 
 import jax
+import jax.numpy as jnp
 
-from ....numerics.fp8 import RUN
-from ....runtime.launch import Kernel
 from ...specs import Activation
-from ..activation.epilogue import Epilogue
-from .fp8_tiles import STAGED_BYTES, Operand, Results, Side, Wanted, fp8_capability
+from .fp8_matmul import Finisher, Launch, product_kernel
+from .fp8_tiles import Operand, Results, Side, Wanted
 
 _HIDDEN, _GRADIENT = Wanted(by_rows=Side.LEFT), Wanted(by_rows=Side.LEFT, by_columns=Side.RIGHT)
+_GATING, _GATING_BACKWARD = Finisher("Gating", passes=2), Finisher("GatingBackward", staged_tiles=3)
 
 
-def _run(both: jax.Array, activation: Activation, hidden_grad: jax.Array | None) -> list:
-    down, across, is_backward = (
-        len(both) // RUN,
-        both.shape[1] // (2 * RUN),
-        hidden_grad is not None,
-    )
-    wanted, hidden = _GRADIENT if is_backward else _HIDDEN, _HIDDEN.outputs(1, down, across)
-    kernel = Kernel(
-        "fp8_gate",
-        {"ACROSS": across, **wanted.constants, **Epilogue(activation=activation).constants},
-        blocks=down * across,
-        threads=256,
-        shared_bytes=3 * STAGED_BYTES * is_backward,
-        blocks_per_core=2,
-        label=f"fp8_gated_{activation}" + "_grad" * is_backward,
-        capability=fp8_capability(),
-    )
-    outputs = wanted.outputs(1, down, 2 * across) if is_backward else hidden
-    outputs["hidden_by_columns"] = hidden["by_rows"] if is_backward else None
-    return kernel({"product": both, "hidden_grad": hidden_grad}, outputs)
-
-
-def gate(both: jax.Array, activation: Activation) -> Results:
-    """The hidden layer, by rows."""
-    return Results.of(_run(both, activation, None)[:-1])
+def gate(
+    launch: Launch, x: Operand, kernel: Operand, activation: Activation, saves: bool
+) -> Results:
+    """The hidden layer by rows. If it `saves`, `out` is `both`."""
+    down, across = x.sizes[0], kernel.sizes[0] // 2
+    outputs = _HIDDEN.outputs(1, down, across)
+    if saves:
+        outputs["out"] = Wanted(jnp.bfloat16).outputs(1, down, 2 * across)["out"]
+    run = product_kernel(launch, x, kernel, _HIDDEN, _GATING, activation, f"gated_{activation}")
+    return Results.of(run({"a": x.tiles, "b": kernel.tiles, "bias": None, "slope": None}, outputs))
 
 
 def gate_grad(
-    both: jax.Array, activation: Activation, hidden_grad: jax.Array
+    launch: Launch, cotangent: Operand, kernel: Operand, both: jax.Array, activation: Activation
 ) -> tuple[Operand, Results]:
-    """The hidden layer by columns, and the gradient of `both` both ways."""
-    *gradient, hidden = _run(both, activation, hidden_grad)
+    """The hidden layer by columns, and both ways the gradient of `both`.
+
+    `cotangent` and `kernel` are the second layer's.
+    """
+    down, across, label = cotangent.sizes[0], kernel.sizes[0], f"gated_{activation}_grad"
+    inputs = {"a": cotangent.tiles, "b": kernel.tiles, "bias": None, "slope": None, "both": both}
+    outputs = _GRADIENT.outputs(1, down, 2 * across)
+    outputs["hidden_by_columns"] = _HIDDEN.outputs(1, down, across)["by_rows"]
+    run = product_kernel(launch, cotangent, kernel, _GRADIENT, _GATING_BACKWARD, activation, label)
+    *gradient, hidden = run(inputs, outputs)
+    assert hidden is not None
     return Operand(hidden, by_columns=True), Results.of(gradient)

@@ -1,17 +1,20 @@
 // An fp8 GEMM on mma.sync, for Ada and later cards. A block makes one tile of the result, and each
 // of its warps one slab.
 //
-// Constants: those of fp8_product.cuh; STAGES, the runs in shared memory.
-#include "fp8_product.cuh"
+// Constants: those of fp8_finishers.cuh; STAGES, the runs in shared memory.
+#include "fp8_finishers.cuh"
 
-static_assert(THREADS == 256 && HEIGHT == 1 && STAGES * STAGE_BYTES <= SHARED_BYTES && STAGED_BYTES <= SHARED_BYTES);
+static_assert(THREADS == 256 && HEIGHT == 1 && STAGES * STAGE_BYTES <= SHARED_BYTES);
+static_assert(Finisher::STAGED_TILES * STAGED_BYTES <= SHARED_BYTES);
 
-DEVICE void fetch(const Arguments& args, const Place& place, int run) {
-  if (run < RUNS) {
-    const u8* from[2] = {left_tile(args, place, run), right_tile(args, place, run)};
+// `count` numbers the runs of all passes.
+DEVICE void fetch(const Arguments& args, const Place& place, int count) {
+  if (count < PASSES * RUNS) {
+    const int pass = PASSES > 1 && count >= RUNS, run = count - pass * RUNS;
+    const u8* from[2] = {left_tile(args, place, run), right_tile(args, place, run, pass)};
 #pragma unroll
     for (int i = 0; i < 2 * ceil_div(TILE_BYTES, 16 * THREADS); i++) {
-      const u32 offset = 16 * (i / 2 * THREADS + threadIdx.x), to = run % STAGES * STAGE_BYTES;
+      const u32 offset = 16 * (i / 2 * THREADS + threadIdx.x), to = count % STAGES * STAGE_BYTES;
       if (offset < TILE_BYTES) copy_async<true>(to + i % 2 * TILE_BYTES + offset, from[i % 2] + offset, true);
     }
   }
@@ -41,21 +44,24 @@ DEVICE void add_run(float (&totals)[64], u32 left, u32 row) {
 DEVICE void run(const Arguments& args) {
   const Place place = locate(blockIdx.x, 0);
   const u32 warp = threadIdx.x / 32;
-  float totals[64];
-  start_from_bias(totals, args, place);
+  Finisher finisher = {args, {args, place, warp}};
 #pragma unroll
-  for (int run = 0; run < STAGES - 1; run++) fetch(args, place, run);
+  for (int count = 0; count < STAGES - 1; count++) fetch(args, place, count);
+#pragma unroll
+  for (int pass = 0; pass < PASSES; pass++) {
+    float totals[64];
+    start_from_bias(totals, args, place);
 #pragma unroll 1
-  for (int run = 0; run < RUNS; run++) {
-    wait_for_copies<STAGES - 2>();
-    __syncthreads();
-    fetch(args, place, run + STAGES - 1);
-    add_run(totals, run % STAGES * STAGE_BYTES, 16 * warp);
+    for (int count = pass * RUNS; count < (pass + 1) * RUNS; count++) {
+      wait_for_copies<STAGES - 2>();
+      __syncthreads();
+      fetch(args, place, count + STAGES - 1);
+      add_run(totals, count % STAGES * STAGE_BYTES, 16 * warp);
+    }
+    finisher.prefetch(place);
+    finisher.take(place, totals, pass);
   }
 
-  Finisher finisher = {args, {args, place, warp}};
-  finisher.prefetch(place);
-  finisher.take(place, totals);
   if (READS_COLUMNS) __syncthreads();  // The result is staged over the operands.
 #pragma unroll
   for (int step = 0; step < ROW_STEPS; step++) finisher.row_step(step);

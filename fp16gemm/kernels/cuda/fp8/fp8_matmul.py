@@ -11,12 +11,22 @@ from ....numerics.fp8 import RUN
 from ....numerics.shapes import DimensionNumbers, Gemm, aligned, as_gemm
 from ....precision import Mode
 from ....runtime.card import ADA
-from ....runtime.launch import Constant, Kernel
+from ....runtime.launch import Code, Constant, Kernel
+from ...specs import Activation
 from ...vendor import xla
 from ..activation.epilogue import Epilogue
 from .fp8_tiles import TILE_BYTES, Operand, Results, Side, Wanted, as_operand
 
 _STAGES = 3  # Just what fits in a GeForce card's shared memory.
+
+
+class Finisher(NamedTuple):
+    """A struct in `fp8_finishers.cuh`, and its constants."""
+
+    name: str
+    passes: int = 1  # Along K, for one tile of the result.
+    staged_tiles: int = 0  # In shared memory at once.
+    is_plain: bool = False  # Whether it stores the totals as they are.
 
 
 class Product(NamedTuple):
@@ -25,8 +35,7 @@ class Product(NamedTuple):
     tiles: int  # Of its result.
     down: int  # How many of those lie one above the other.
     runs: int
-    is_staged: bool  # Whether they pass through shared memory.
-    is_plain: bool  # Whether they are stored as they are.
+    finisher: Finisher
 
 
 # The kernel for a product, given the constants that all such kernels share, and its label.
@@ -39,24 +48,39 @@ def on_mma_sync(product: Product, constants: dict[str, Constant], label: str) ->
     return Kernel("fp8_gemm", constants, blocks, 256, shared_bytes, label=label, capability=ADA)
 
 
+def product_kernel(
+    launch: Launch,
+    a: Operand,
+    b: Operand,
+    wanted: Wanted,
+    finisher: Finisher,
+    activation: Activation | None,
+    label: str,
+) -> Kernel:
+    """The kernel that multiplies each run of `a` by each run of `b`."""
+    (down, runs), across, batch = a.sizes, b.sizes[0] // finisher.passes, len(a.tiles)
+    product = Product(batch * down * across, down, runs, finisher)
+    constants = {
+        **{"BATCH": batch, "DOWN": down, "ACROSS": across, "RUNS": runs},
+        **{"A_BY_COLUMNS": a.by_columns, "B_BY_COLUMNS": b.by_columns},
+        "FINISHER": Code(finisher.name),
+        **Epilogue(activation=activation).constants,
+        **wanted.constants,
+    }
+    return launch(product, constants, f"fp8_gemm_{label}".rstrip("_"))  # type: ignore[arg-type]
+
+
 def multiply(
     launch: Launch, a: Operand, b: Operand, wanted: Wanted, epilogue: Epilogue | None = None
 ) -> Results:
     """Each run of `a` times each run of `b`. With an epilogue, the batch is 1."""
-    (down, runs), (across, _), epilogue = a.sizes, b.sizes, epilogue or Epilogue()
+    epilogue = epilogue or Epilogue()
     if epilogue.bias is not None:
         epilogue = epilogue._replace(bias=epilogue.bias.astype(jnp.float32))
-    batch = len(a.tiles)
     is_plain = wanted == Wanted(wanted.dtype) and not epilogue.activation and epilogue.slope is None
-    product = Product(batch * down * across, down, runs, wanted.is_staged, is_plain)
-    constants = {
-        **{"BATCH": batch, "DOWN": down, "ACROSS": across, "RUNS": runs},
-        **{"A_BY_COLUMNS": a.by_columns, "B_BY_COLUMNS": b.by_columns},
-        **epilogue.constants,
-        **wanted.constants,
-    }
-    kernel = launch(product, constants, f"fp8_gemm_{epilogue.label}".rstrip("_"))  # type: ignore[arg-type]
-    outputs = wanted.outputs(batch, down, across, epilogue.keeps_slope)
+    finisher = Finisher("Activating", staged_tiles=int(wanted.is_staged), is_plain=is_plain)
+    kernel = product_kernel(launch, a, b, wanted, finisher, epilogue.activation, epilogue.label)
+    outputs = wanted.outputs(len(a.tiles), a.sizes[0], b.sizes[0], epilogue.keeps_slope)
     return Results.of(kernel({"a": a.tiles, "b": b.tiles, **epilogue.inputs}, outputs))
 
 

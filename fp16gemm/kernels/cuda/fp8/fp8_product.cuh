@@ -14,8 +14,10 @@ struct Arguments : Fp8Arguments {
   Array<const u8> b;        // Likewise, with ACROSS.
   Array<const float> bias;  // (N,)
   Array<const bf16> slope;  // (M, N): a factor on the product, in a backward pass.
-  Array<out_t> out;         // (batch, M, N)
+  Array<const bf16> both;   // (M, 2 * N): gates and then values, in a gate's backward pass.
+  Array<out_t> out;         // (batch, M, N), or a gate's `both`.
   Array<bf16> out_slope;    // (M, N): the activation's slope.
+  Array<u8> hidden_by_columns;
 };
 
 constexpr int N = RUN * ACROSS;
@@ -26,8 +28,10 @@ DEVICE const u8* left_tile(const Arguments& args, const Place& place, int run) {
   return A_BY_COLUMNS ? args.a.at(place.batch, run, place.down) : args.a.at(place.batch, place.down, run);
 }
 
-DEVICE const u8* right_tile(const Arguments& args, const Place& place, int run) {
-  return B_BY_COLUMNS ? args.b.at(place.batch, run, place.across) : args.b.at(place.batch, place.across, run);
+// A gate's second pass is for the values, in the right operand's second half.
+DEVICE const u8* right_tile(const Arguments& args, const Place& place, int run, int pass) {
+  const int across = place.across + pass * ACROSS;
+  return B_BY_COLUMNS ? args.b.at(place.batch, run, across) : args.b.at(place.batch, across, run);
 }
 
 // A tile of a part of the result. Parts are numbered down bands, so that those in flight share
@@ -65,41 +69,3 @@ DEVICE void promote(float* totals, const float (&sums)[COUNT], Pair scales) {
 #pragma unroll
   for (int e = 0; e < COUNT; e++) totals[e] += sums[e] * (e / 2 % 2 ? scales.high : scales.low);
 }
-
-constexpr int ROW_STEPS = 8, FIRST_STAGING_STEP = 3, COLUMN_STEPS = 2;
-
-// A warp's part in activation(totals * slope), and in storing all forms of that. For a tile, call
-// `prefetch`, `take`, each `row_step`, and after a barrier each `column_step`.
-struct Finisher {
-  const Arguments& args;
-  Rounding rounding;
-  Eight values[2][4];
-  Quarter held, slopes[2];
-
-  DEVICE void prefetch(const Place& place) {
-    if (HAS_SLOPE) FOR_HALVES(half) slopes[half] = load_quarter(args.slope.data + rounding.own_values(place, half, N));
-  }
-
-  DEVICE void take(const Place& place, const float (&totals)[64]) {
-    rounding.place = place;
-    rounding.largest = 0;
-    FOR_HALVES(half) FOR_FOUR(i) {
-      FOR_EIGHT(e) values[half][i][e] = totals[total_index(half, i, e)];
-      if (HAS_SLOPE) values[half][i] *= unpack_eight<bf16>(slopes[half].parts[i]);
-    }
-  }
-
-  DEVICE void row_step(int step) {
-    const int half = step / 4, i = step % 4;
-    const i64 offset = rounding.own_values(rounding.place, half, N);
-    const Columns<RUN, false> part{32 * i};
-    const Eight new_slopes = activate<ACTIVATION>(values[half][i]);
-    if (HAS_OUT_SLOPE) part.store(args.out_slope.data + offset, new_slopes);
-    if (HAS_OUT) part.store(args.out.at(rounding.place.batch) + offset, values[half][i]);
-    held.parts[i] = pack_eight<bf16>(values[half][i]);
-    if (i == 3) rounding.add_rows(half, held);
-    if (step == ROW_STEPS - 1) rounding.end_rows();
-  }
-
-  DEVICE void column_step(int step) const { rounding.add_columns(step); }
-};

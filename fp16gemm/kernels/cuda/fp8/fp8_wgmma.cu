@@ -7,20 +7,24 @@
 // - With 2, each has a tile of its own, and they share the right operand. That asks less of L2, but
 //   leaves no registers for an epilogue.
 //
-// Constants: those of fp8_product.cuh; BLOCKS; STAGES.
-#include "fp8_product.cuh"
+// Constants: those of fp8_finishers.cuh; BLOCKS; STAGES.
+#include "fp8_finishers.cuh"
 #include "ptx_hopper.cuh"
 
 constexpr int PARTS = BATCH * DOWN / HEIGHT * ACROSS;
-// Shared memory holds the ring, the mbarriers, and a staged tile.
+// Shared memory holds the ring, the mbarriers, and staged tiles.
 constexpr u32 MBARRIERS_START = STAGES * STAGE_BYTES, STAGED_START = MBARRIERS_START + 128;
 constexpr u32 ROWS_STAGED = STAGED_START - 16, COLUMNS_READ = STAGED_START - 8;
-static_assert(THREADS == 384 && STAGES <= 7 && STAGED_START + READS_COLUMNS * STAGED_BYTES <= SHARED_BYTES);
-static_assert(HEIGHT == 1 || !(READS_COLUMNS || HAS_SLOPE || DOWN % 2));
+static_assert(THREADS == 384 && STAGES <= 7 && STAGED_START + Finisher::STAGED_TILES * STAGED_BYTES <= SHARED_BYTES);
+static_assert(HEIGHT == 1 || !(READS_COLUMNS || HAS_SLOPE || PASSES > 1 || DOWN % 2));
 
-// The steps that finish a tile, and how many of the next one's runs they are spread over.
+// The steps that finish a part. The eager ones follow its last run at once, and the late ones are
+// spread over the next part's busy runs.
 constexpr int STEPS = ROW_STEPS + (READS_COLUMNS ? 1 + COLUMN_STEPS : 0);
-constexpr int BUSY_RUNS = HEIGHT == 2 ? 0 : RUNS < STEPS ? RUNS : STEPS;
+constexpr int EAGER_STEPS = HEIGHT == 2 || Finisher::IS_BULKY ? ROW_STEPS : 0, LATE_STEPS = STEPS - EAGER_STEPS;
+constexpr int BUSY_RUNS = RUNS < LATE_STEPS ? RUNS : LATE_STEPS;
+// After this one, the registers for the next part's prefetch are free.
+constexpr int PREFETCH_STEP = Finisher::IS_BULKY ? ROW_STEPS : ROW_STEPS - 1;
 
 // A place in the ring, which runs on from one tile to the next.
 struct Stage {
@@ -37,10 +41,11 @@ DEVICE void load(const Arguments& args) {
   Stage stage;
   for (int part = blockIdx.x; part < PARTS; part += BLOCKS) {
 #pragma unroll 1
-    for (int run = 0; run < RUNS; run++, stage = stage.next()) {
+    for (int count = 0; count < PASSES * RUNS; count++, stage = stage.next()) {
+      const int pass = PASSES > 1 && count >= RUNS, run = count - pass * RUNS;
       wait_past(stage.free(), stage.phase ^ 1);
       if (threadIdx.x % 32 > 0) continue;
-      copy_bulk(stage.right(), right_tile(args, locate(part, 0), run), TILE_BYTES, stage.full());
+      copy_bulk(stage.right(), right_tile(args, locate(part, 0), run, pass), TILE_BYTES, stage.full());
 #pragma unroll
       for (int tile = 0; tile < HEIGHT; tile++) {
         copy_bulk(stage.left(tile), left_tile(args, locate(part, tile), run), TILE_BYTES, stage.full());
@@ -67,9 +72,10 @@ DEVICE void finish_step(Finisher& finisher, int step, u32 phase) {
   }
 }
 
-DEVICE void finish_at_once(Finisher& finisher, u32 phase) {
+template <int FIRST, int END>
+DEVICE void finish_steps(Finisher& finisher, u32 phase) {
 #pragma unroll
-  for (int step = 0; step < STEPS; step++) finish_step(finisher, step, phase);
+  for (int step = FIRST; step < END; step++) finish_step(finisher, step, phase);
 }
 
 DEVICE void multiply(const Arguments& args, u32 warp) {
@@ -84,10 +90,8 @@ DEVICE void multiply(const Arguments& args, u32 warp) {
   for (int part = blockIdx.x; part < PARTS; part += BLOCKS, phase ^= 1) {
     const Place place = locate(part, tile, STAGED_START);
     float totals[HEIGHT][64];
-#pragma unroll
-    for (int i = 0; i < HEIGHT; i++) start_from_bias(totals[i], args, place);
 
-    auto add_run = [&](int run, bool is_busy) {
+    auto add_run = [&](int pass, int run, bool is_busy) {
       const Stage own = stage;
 #pragma unroll
       for (int i = 0; i < HEIGHT; i++) {
@@ -95,14 +99,14 @@ DEVICE void multiply(const Arguments& args, u32 warp) {
         start_wgmma_run(sums, own.left(tile) + RUN * 64 * (slab / 4), own.right(), zero);
         const Pair scales = slab_scales(own.left(tile), own.right(), 16 * slab);
 #pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-          if (!is_busy || step * BUSY_RUNS / STEPS != run) continue;
+        for (int step = EAGER_STEPS; step < STEPS; step++) {
+          if (!is_busy || (step - EAGER_STEPS) * BUSY_RUNS / LATE_STEPS != run) continue;
           if (part != blockIdx.x) finish_step(finisher, step, phase);
-          if (step == ROW_STEPS - 1) finisher.prefetch(place);
+          if (step == PREFETCH_STEP) finisher.prefetch(place);
         }
         if (i == HEIGHT - 1) {
           stage = own.next();
-          if (run + 1 < RUNS || part + BLOCKS < PARTS) wait_past(stage.full(), stage.phase);
+          if (run + 1 < RUNS || pass + 1 < PASSES || part + BLOCKS < PARTS) wait_past(stage.full(), stage.phase);
         }
         wait_for_wgmma(sums);
         if (i == HEIGHT - 1) arrive_as_warp(own.free());
@@ -110,18 +114,23 @@ DEVICE void multiply(const Arguments& args, u32 warp) {
       }
     };
 #pragma unroll
-    for (int run = 0; run < BUSY_RUNS; run++) add_run(run, true);
-#pragma unroll 1
-    for (int run = BUSY_RUNS; run < RUNS; run++) add_run(run, false);
-
+    for (int pass = 0; pass < PASSES; pass++) {
+      const int busy_runs = pass ? 0 : BUSY_RUNS;
 #pragma unroll
-    for (int i = 0; i < HEIGHT; i++) {
-      finisher.rounding.warp = first_slab + 4 * i;
-      finisher.take(place, totals[i]);
-      if (HEIGHT == 2) finish_at_once(finisher, phase);
+      for (int i = 0; i < HEIGHT; i++) start_from_bias(totals[i], args, place);
+#pragma unroll
+      for (int run = 0; run < busy_runs; run++) add_run(pass, run, true);
+#pragma unroll 1
+      for (int run = busy_runs; run < RUNS; run++) add_run(pass, run, false);
+#pragma unroll
+      for (int i = 0; i < HEIGHT; i++) {
+        finisher.rounding.warp = first_slab + 4 * i;
+        finisher.take(place, totals[i], pass);
+        finish_steps<0, EAGER_STEPS>(finisher, phase ^ 1);
+      }
     }
   }
-  if (HEIGHT == 1) finish_at_once(finisher, phase);
+  finish_steps<EAGER_STEPS, STEPS>(finisher, phase);
 }
 
 DEVICE void run(const Arguments& args) {

@@ -15,7 +15,7 @@ _LONG_SUM = 16  # Runs. From here on, storing a result takes little of the time.
 
 def _height(product: Product, cores: int) -> int:
     """How many tiles a block makes at once: two if that is no slower, since it spares L2."""
-    if not product.is_plain or product.down % 2 or product.runs < _LONG_SUM:
+    if not product.finisher.is_plain or product.down % 2 or product.runs < _LONG_SUM:
         return 1
     return 2 if 2 * -(-product.tiles // (2 * cores)) == -(-product.tiles // cores) else 1
 
@@ -23,7 +23,7 @@ def _height(product: Product, cores: int) -> int:
 def on_wgmma(product: Product, constants: dict[str, Constant], label: str) -> Kernel:
     cores, shared_bytes = target_card().cores, shared_bytes_limit(HOPPER)
     height = _height(product, cores)
-    ring_bytes = shared_bytes - _MBARRIER_BYTES - product.is_staged * STAGED_BYTES
+    ring_bytes = shared_bytes - _MBARRIER_BYTES - product.finisher.staged_tiles * STAGED_BYTES
     blocks, stages = min(product.tiles // height, cores), ring_bytes // ((height + 1) * TILE_BYTES)
     constants = {**constants, "HEIGHT": height, "BLOCKS": blocks, "STAGES": stages}
     return Kernel(
