@@ -60,7 +60,9 @@ def race(contenders: Sequence[Contender], repeats: int, seconds: float) -> list[
     calls = []
     for contender in contenders:
         contender.seconds(1)
-        calls.append(max(1, round(seconds / contender.seconds(2))))
+        # Two calls mostly time the wait. Too few in a repeat would add a share of it to each.
+        guess = max(1, round(seconds / contender.seconds(2)))
+        calls.append(max(1, round(seconds / contender.seconds(guess))))
     samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(repeats):
         # A new order each time, so that nobody always inherits the same neighbour's heat.

@@ -118,6 +118,7 @@ FP8_MLP = KernelTable[LinearCall, Any]("mlp", (*fp8.LINEARS, _LIBRARY_MLP), _lin
 FP8_GATED_MLP = dataclasses.replace(FP8_MLP, operation="gated mlp")
 # For an MLP that keeps its hidden layer in fp8, which only these kernels read.
 ROUNDED_MLP = KernelTable("mlp", fp8.LINEARS, _linear_refusal)
+ADAPTERS = KernelTable("adapters", (hopper_gemm.ADAPTERS,), _linear_refusal)
 
 NORM = KernelTable("norm", (norm.NORM,), lambda call: _too_few_rows(call.inputs.x.shape[0]))
 ACTIVATION = KernelTable(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from ..numerics.shapes import sum_slices
 from .specs import AttentionSpec, Masks
 
 # What stands for -inf and for a masked score, as shares of the lowest float.
@@ -37,6 +38,9 @@ def bias_gradient(spec: AttentionSpec, masks: Masks, by_key: jax.Array) -> jax.A
     keys, queries = by_key.shape[2:]
     if (allowed := spec.allowed(masks, queries, keys)) is not None:
         by_key = jnp.where(allowed.mT, by_key, 0)
+    if len(bias) == 1:
+        by_key = sum_slices(by_key, axis=0)[None]
     axes = [axis for axis, size in enumerate(bias.mT.shape) if size == 1]
-    total = by_key.sum(axes, dtype=jnp.float32, keepdims=True).mT
-    return jnp.where(bias == -jnp.inf, 0, total).astype(bias.dtype)
+    total = by_key.sum(axes, dtype=jnp.float32, keepdims=True).astype(bias.dtype)
+    # Without the barrier, XLA transposes the terms and not their sum.
+    return jnp.where(bias == -jnp.inf, 0, jax.lax.optimization_barrier(total).mT)

@@ -125,6 +125,13 @@ class RoundingKernels(LinearKernels, Protocol):
         """`linear_activation` for rows that fill whole tiles, with its result only in fp8."""
 
 
+class AdapterKernel(Protocol):
+    def __call__(
+        self, x: Array, a: Array, b: Array, cotangent: Array, mode: Mode
+    ) -> tuple[Array, Array]:
+        """The gradients of LoRA's `a` and `b` in `x @ a @ b`."""
+
+
 class ActivationKernels(Protocol):
     def activate(
         self, product: Array, bias: Array | None, activation: Activation, with_slope: bool

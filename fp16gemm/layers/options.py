@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..kernels.specs import Activation, NormKind
 from ..ops.activation import check_activation
-from ..ops.checks import as_positive
+from ..ops.checks import as_positive, check_truth
 from ..precision import PrecisionLike, check_dtype, check_precision
 
 Window: TypeAlias = tuple[int | None, int | None]
@@ -107,13 +107,6 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
 
 
-def check_flags(options: object, *names: str) -> None:
-    """Text such as "false" would count as true."""
-    for name in names:
-        if (value := getattr(options, name)) not in (False, True):
-            raise ValueError(f"{name} must be True or False; got {value!r}")
-
-
 def check_remat(remat: Remat) -> None:
     if not (callable(remat) or remat in (False, True)):
         raise ValueError(
@@ -126,7 +119,7 @@ def check_mlp(layer: Any) -> None:
     """Checks the options that an `MLP` shares with the blocks."""
     check_count("mlp_features", layer.mlp_features)
     check_activation(layer.activation)
-    check_flags(layer, "gated", "use_bias")
+    check_truth(gated=layer.gated, use_bias=layer.use_bias)
     check_precision(layer.precision)
     check_dtype(layer.dtype)
     check_dtype("None" if layer.param_dtype is None else layer.param_dtype, "param_dtype")
@@ -150,5 +143,4 @@ def check_stack(layer: Any) -> None:
     """Checks the options that only a stack has."""
     check_count("num_layers", layer.num_layers)
     check_remat(layer.remat)
-    if layer.unroll is not None:
-        check_flags(layer, "unroll")
+    check_truth(unroll=layer.unroll)

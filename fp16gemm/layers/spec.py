@@ -12,13 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..core.dot import Arithmetic
 from ..ops.activation import check_activation
-from ..ops.checks import as_positive, as_rate, as_soft_cap
+from ..ops.checks import as_positive, as_rate, as_soft_cap, check_truth
 from ..ops.lora import Kernel
 from ..ops.norm import check_kind
 from ..ops.rope import check_frequencies
 from ..precision import AUTO, PrecisionLike, layer_dtype
 from .hooks import refuse_if_patched
-from .options import BlockOptions, LayerOptions, check_count, check_flags, check_mlp
+from .options import BlockOptions, LayerOptions, check_count, check_mlp
 
 Shape: TypeAlias = tuple[int, int]
 
@@ -91,7 +91,9 @@ class BlockSpec(BlockOptions):
             )
         check_kind(self.norm)
         check_activation(self.activation)
-        check_flags(self, "norm_first", "gated", "causal", "qk_norm")
+        check_truth(
+            norm_first=self.norm_first, gated=self.gated, causal=self.causal, qk_norm=self.qk_norm
+        )
         if not isinstance(self.tensor_axis, str | None):
             raise ValueError(f"tensor_axis must name one mesh axis; got {self.tensor_axis!r}")
         # Numbers become Python's and lists become tuples, so that the spec can be hashed.
@@ -226,7 +228,7 @@ def norm_has_bias(layer: LayerOptions, name: str) -> bool:
 def check_layer(layer: LayerOptions) -> None:
     """Checks the options of a block or a stack where it is built."""
     check_mlp(layer)
-    check_flags(layer, "decode")
+    check_truth(decode=layer.decode)
     spec = BlockSpec.of(layer)
     spec.check_layers(getattr(layer, "num_layers", 1))
     for field in dataclasses.fields(BlockOptions):  # A list would make the layer unhashable.

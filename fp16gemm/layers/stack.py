@@ -24,6 +24,7 @@ from .spec import BlockSpec, BlockWeights, Linear, Norm
 from .tokens import Tokens, check_tokens, with_finite_padding
 
 _NO_TOKENS = Tokens()
+_MOST_JOINED = 10  # XLA concatenates more arrays than this at a fifth of the speed.
 
 
 def should_unroll(remat: Remat) -> bool:
@@ -223,10 +224,17 @@ def _gathered(weight: jax.Array) -> jax.Array:
     return lax.with_sharding_constraint(weight, jax.NamedSharding(mesh, jax.P()))
 
 
+def _unstack(stacked: jax.Array) -> list[jax.Array]:
+    """The gradient of an unstack is a concatenation, where that of each index is a padded array."""
+    if len(stacked) <= _MOST_JOINED:
+        return list(jnp.unstack(stacked))
+    halves = jnp.array_split(stacked[None], 2, axis=1)  # The new axis keeps XLA from merging them.
+    return [layer for half in halves for layer in _unstack(half.squeeze(0))]
+
+
 def _unstacked(stacked: Any) -> list[Any]:
-    """The gradient of one unstack is one concatenation. That of each index is a padded array."""
     leaves, tree = jax.tree.flatten(stacked)
-    return [jax.tree.unflatten(tree, own) for own in zip(*map(jnp.unstack, leaves), strict=True)]
+    return [jax.tree.unflatten(tree, own) for own in zip(*map(_unstack, leaves), strict=True)]
 
 
 def run_stacked(

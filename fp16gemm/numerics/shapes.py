@@ -1,6 +1,7 @@
 """Any `dot_general` as one batched matrix product, the form that libraries and kernels take."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self, TypeAlias
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 Axes: TypeAlias = tuple[int, ...]
 DimensionNumbers: TypeAlias = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
+_MOST_ADDITIONS = 32
 
 
 def free_axes(rank: int, contracting: Axes, batch: Axes) -> Axes:
@@ -116,3 +118,14 @@ def aligned(multiply: GemmFn, multiple: int) -> GemmFn:
         return out[:, : gemm.m, : gemm.n]
 
     return padded
+
+
+def sum_slices(x: jax.Array, axis: int) -> jax.Array:
+    """The sum along an axis, in fp32.
+
+    A short one is written as additions. XLA fuses those with what reads them, and a reduction not.
+    """
+    x = x.astype(jnp.float32)
+    if x.shape[axis] > _MOST_ADDITIONS:
+        return x.sum(axis)
+    return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))

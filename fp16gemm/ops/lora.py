@@ -14,7 +14,11 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from ..core.dot import Arithmetic, dot_general
+from ..dispatch.select import select
+from ..dispatch.table import ADAPTERS
+from ..kernels.specs import LinearCall
 from ..precision import Mode, widen
+from ..runtime.card import target_card
 from ..sharding.rule import axes_in_type
 
 
@@ -107,10 +111,21 @@ def product(x: jax.Array, kernel: Kernel, arithmetic: Arithmetic) -> jax.Array:
     return _matmul(x, kernel, arithmetic)
 
 
+def _adapter_gradients(
+    x: jax.Array, a: jax.Array, b: jax.Array, cotangent: jax.Array, arithmetic: Arithmetic
+) -> tuple[jax.Array, jax.Array]:
+    call = LinearCall(arithmetic.policy, x.dtype, len(x), (a.shape, b.shape))
+    selection = select(ADAPTERS, call, arithmetic.request, target_card())
+    if selection.is_fused:
+        return selection.implementation.load()(x, a, b, cotangent, arithmetic.policy.weight_grad)
+    through = functools.partial(_through_adapters, x, arithmetic=arithmetic)
+    return jax.vjp(through, a, b)[1](cotangent)
+
+
 def gradient(
     kernel: Kernel, whole: jax.Array, x: jax.Array, cotangent: jax.Array, arithmetic: Arithmetic
 ) -> Kernel:
-    """The gradient of `kernel` in `x @ kernel`.
+    """The gradient of `kernel` in `x @ kernel`, for a fused operation's `backward`.
 
     Args:
         kernel: a plain or an adapted one.
@@ -121,7 +136,5 @@ def gradient(
     """
     if not isinstance(kernel, Adapted):
         return whole
-    through = functools.partial(_through_adapters, x, arithmetic=arithmetic)
-    return Adapted(
-        whole.astype(kernel.base.dtype), *jax.vjp(through, kernel.a, kernel.b)[1](cotangent)
-    )
+    grads = _adapter_gradients(x, kernel.a, kernel.b, cotangent, _thin(arithmetic))
+    return Adapted(whole.astype(kernel.base.dtype), *grads)

@@ -5,11 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fp16gemm import explain, linen, mlp, rope
+from fp16gemm import Mode, dense, explain, linen, mlp, rope
 from fp16gemm.ops.lora import Adapted
 from fp16gemm.ops.rope import angles_at, rope_frequencies, turn
+from fp16gemm.runtime.card import H100
 from tests.layers.test_transformer import KEY, MODELS
 from tests.support import reference_blocks as reference
+from tests.support.cards import for_cuda, needs_hopper_jax
 from tests.support.families import HOPPER, MMA, MMA_ON_CPU, REFERENCE, family, on  # noqa: F401
 from tests.support.oracle import assert_close, normal, value_and_grads
 from tests.support.stock_models import filled
@@ -246,3 +248,30 @@ def test_each_gemm_of_a_block_swamps_in_true_fp16_alone(family, mode, expected):
             *_, scale_grads = results(passing | {name: ONES}, ONES[0] / 16, eye[:, :1] * SWAMP / 16)
             found = float(out[0, 0]), 16 * scale_grads[norm][0], 16 * weight_grads[name][0, 0]
             np.testing.assert_allclose(found, expected, atol=0.1, err_msg=name)
+
+
+@needs_hopper_jax
+@pytest.mark.parametrize(
+    ("mode", "rank", "is_used"), [("bf16", 16, True), ("true_fp16", 16, False), ("bf16", 64, False)]
+)
+@pytest.mark.thorough
+def test_large_adapters_split_their_sums_only_in_fp32(pretend, mode, rank, is_used):
+    pretend(H100)
+    shapes = (16384, 128), (128, 1024), (128, rank), (rank, 1024)
+    args = [jax.ShapeDtypeStruct(shape, Mode(mode).dtype) for shape in shapes]
+    step = jax.grad(lambda x, *kernel: dense(x, Adapted(*kernel), precision=mode).sum(), (2, 3))
+    assert ("adapter_grads" in for_cuda(step, *args)) == is_used
+
+
+@on(HOPPER)
+def test_large_adapters_get_their_gradients(family):
+    shapes = (16384, 128), (128, 1024), (128, 16), (16, 1024), (16384, 1024)
+    x, base, a, b, cotangent = (normal(i, *own, dtype=jnp.bfloat16) for i, own in enumerate(shapes))
+
+    def ours(x, a, b, cotangent):
+        _, pullback = jax.vjp(lambda *thin: dense(x, Adapted(base, *thin), precision="bf16"), a, b)
+        return pullback(cotangent)
+
+    whole = np.float32(x).T @ np.float32(cotangent)
+    expected = whole @ np.float32(b).T, np.float32(a).T @ whole
+    assert_close(family.run(ours, x, a, b, cotangent), expected, 5e-3)

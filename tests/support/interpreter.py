@@ -31,6 +31,21 @@ def _wgmma(accumulator, left, right):
     plgpu.commit_smem()
 
 
+def _adding_by_hand(copy):
+    """The interpreter's copies cannot add to their destination."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    def copy_or_add(source, destination, reduction_op=None, **options):
+        if reduction_op is None:
+            return copy(source, destination, **options)
+        assert reduction_op == "add"
+        source[...] += destination[...]
+        plgpu.commit_smem()
+        return copy(source, destination, **options)
+
+    return copy_or_add
+
+
 def _ignore_races_on_registers(monkeypatch):
     """Every block reuses the negative ids of registers, so the detector takes them for shared."""
     from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
@@ -95,6 +110,7 @@ def interpret(monkeypatch, on_cpu):
     _ignore_races_on_registers(monkeypatch)
     monkeypatch.setattr(plgpu, "wgmma", _wgmma)
     monkeypatch.setattr(plgpu, "wgmma_accumulator_load", lambda ref, wait_n: ref[...])
+    monkeypatch.setattr(plgpu, "copy_smem_to_gmem", _adding_by_hand(plgpu.copy_smem_to_gmem))
     monkeypatch.setattr(plgpu, "ACC", plgpu.REGS)
     monkeypatch.setattr(layout, "untiled", lambda buffer: buffer)  # It has no tiles.
     monkeypatch.setattr(copies, "_two_views", common.shared_tiles)  # It has no tiles to undo.

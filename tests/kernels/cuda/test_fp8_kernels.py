@@ -175,9 +175,14 @@ def test_mlp(kernels, rows, width, inner, gated):
         assert_close(kernels.run(ours, *args), expected[0], 2.5 * TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    "rows, width, inner",
+    [(200, 128, 384), (256, 1280, 256)],
+    ids=["few runs", "more runs than steps"],
+)
 @pytest.mark.sampled(1)
-def test_a_gate_without_a_bias_writes_fp8_itself(kernels):
-    (x, up, _, down), cotangent = mlp_arguments(200, 128, 256, gated=True), bf16(4, 200, 128)
+def test_a_gate_without_a_bias_writes_fp8_itself(kernels, rows, width, inner):
+    (x, up, _, down), cotangent = mlp_arguments(rows, width, inner, True), bf16(4, rows, width)
 
     def ours(x, up, down):
         return mlp(x, up, None, down, gated=True, precision="fp8")
@@ -185,6 +190,7 @@ def test_a_gate_without_a_bias_writes_fp8_itself(kernels):
     out, (x_grad, up_grad, _, down_grad) = defined_mlp(x, up, 0, down, cotangent, gated=True)
     found = pull_back(kernels, ours, cotangent, x, up, down)
     assert_close(found, (out, (x_grad, up_grad, down_grad)), 2.5 * TOLERANCE)
+    assert_close(kernels.run(ours, x, up, down), out, 2.5 * TOLERANCE)
 
 
 @pytest.mark.thorough
@@ -203,14 +209,24 @@ def test_adapters_on_a_gated_mlp_get_their_gradients(on_cpu, monkeypatch):
 
 
 @pytest.mark.fp8
-def test_an_mlp_whose_blocks_take_many_turns():
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_mlp_whose_blocks_take_many_turns(gated):
     """Each tile is then finished while the next is multiplied."""
-    args, cotangent = mlp_arguments(4096, 1024, 1536), bf16(4, 4096, 1024)
+    (x, up, bias, down), cotangent = mlp_arguments(4096, 1024, 1536, gated), bf16(4, 4096, 1024)
     family = Family("hopper" if default_card().is_hopper else "mma")
-    out, (x_grad, *_) = pull_back(family, functools.partial(mlp, precision="fp8"), cotangent, *args)
+
+    def ours(x, up, down):
+        return mlp(x, up, None if gated else bias, down, gated=gated, precision="fp8")
+
+    out, (x_grad, up_grad, down_grad) = pull_back(family, ours, cotangent, x, up, down)
+    added = 0 * bias if gated else bias
     some = slice(None, None, 43)  # No scale of these two results spans rows.
-    exact, (exact_grad, *_) = defined_mlp(args[0][some], *args[1:], cotangent[some], gated=False)
+    exact, (exact_grad, *_) = defined_mlp(x[some], up, added, down, cotangent[some], gated)
     assert_close((out[some], x_grad[some]), (exact, exact_grad), 2.5 * TOLERANCE)
+    units = np.arange(1408, 1536)  # Nor does one of the weights' gradients span tiles of these.
+    columns = np.hstack([units, units + 1536]) if gated else units
+    _, grads = defined_mlp(x, up[:, columns], added[columns], down[units], cotangent, gated)
+    assert_close((up_grad[:, columns], down_grad[units]), grads[1::2], 2.5 * TOLERANCE)
 
 
 @pytest.mark.fp8

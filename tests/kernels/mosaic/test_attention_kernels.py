@@ -188,6 +188,22 @@ def test_values_and_gradients(run, case, request, monkeypatch):
     check(run, case)
 
 
+def launched(monkeypatch, case):
+    """The names of the kernels that a case runs."""
+    from fp16gemm.kernels.mosaic import common
+
+    names = []
+
+    def launch(body, name, inputs, out_type, **_):
+        names.append(name)
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), out_type)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(common, "launch", launch)
+        jax.eval_shape(lambda *operands: case.kernels(*operands), *case.operands())
+    return names
+
+
 STORED = {
     "causal, packed, grouped": Case(
         BF16, 300, 300, **GROUPED, dim=128, packed=True, window=(None, 0)
@@ -234,12 +250,39 @@ def test_the_stored_gradient_is_summed_in_one_accumulator(run, always_stored, mo
     np.testing.assert_array_equal(query_grad[..., 1], total * case.dim**-0.5)
 
 
+LONG_PASSES = {
+    "packed, grouped": Case(BF16, 300, 300, heads=2, dim=64, packed=True),
+    "causal, fewer queries": Case(FP16, 270, 700, dim=64, window=(None, 0)),
+    "window, empty rows": Case(ACC32, 600, 200, window=(130, 70)),
+}
+
+
+@pytest.mark.parametrize("case", LONG_PASSES.values(), ids=LONG_PASSES)
+@pytest.mark.sampled(0)
+def test_the_backward_passes_of_long_rows(run, case, monkeypatch):
+    from fp16gemm.kernels.mosaic.attention import layout, long_passes, one_pass, scores
+
+    for module in layout, long_passes, scores:
+        monkeypatch.setattr(module, "LONG", 0)
+    monkeypatch.setattr(long_passes, "_LEAST_LOAD", 0)
+    monkeypatch.setattr(one_pass, "_LEAST_LOAD", 2)
+    assert "attention_grad_of_keys" in launched(monkeypatch, case)
+    check(run, case)
+
+
 @pytest.mark.hopper
-@pytest.mark.parametrize("mode, dim", [(FP16, 128), (BF16, 256)], ids=str)
-def test_long_rows_get_the_same_bits_every_time(mode, dim):
-    case = Case(mode, 1100, 1100, heads=32, key_heads=8, dim=dim, window=(None, 0))
-    kernels, operands = jax.jit(case.kernels), case.operands()
-    assert "attention_grad_stored" in kernels.lower(*operands).as_text()
+@pytest.mark.parametrize(
+    "case, kernel",
+    [
+        (Case(FP16, 1100, 1100, 1, 32, 8, 128, window=(None, 0)), "attention_grad_stored"),
+        (Case(BF16, 1100, 1100, 1, 32, 8, 256, window=(None, 0)), "attention_grad_stored"),
+        (Case(BF16, 1020, 1020, 1, 33, 11, 64), "attention_grad_of_keys"),
+        (Case(BF16, 1020, 1020, 1, 96, 8, 64, window=(None, 0)), "attention_grad_one_pass"),
+    ],
+)
+def test_long_rows_get_the_same_bits_every_time(case, kernel):
+    kernels, operands, mode = jax.jit(case.kernels), case.operands(), case.mode
+    assert kernel in kernels.lower(*operands).as_text()
     first, second = (jax.device_get(kernels(*operands)) for _ in range(2))
     assert_close(first, case.reference(*operands), 1.5 * TOLERANCE[mode])
     assert_close(second, first, 0)

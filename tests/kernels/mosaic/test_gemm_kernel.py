@@ -329,3 +329,16 @@ def test_a_bias_gradient_that_shares_a_launch_stays_in_fp32(run, monkeypatch):
     *products, sums = run(shared_launches, np.float16(x), np.float16(y))
     assert np.array_equal(sums, y.sum(axis=0))
     assert_close(products, [x.T @ y, y.T @ x, x.T @ y], TOLERANCE["true_fp16"])
+
+
+@pytest.mark.parametrize("inputs, outputs, rank", [(72, 576, 4), (1088, 64, 16)])
+@pytest.mark.sampled(1)
+def test_adapters_gradients(run, inputs, outputs, rank):
+    """Either array may be the wider, and end inside a strip."""
+    from fp16gemm.kernels.mosaic.gemm import adapters
+
+    shapes = (320, inputs), (inputs, rank), (rank, outputs), (320, outputs)
+    x, a, b, cotangent = args = [np.float16(normal(i, *own) / 4) for i, own in enumerate(shapes)]
+    found = run(functools.partial(adapters.gradients, mode=Mode.FP16_ACC32), *args)
+    whole_gradient = np.float64(x.T) @ cotangent
+    assert_close(found, (whole_gradient @ b.T, a.T @ whole_gradient), 1e-3)

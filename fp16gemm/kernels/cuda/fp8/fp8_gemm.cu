@@ -4,6 +4,7 @@
 // Constants: those of fp8_finishers.cuh; STAGES, the runs in shared memory.
 #include "fp8_finishers.cuh"
 
+constexpr u32 STAGE_BYTES = 2 * TILE_BYTES;  // One run of both operands, in shared memory.
 static_assert(THREADS == 256 && HEIGHT == 1 && STAGES * STAGE_BYTES <= SHARED_BYTES);
 static_assert(Finisher::STAGED_TILES * STAGED_BYTES <= SHARED_BYTES);
 

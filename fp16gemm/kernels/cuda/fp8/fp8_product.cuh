@@ -21,7 +21,6 @@ struct Arguments : Fp8Arguments {
 };
 
 constexpr int N = RUN * ACROSS;
-constexpr u32 STAGE_BYTES = (HEIGHT + 1) * TILE_BYTES;  // One run of both operands, in shared memory.
 static_assert(!ROWS_GO_RIGHT, "only weights are right operands by rows");
 
 DEVICE const u8* left_tile(const Arguments& args, const Place& place, int run) {

@@ -12,6 +12,8 @@
 #include "ptx_hopper.cuh"
 
 constexpr int PARTS = BATCH * DOWN / HEIGHT * ACROSS;
+// A stage is one run of both operands. The right one's scales are all alike, so a few will do.
+constexpr u32 RIGHT_BYTES = SCALES_START + 128, STAGE_BYTES = HEIGHT * TILE_BYTES + RIGHT_BYTES;
 // Shared memory holds the ring, the mbarriers, and staged tiles.
 constexpr u32 MBARRIERS_START = STAGES * STAGE_BYTES, STAGED_START = MBARRIERS_START + 128;
 constexpr u32 ROWS_STAGED = STAGED_START - 16, COLUMNS_READ = STAGED_START - 8;
@@ -40,15 +42,17 @@ struct Stage {
 DEVICE void load(const Arguments& args) {
   Stage stage;
   for (int part = blockIdx.x; part < PARTS; part += BLOCKS) {
+    const Place first = locate(part, 0);
 #pragma unroll 1
     for (int count = 0; count < PASSES * RUNS; count++, stage = stage.next()) {
       const int pass = PASSES > 1 && count >= RUNS, run = count - pass * RUNS;
       wait_past(stage.free(), stage.phase ^ 1);
       if (threadIdx.x % 32 > 0) continue;
-      copy_bulk(stage.right(), right_tile(args, locate(part, 0), run, pass), TILE_BYTES, stage.full());
+      copy_bulk(stage.right(), right_tile(args, first, run, pass), RIGHT_BYTES, stage.full());
 #pragma unroll
       for (int tile = 0; tile < HEIGHT; tile++) {
-        copy_bulk(stage.left(tile), left_tile(args, locate(part, tile), run), TILE_BYTES, stage.full());
+        const Place place = {first.batch, first.down + tile, first.across};
+        copy_bulk(stage.left(tile), left_tile(args, place, run), TILE_BYTES, stage.full());
       }
     }
   }

@@ -3,6 +3,7 @@
 It is CUDA C++ because each run must start its sums anew, and Mosaic's wgmma can only add to them.
 """
 
+from ....numerics.fp8 import RUN
 from ....runtime.card import HOPPER, target_card
 from ....runtime.launch import Constant, Kernel, shared_bytes_limit
 from .fp8_matmul import Product
@@ -10,6 +11,7 @@ from .fp8_tiles import STAGED_BYTES, TILE_BYTES
 
 _THREADS = 384
 _MBARRIER_BYTES = 128
+_RIGHT_BYTES = RUN * RUN + 128
 _LONG_SUM = 16  # Runs. From here on, storing a result takes little of the time.
 
 
@@ -24,7 +26,8 @@ def on_wgmma(product: Product, constants: dict[str, Constant], label: str) -> Ke
     cores, shared_bytes = target_card().cores, shared_bytes_limit(HOPPER)
     height = _height(product, cores)
     ring_bytes = shared_bytes - _MBARRIER_BYTES - product.finisher.staged_tiles * STAGED_BYTES
-    blocks, stages = min(product.tiles // height, cores), ring_bytes // ((height + 1) * TILE_BYTES)
+    blocks = min(product.tiles // height, cores)
+    stages = ring_bytes // (height * TILE_BYTES + _RIGHT_BYTES)
     constants = {**constants, "HEIGHT": height, "BLOCKS": blocks, "STAGES": stages}
     return Kernel(
         "fp8_wgmma", constants, blocks, _THREADS, shared_bytes, label=label, capability=HOPPER

@@ -12,7 +12,7 @@ from ....numerics.shapes import pad_to, round_up
 from ...bias import bias_gradient
 from ...specs import AttentionInputs, AttentionSpec, Masks, Statistics
 from ...tile_spans import as_one_mask
-from . import forward_pass, one_pass, short, stored, two_passes
+from . import forward_pass, long_passes, one_pass, short, stored, two_passes
 from .layout import Problem
 
 
@@ -59,7 +59,8 @@ def _launch_backward(
     # Dropout's gain moves into the weights, which saves the kernel a multiplication.
     gain = dropout.gain(problem.spec.dropout_rate)
     vectors |= {"mean_grad": mean_grad / gain, "log_total": statistics.log_total - math.log2(gain)}
-    way = next((way for way in (one_pass, stored) if way.fits(problem, masks)), two_passes)
+    ways = one_pass, stored, long_passes
+    way = next((way for way in ways if way.fits(problem, masks)), two_passes)
     return way.backward(problem, operands, cotangent, masks, vectors)
 
 

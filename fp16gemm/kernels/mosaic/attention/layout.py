@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....numerics.shapes import pad_to, round_up
+from ....numerics.shapes import pad_to, round_up, sum_slices
 from ...bias import halved
 from ...specs import AttentionInputs, AttentionSpec, Masks
 from ...tile_spans import WORD, mask_bits, tile_spans
@@ -146,10 +146,13 @@ class Problem:
             return None, None
         return tile_spans(self.spec, masks, self.real_queries, self.real_keys, tile) or (None, None)
 
+    @property
+    def has_window(self) -> bool:
+        return self.window(of_queries=True) != (None, None)
+
     def is_uneven(self, inputs: ScoreInputs) -> bool:
         """Whether a mask may give some blocks of a long row far more work than others."""
-        has_mask = inputs.spans is not None or self.window(True) != (None, None)
-        return has_mask and self.keys >= LONG
+        return (inputs.spans is not None or self.has_window) and self.keys >= LONG
 
     def has_room_for_two_sums(self) -> bool:
         """Whether a warpgroup's registers hold the keys' gradient and the values' at once."""
@@ -261,7 +264,7 @@ class Problem:
         """Takes arrays of `grad_types` to the inputs' shapes, summing each group in fp32."""
         if self.group > 1:
             groups = self.batch, -1, self.spec.key_heads, self.group, self.dim
-            sums = [x.reshape(groups).sum(axis=3, dtype=jnp.float32) for x in grads[1:]]
+            sums = [sum_slices(x.reshape(groups), axis=3) for x in grads[1:]]
             grads = [grads[0], *(self.flatten(x.astype(self.dtype)) for x in sums)]
             if len(inputs) == 1:  # The kernel left room for them after the queries' gradient.
                 rest, start = jnp.concatenate(grads[1:], axis=2), self.spec.heads * self.dim

@@ -125,8 +125,9 @@ class _Block:
         turns = common.divide(problem.batch * heads - block + blocks - 1, blocks)[0]
 
         def take_head(turn: jax.Array, step: jax.Array) -> jax.Array:
-            row, number = common.divide(block + turn * blocks, heads)
-            head = Head(row if (order := self.inputs.order) is None else order[row], number)
+            head = problem.head(block + turn * blocks)
+            if (order := self.inputs.order) is not None:
+                head = head._replace(batch=order[head.batch])
 
             def take_keys(group: jax.Array, step: jax.Array) -> jax.Array:
                 first, steps = self._span(head, group)
@@ -236,9 +237,12 @@ class _Block:
         before, after = jnp.maximum(keys.group - 1, 0), jnp.minimum(keys.group + 1, groups - 1)
         begun = jnp.where(keys.group > 0, sum(self._span(head, before)) * ROWS, 0)
         ended = jnp.where(keys.group < after, self._span(head, after)[0] * ROWS, problem.queries)
+        # An fp32 sum is fetched only to finish it. Until then the copy engine adds to it.
+        adds_in_memory = parked.dtype == jnp.float32
+        fetched = jnp.minimum(begun, ended) if adds_in_memory else begun
 
         def fetch(row: Index) -> None:
-            @pl.when(row < begun)
+            @pl.when(row < fetched)
             def _() -> None:
                 source = parked.at[pl.ds(row, ROWS)]
                 plgpu.copy_gmem_to_smem(source, shared.arriving, shared.arrived)
@@ -250,9 +254,9 @@ class _Block:
         @keys.each_step
         def _(step: jax.Array, row: jax.Array) -> None:
             def add(total: Ref) -> jax.Array:
-                pl.when(row < begun)(lambda: plgpu.barrier_wait(shared.arrived))
+                pl.when(row < fetched)(lambda: plgpu.barrier_wait(shared.arrived))
                 so_far = plgpu.load(shared.arriving, layout=common.TILE)
-                total[...] = jnp.where(row < begun, so_far, jnp.zeros((), so_far.dtype))
+                total[...] = jnp.where(row < fetched, so_far, jnp.zeros((), so_far.dtype))
                 plgpu.commit_smem()  # Every thread has read it.
                 fetch(row + ROWS)
                 score_grads = shared.score_grads.at[shared.score_ring.wait_until_full(step)]
@@ -269,7 +273,16 @@ class _Block:
                 place = problem.grad_views(self.outputs.grads, head)[0]
                 _store([grad], [shared.results.at[0]], [place], tokens)
 
-            pl.when(row >= ended)(lambda: _store([total], [shared.leaving], [parked], tokens))
+            @pl.when(row >= ended)
+            def _park() -> None:
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                shared.leaving[...] = total
+                plgpu.commit_smem()
+                copy = functools.partial(plgpu.copy_smem_to_gmem, shared.leaving, parked.at[tokens])
+                if adds_in_memory:
+                    lax.cond(row < begun, lambda: copy(reduction_op="add"), copy)
+                else:
+                    copy()
 
         shared.key_ring.release(keys.earlier)
 

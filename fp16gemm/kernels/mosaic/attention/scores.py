@@ -17,7 +17,7 @@ from ...bias import halved, masked_score
 from ...tile_spans import WORD
 from .. import common
 from ..common import Index, Ref
-from .layout import ROWS, Head, Problem, ScoreInputs
+from .layout import LONG, ROWS, Head, Problem, ScoreInputs
 
 
 def where(condition: jax.Array | None, value: jax.Array, otherwise: float = 0.0) -> jax.Array:
@@ -217,8 +217,9 @@ class ScoreTile:
         capped, weights, *weight_grads = pl.run_scoped(
             products, *(plgpu.ACC(self.shape, x) for x in sums)
         )
-        # Here a branch costs as much as it saves, unless it saves a load.
-        weights = self.hide(weights, 0.0, 0.0, branches=self.inputs.bits is not None)
+        # A branch repays its cost if it saves a load, or if few tiles are on an edge.
+        branches = self.inputs.bits is not None or self.problem.keys >= LONG
+        weights = self.hide(weights, 0.0, 0.0, branches)
         kept = self.kept()
         for_values = kept_weights = where(kept, weights)
         if spec.rows_may_be_empty:

@@ -96,8 +96,8 @@ def fits(problem: Problem, masks: Masks) -> bool:
     # Each turn ends with multiprocessors that wait for the others. Under a causal mask, a block
     # does on average half the work of the costliest.
     blocks, cores = plan.heads * plan.problem.keys // plan.tuning.team_rows, common.cores()
-    has_mask = masks.mask is not None or problem.window(of_queries=True) != (None, None)
-    load = blocks / (2 * cores if has_mask else round_up(blocks, cores))
+    may_be_causal = masks.mask is not None or problem.has_window
+    load = blocks / (2 * cores if may_be_causal else round_up(blocks, cores))
     return load >= (0.75 if problem.dim <= 128 else 0.45)  # There two passes are slower still.
 
 
@@ -312,7 +312,7 @@ def backward(
             inputs=_Inputs(operands, cotangent, first_head, by_key),
             out_type=_Outputs(grads, jax.ShapeDtypeStruct(buffer_shape, problem.dtype)),
             scratch=(
-                shared_memory(problem, tuning, by_key=by_key),
+                shared_memory(problem, tuning, 2, by_key=by_key),
                 problem.tiles(tuning.warpgroups, plan.factors, ROWS, ROWS),
             ),
             **tuning.mesh(plan.heads * problem.keys // tuning.team_rows),

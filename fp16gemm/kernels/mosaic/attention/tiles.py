@@ -1,4 +1,4 @@
-"""The loop over tiles that attention's forward kernel and two of its backward ones share.
+"""The loop over tiles that attention's forward kernel and three of its backward ways share.
 
 A warpgroup keeps 64 tokens of one side resident, queries or keys, and streams the other side
 past them. Scores live only in registers, with the resident tokens as rows.
@@ -74,13 +74,14 @@ class Shared(NamedTuple):
 def shared_memory(
     problem: Problem,
     tuning: Tuning,
+    residents: int,
     by_query: ScoreInputs | None = None,
     by_key: ScoreInputs | None = None,
 ) -> Shared:
-    """For passes with the queries as rows, the keys, or both. Only a backward pass has the keys."""
+    """For passes with the queries as rows, the keys, or both. A warpgroup has so many residents."""
     groups, stages = tuning.teams * tuning.warpgroups, tuning.teams * tuning.stages
     passes = [inputs for inputs in (by_query, by_key) if inputs is not None]
-    residents, step, bias = 1 if by_key is None else 2, tuning.step, passes[0].bias
+    step, bias = tuning.step, passes[0].bias
     vectors = {name: x for inputs in passes for name, x in inputs.per_column.items()}
 
     def full(inputs: ScoreInputs | None) -> plgpu.Barrier | None:

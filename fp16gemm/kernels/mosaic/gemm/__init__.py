@@ -5,9 +5,11 @@ import dataclasses
 from ....precision import ROLES, SIXTEEN_BIT_MODES, Mode
 from ....runtime.card import Card
 from ...implementation import Implementation, any_value_of
-from ...protocols import LinearKernels, ProductKernel
+from ...protocols import AdapterKernel, LinearKernels, ProductKernel
 from ...specs import LinearCall, ProductCall
 from .. import HOPPER
+
+_REPAYS_ONE_READING = 2**24  # Elements.
 
 
 def _load_product() -> ProductKernel:
@@ -20,6 +22,22 @@ def _load_linear() -> LinearKernels:
     from . import dense
 
     return dense
+
+
+def _load_adapters() -> AdapterKernel:
+    from . import adapters
+
+    return adapters.gradients
+
+
+def _adapters_refusal(call: LinearCall, card: Card) -> str | None:
+    (inputs, rank), (_, outputs) = call.kernels
+    widest = max(inputs, outputs)
+    if call.rows % 64 or widest % 64 or rank > 32:
+        return "it needs a rank up to 32, and rows and a width that are multiples of 64"
+    if widest < 512 or call.rows * widest < _REPAYS_ONE_READING:
+        return "arrays this small are read again from the L2 cache"
+    return None
 
 
 def _refusal(call: LinearCall, card: Card) -> str | None:
@@ -42,3 +60,14 @@ _SUPPORTS = {
 LINEAR = Implementation("hopper", _load_linear, _SUPPORTS, _refusal, **HOPPER)
 # A gate that this GEMM does not fuse is `mma`'s kernel.
 GATED_LINEAR = dataclasses.replace(LINEAR, needs=("hopper", "mma"))
+# It splits its sums among blocks, which only an fp32 accumulator allows.
+ADAPTERS = Implementation(
+    "hopper",
+    _load_adapters,
+    {
+        **dict.fromkeys(ROLES, (Mode.BF16, Mode.FP16_ACC32)),
+        **any_value_of("dtype", "rows", "kernels"),
+    },
+    _adapters_refusal,
+    **HOPPER,
+)
