@@ -20,7 +20,7 @@ from .graph.program import Node, Program, Wire, has_elements
 from .graph.run import Match, Plan, Run
 from .graph.view import Miss, View
 from .patterns import attention, dense, look_up, loss, mlp, norm, rope
-from .rewrite import sites
+from .rewrite import shard_map_like, sites
 from .scopes import Location
 
 Pattern = Callable[[View], Match | None]
@@ -156,18 +156,17 @@ class Fuser:
     def _bind(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
         """Runs a node. A loop stays a loop, with its body fused."""
         name, primitive, params = node.name, node.eqn.primitive, node.params
-        if name in ("remat2", "checkpoint", "shard_map"):
+        if name == "shard_map":
+            evaluate = functools.partial(self.evaluate, place=node.place)
+            return shard_map_like(node.eqn, evaluate)(*inputs)
+        if name in ("remat2", "checkpoint") and not params["differentiated"]:
 
             def body(*inputs: Any) -> tuple[Any, ...]:
                 return tuple(self.evaluate(params["jaxpr"], inputs, node.place))
 
-            if name == "shard_map":
-                specs = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-                return jax.shard_map(body, axis_names=params["newly_manual_axes"], **specs)(*inputs)
-            if not params["differentiated"]:
-                options = {key: params[key] for key in ("policy", "prevent_cse")}
-                return jax.checkpoint(body, **options)(*inputs)
-        elif name in ("jit", "scan", "while", "cond") and _may_hold_an_operation(node.eqn):
+            options = {key: params[key] for key in ("policy", "prevent_cse")}
+            return jax.checkpoint(body, **options)(*inputs)
+        if name in ("jit", "scan", "while", "cond") and _may_hold_an_operation(node.eqn):
             params = {key: self._fused(value, node.place) for key, value in params.items()}
         results = primitive.bind(*inputs, **primitive.get_bind_params(params))
         return results if primitive.multiple_results else [results]

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -132,6 +132,21 @@ def _holds_matmul(eqn: JaxprEqn) -> bool:
     if expand := getattr(eqn.params.get("_prim"), "expand", None):  # A hijax primitive.
         inner.append(jax.make_jaxpr(expand)(*eqn.params["_prim"].in_avals).jaxpr)
     return any(_holds_matmul(eqn) for jaxpr in inner for eqn in jaxpr.eqns)
+
+
+def shard_map_like(
+    eqn: JaxprEqn, evaluate: Callable[[ClosedJaxpr, list[Any]], Sequence[Any]]
+) -> Callable[..., Any]:
+    """The function that a `shard_map`'s equation computes, with its body run by `evaluate`.
+
+    Only what is traced inside a `shard_map` knows which of its values vary among devices.
+    """
+
+    def body(*inputs: Any) -> tuple[Any, ...]:
+        return tuple(evaluate(ClosedJaxpr(eqn.params["jaxpr"], ()), list(inputs)))
+
+    options = {key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+    return jax.shard_map(body, axis_names=eqn.params["newly_manual_axes"], **options)
 
 
 class Rewriter:

@@ -4,6 +4,7 @@ Each passes on the best result that its dtype can hold, not its own, so that one
 turn all that follows into NaN.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from ...dispatch.products import select_product
 from ...dispatch.request import Request
 from ...precision import Mode
 from ...runtime.card import default_card
-from ...transform.rewrite import Rewriter, Site
+from ...transform.rewrite import Rewriter, Site, shard_map_like
 from ...transform.scopes import Location
 from . import health
 from .health import Health
@@ -98,14 +99,7 @@ class _RewriterOfCasts(Rewriter):
             return self._visit(Site(eqn, outer.enter(eqn))) or eqn
         if not eqn.params.get("check_vma"):
             return super()._equation(eqn, outer)
-
-        # Only what is traced inside a shard_map knows which of its values vary among devices.
-        def body(*inputs: jax.Array) -> tuple[jax.Array, ...]:
-            closed = ClosedJaxpr(eqn.params["jaxpr"], ())
-            return tuple(self.evaluate(closed, list(inputs), outer.enter(eqn)))
-
-        specs = {key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs")}
-        mapped = jax.shard_map(body, axis_names=eqn.params["newly_manual_axes"], **specs)
+        mapped = shard_map_like(eqn, functools.partial(self.evaluate, place=outer.enter(eqn)))
         return Site(eqn, outer).calling(mapped)
 
 
