@@ -16,7 +16,7 @@ from ..core.primitive import dot_p
 from ..dispatch.request import Request
 from ..runtime.card import assumed_card
 from . import tracing
-from .graph.program import Node, Program, Wire, has_elements
+from .graph.program import COPIES, Node, Program, Wire, has_elements
 from .graph.run import Match, Plan, Run
 from .graph.view import Miss, View
 from .patterns import attention, dense, look_up, loss, mlp, norm, rope
@@ -113,7 +113,7 @@ class Fuser:
         misses: dict[Node, tuple[str, str]] = {}
         reasons: dict[Node, str] = {}
         taken: set[Node] = set()
-        uses = collections.Counter(program.outputs)
+        uses, as_written = collections.Counter(program.outputs), set(program.outputs)
         # Backwards, so that each operation is met at its end, and with all that it can take in.
         for node in reversed(program.nodes):
             if node in taken or not (node.eqn.effects or any(uses[x] for x in node.outputs)):
@@ -129,11 +129,13 @@ class Fuser:
             if match:
                 taken |= match.inside
                 matches |= {view.wire: match for view in match.results}
+            elif node.name not in COPIES or not as_written.isdisjoint(node.outputs):
+                as_written.update(whole.inputs)
             uses.update([(x.note or x).wire for x in match.operands] if match else whole.inputs)
         if self.is_late and any(kind != "product" for kind, _ in misses.values()):
             advice = "wrap the loss and then take its gradient, or pass fuse=False"
             warnings.warn(f"with_precision fuses nothing: {_TOO_LATE}; {advice}", stacklevel=2)
-        return Plan(matches, uses, misses, self.dtype, self._bind)
+        return Plan(matches, uses, as_written, misses, self.dtype, self._bind)
 
     def _matches(self, node: Node, reasons: dict[Node, str], taken: set[Node]) -> Iterator[Match]:
         """The operations that end at a node. It adds to `reasons` those of the near misses."""

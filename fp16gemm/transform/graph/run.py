@@ -62,6 +62,7 @@ class Plan:
     Attributes:
         matches: by each wire that they give.
         uses: how often each wire is read. What only spelled out a match is never computed.
+        as_written: the wires that a step outside of all matches computes with, or that are returned.
         misses: for a step that could have been part of one, its name in reports and the reason.
         dtype: in which matches pass their results on. None for the code's own types.
         bind: runs one of the other nodes on its inputs.
@@ -69,6 +70,7 @@ class Plan:
 
     matches: Mapping[Wire, Match]
     uses: collections.Counter[Wire]
+    as_written: set[Wire]
     misses: Mapping[Node, tuple[str, str]]
     dtype: np.dtype | None
     bind: Callable[[Node, list[Any]], Sequence[Any]]
@@ -238,6 +240,11 @@ class Run:
     def result_dtype(self, view: View) -> np.dtype:
         """The type in which to pass a result on: the plan's, or what the code casts it to."""
         return self.dtype or _cast_to(view.wire)
+
+    def needed_dtype(self, view: View) -> np.dtype:
+        """The type in which a result is read: the code's, unless only matches read it."""
+        is_as_written = view.wire in self._plan.as_written
+        return _cast_to(view.wire) if is_as_written else self.result_dtype(view)
 
 
 def _cast_to(wire: Wire) -> np.dtype:

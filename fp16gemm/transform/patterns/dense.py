@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from ...core.dot import Arithmetic
-from ...ops.dense import dense
+from ...ops.dense import add_bias, dense
 from ...precision import ROLES, Policy
-from ..graph.algebra import choice, summands
+from ..graph.algebra import summands
 from ..graph.indices import Axis, Subscripts, arrange, flat, only, size, without
 from ..graph.program import Node, is_float
 from ..graph.run import Match, Results, Run
@@ -72,11 +72,8 @@ class Layer:
 
     @property
     def has_doubtful_bias(self) -> bool:
-        """Whether the bias may be something that 16 bits cannot hold.
-
-        That is a mask of -1e9 or, with one row, a running sum or a residual.
-        """
-        return self.bias is not None and (not self.rows or choice(self.bias) is not None)
+        """With one row, a running sum or a residual looks like a bias. It must keep its type."""
+        return self.bias is not None and not self.rows
 
     def shares_input(self, other: "Layer", rows: Subscripts, others: Subscripts) -> bool:
         """Whether both read one array, each with its own indices as the rows, in one mode."""
@@ -170,6 +167,17 @@ def _without_bias(view: View) -> Layer | None:
     return Layer(product, x, weight, None, rows, depth, features)
 
 
+def with_bias(run: Run, view: View, product: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """A layer's result. Nothing tells a bias from a mask of -1e9, which fp16 cannot hold.
+
+    So their sum is as wide as its readers take it. XLA adds it in the pass that widens the product.
+    """
+    if bias is None:
+        return product.astype(run.result_dtype(view))
+    dtype = run.needed_dtype(view)
+    return add_bias(product.astype(jnp.promote_types(product.dtype, dtype)), bias).astype(dtype)
+
+
 def find(view: View) -> Match | None:
     if (layer := as_layer(view)) is None:
         if view.op == "product":
@@ -186,8 +194,13 @@ def find(view: View) -> Match | None:
     def compute(run: Run) -> Results:
         dtype = operand_dtype(run, layer.product)
         x = run.read(layer.x, (layer.rows, layer.depth)).astype(dtype)
-        out = dense(x, *layer.read_weights(run, dtype), precision=layer.arithmetic)
-        return [(out.astype(run.result_dtype(view)), (layer.rows, layer.features))]
+        weight, bias = layer.read_weights(run, dtype)
+        if jnp.promote_types(dtype, run.needed_dtype(view)) == dtype:
+            out = dense(x, weight, bias, precision=layer.arithmetic)
+            out = out.astype(run.result_dtype(view) if bias is None else run.needed_dtype(view))
+        else:
+            out = with_bias(run, view, dense(x, weight, precision=layer.arithmetic), bias)
+        return [(out, (layer.rows, layer.features))]
 
     return Match("product", [view], layer.operands, [layer.product], compute, [[layer.product]])
 

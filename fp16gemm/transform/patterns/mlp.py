@@ -2,13 +2,12 @@
 
 import dataclasses
 
-from ...ops.dense import add_bias
 from ...ops.mlp import mlp
 from ..graph.indices import Axis
 from ..graph.run import Match, Results, Run
 from ..graph.view import Miss, View
 from .activation import Formula, identify
-from .dense import as_layer, can_join, is_widened, operand_dtype, read_side_by_side
+from .dense import as_layer, can_join, is_widened, operand_dtype, read_side_by_side, with_bias
 
 
 def find(view: View) -> Match | None:
@@ -38,8 +37,7 @@ def find(view: View) -> Match | None:
         down_kernel, down_bias = dataclasses.replace(down, depth=hidden).read_weights(run, dtype)
         options = {"activation": found.activation, "gated": len(ups) > 1}
         out = mlp(x, kernel, bias, down_kernel, precision=down.arithmetic, **options)  # type: ignore[arg-type]
-        out = out if down_bias is None else add_bias(out, down_bias)
-        return [(out.astype(run.result_dtype(view)), (rows, down.features))]
+        return [(with_bias(run, view, out, down_bias), (rows, down.features))]
 
     products = list(dict.fromkeys(up.product for up in ups))
     operands = [first.x, *(own for layer in layers for own in layer.operands[1:])]

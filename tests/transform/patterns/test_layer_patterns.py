@@ -259,10 +259,27 @@ def test_partial_rope_may_be_one_concatenation_of_three_parts(width):
     assert_keeps_its_meaning(function, *case)
 
 
-def test_a_mask_of_the_logits_is_no_bias():
-    def function(w, x, allowed):
-        return x @ w + jnp.where(allowed, 0, -1e9)
+MASKED_LOGITS = {
+    "dense": (lambda w, x, mask: x @ w + mask, jnp.float16),
+    "mlp": (lambda w, x, mask: (jax.nn.relu(x @ w) @ w + mask).T, jnp.float16),
+    "made here": (lambda w, x, mask: x @ w + jnp.where(mask == 0, 0, -1e9), jnp.float16),
+    "fp16 code": (lambda w, x, mask: jnp.float16(x) @ jnp.float16(w) + mask, None),
+}
 
-    case = Writer(0).normal(2, 2), Writer(1).normal(3, 2), np.array([True, False])
-    logits = jax.jit(with_precision(function, "fp16_acc32", dtype=jnp.float16))(*case)
-    assert (logits[:, 1] == -1e9).all()
+
+@pytest.mark.parametrize("name", MASKED_LOGITS)
+def test_a_mask_that_is_added_to_logits_does_not_overflow(name):
+    function, dtype = MASKED_LOGITS[name]
+    case = Writer(0).normal(2, 2), Writer(1).normal(3, 2), np.float32([0, -1e9])
+    got = jax.jit(with_precision(function, "fp16_acc32", dtype=dtype))(*case)
+    np.testing.assert_allclose(got, jax.jit(function)(*case), atol=1e-2)
+
+
+def test_a_bias_between_two_fused_operations_is_added_in_16_bits():
+    def function(w, x):
+        return (x @ w + w[0]).reshape(6, 2) @ w[:2]
+
+    wrapped = with_precision(function, "fp16_acc32", dtype=jnp.float16)
+    jaxpr = jax.make_jaxpr(wrapped)(Writer(0).normal(4, 4), Writer(1).normal(3, 4))
+    sums = [eqn.outvars[0].aval.dtype for eqn in jaxpr.eqns if eqn.primitive.name == "add"]
+    assert sums == [jnp.float16]
