@@ -16,7 +16,7 @@ from jax.extend import source_info_util
 from ...core.unfused import mark_unfused
 from ..scopes import shared_scopes
 from .indices import Axis, Index, Subscripts, arrange, flat
-from .program import COPIES, Node, Program, Wire, downstream, follows
+from .program import COPIES, Node, Program, Wire, downstream, follows, widest
 from .view import NOTES, Miss, View
 
 Results: TypeAlias = Sequence[tuple[jax.Array, Subscripts] | None]
@@ -255,8 +255,8 @@ def _cast_to(wire: Wire) -> np.dtype:
         else wire.aval.dtype
         for user in wire.users
     ]
-    widest = np.dtype(jnp.result_type(*needs))
-    return widest if widest.itemsize < wire.aval.dtype.itemsize else wire.aval.dtype
+    needed = widest(*needs)
+    return needed if needed.itemsize < wire.aval.dtype.itemsize else wire.aval.dtype
 
 
 def _constraints_by_index(

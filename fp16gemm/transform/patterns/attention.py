@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from ...ops.attention import AddedMask, dot_product_attention, packed_attention
 from ...precision import widen
 from ..graph.algebra import Condition, Term, as_product
 from ..graph.indices import Axis, Subscripts, flat, only, size, without
-from ..graph.program import Node, is_float
+from ..graph.program import Node, is_float, widest
 from ..graph.run import Match, Results, Run
 from ..graph.view import Miss, View
 from .dense import arithmetic_of, operand_dtype
@@ -137,10 +138,21 @@ class _Attention:
             options["broadcast_dropout"] = self.is_dropout_shared
         return options
 
+    def dtype(self, run: Run) -> np.dtype:
+        """One type for the queries, keys, values and result, which narrows none of them.
+
+        The weights do not count. Code often widens the values only to multiply them by those.
+        """
+        value = self.operands.value.dtype
+        handed = widest(*(wire.aval.dtype for wire in self.second.inputs))
+        value = value if value.itemsize < handed.itemsize else handed
+        result = [] if run.dtype else [run.result_dtype(self.out)]
+        return operand_dtype(run, [self.scores.product.node], value, *result)
+
     def compute(self, run: Run) -> Results:
-        heads, dtype = self.heads, operand_dtype(run, self.scores.product.node)
+        heads, dtype = self.heads, self.dtype(run)
         if self.packing:
-            qkv, key_heads = self.packing.read(run, dtype), size(heads.key_heads)
+            qkv, key_heads = self.packing.read(run, dtype).astype(dtype), size(heads.key_heads)
             count = key_heads * size(heads.groups)
             out = packed_attention(qkv, count, key_heads=key_heads, **self.options(run))
             out = out.reshape([size(axis) for axis in heads.of_output])

@@ -15,7 +15,7 @@ from ...ops.dense import add_bias, dense
 from ...precision import ROLES, Policy
 from ..graph.algebra import summands
 from ..graph.indices import Axis, Subscripts, arrange, flat, only, size, without
-from ..graph.program import Node, is_float
+from ..graph.program import Node, is_float, widest
 from ..graph.run import Match, Results, Run
 from ..graph.view import Miss, View
 
@@ -28,14 +28,16 @@ def arithmetic_of(product: Node) -> Arithmetic:
     return Arithmetic(Policy(*(modes[role] for role in ROLES)), params["source"], params["request"])
 
 
-def operand_dtype(run: Run, product: Node) -> np.dtype:
-    """The type in which to give a product its operands.
+def operand_dtype(run: Run, products: Sequence[Node], *others: np.dtype) -> np.dtype:
+    """The one type in which to give products of one mode their operands.
 
-    That is the plan's if the mode would round to it anyway, and else the code's.
+    That is the plan's if the mode would round to it anyway. Else it holds each of the code's types,
+    and the `others` too.
     """
-    if run.dtype == product.params["slots"][0].mode.activation_dtype:
+    if run.dtype == products[0].params["slots"][0].mode.activation_dtype:
         return np.dtype(run.dtype)
-    return np.dtype(jnp.result_type(*(wire.aval.dtype for wire in product.inputs)))
+    operands = [wire.aval.dtype for product in products for wire in product.inputs]
+    return widest(*operands, *others)
 
 
 def is_widened(product: Node) -> bool:
@@ -175,7 +177,7 @@ def with_bias(run: Run, view: View, product: jax.Array, bias: jax.Array | None) 
     if bias is None:
         return product.astype(run.result_dtype(view))
     dtype = run.needed_dtype(view)
-    return add_bias(product.astype(jnp.promote_types(product.dtype, dtype)), bias).astype(dtype)
+    return add_bias(product.astype(widest(product.dtype, dtype)), bias).astype(dtype)
 
 
 def find(view: View) -> Match | None:
@@ -192,10 +194,10 @@ def find(view: View) -> Match | None:
         return None
 
     def compute(run: Run) -> Results:
-        dtype = operand_dtype(run, layer.product)
+        dtype = operand_dtype(run, [layer.product])
         x = run.read(layer.x, (layer.rows, layer.depth)).astype(dtype)
         weight, bias = layer.read_weights(run, dtype)
-        if jnp.promote_types(dtype, run.needed_dtype(view)) == dtype:
+        if widest(dtype, run.needed_dtype(view)) == dtype:
             out = dense(x, weight, bias, precision=layer.arithmetic)
             out = out.astype(run.result_dtype(view) if bias is None else run.needed_dtype(view))
         else:
@@ -216,7 +218,7 @@ def as_product_alone(view: View) -> Match | None:
 
     def compute(run: Run) -> Results:
         operands = [
-            jnp.asarray(run.uncast(x)).astype(operand_dtype(run, node)) for x in node.inputs
+            jnp.asarray(run.uncast(x)).astype(operand_dtype(run, [node])) for x in node.inputs
         ]
         out = node.eqn.primitive.bind(*operands, **node.params | {"dtype": run.dtype})
         return [(out, view.subscripts)]

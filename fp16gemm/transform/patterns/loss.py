@@ -185,7 +185,7 @@ def _terms(run: Run, logits: _Logits, pick: Pick) -> tuple[Any, Any, Any, Subscr
         padding = [(start, size(whole) - size(part) - start, 0) for whole, start, part in windows]
         labels = lax.pad(labels, jnp.int32(0), padding)
 
-    dtype = operand_dtype(run, layer.product)
+    dtype = operand_dtype(run, [layer.product])
     if dtype != run.dtype:  # Then the logits keep the code's type, which may be wider.
         dtype = jnp.promote_types(dtype, layer.product.outputs[0].aval.dtype)
     x = run.read(layer.x, (*axes, layer.depth))

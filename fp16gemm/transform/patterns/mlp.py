@@ -29,7 +29,7 @@ def find(view: View) -> Match | None:
     hidden: Axis = first.features
 
     def compute(run: Run) -> Results:
-        dtype, rows = operand_dtype(run, down.product), first.rows
+        dtype, rows = operand_dtype(run, [own.product for own in layers]), first.rows
         x = run.read(first.x, (rows, first.depth)).astype(dtype)
         # Stacked, a gate's two halves can be split by a mesh.
         parts, is_stacked = [(up, hidden) for up in ups], not can_join(first)

@@ -18,7 +18,7 @@ from ..graph.indices import Axis, Subscripts, flat, size, without
 from ..graph.program import Node
 from ..graph.run import Run
 from ..graph.view import Miss, View
-from .dense import Layer, as_layer, can_join, is_widened, read_side_by_side
+from .dense import Layer, as_layer, can_join, is_widened, operand_dtype, read_side_by_side
 from .norm import Normalised, as_normalised
 from .rope import Rotation, as_rotation
 
@@ -129,7 +129,8 @@ class Packing:
         return len(epsilons) == 1 and turn_alike
 
     def read(self, run: Run, dtype: np.dtype) -> jax.Array:
-        """(batch, length, all queries, then all keys, then all values)."""
+        """(batch, length, all queries, then all keys, then all values), in `dtype` or wider."""
+        dtype = operand_dtype(run, self.products, dtype)
         (batch, length, *_), first, norm, rotation = self.query
         with run.in_place_of([self.products]):
             x = run.read(first.x, (batch, length, first.depth)).astype(dtype)

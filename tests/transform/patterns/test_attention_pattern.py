@@ -305,3 +305,34 @@ def test_one_mask_twice_on_the_weights_is_not_both_masks_of_the_scores():
 
     mask = np.eye(4, dtype=bool)
     assert "attention" not in found(function, Writer(0).normal(4, 6), mask, ~mask)[0]
+
+
+def narrow(x):
+    return x.astype(jnp.float16)
+
+
+def narrow_layers(weights, x):
+    return [narrow(x @ weight) for weight in weights]
+
+
+def mix(q, k, v):
+    return jax.nn.softmax(jnp.matmul(q, k.T, preferred_element_type=jnp.float32)) @ v
+
+
+# Each has a value that fp16 cannot hold, or cannot tell from its neighbour, in an fp32 step.
+MIXED_TYPES = {
+    "values": lambda w, x: mix(narrow(x), narrow(x), x * 1e6),
+    "values of an fp16 result": lambda w, x: narrow(mix(narrow(0 * x), narrow(x), x * 5e4)),
+    "result": lambda w, x: mix(narrow(x), narrow(x), narrow(x)),
+    "projections": lambda w, x: narrow(mix(*narrow_layers(w / 1e6, x * 1e6))),
+}
+
+
+@pytest.mark.parametrize("name", MIXED_TYPES)
+def test_without_a_dtype_no_step_gets_a_narrower_type_than_the_codes(name):
+    function, x = MIXED_TYPES[name], Writer(1).normal(128, 4).astype(np.float16)
+    case = Writer(0).normal(3, 4, 4) / 2, np.float32(x)
+    assert found(function, *case)[0]["attention"] == 1
+    got, expected = (jax.jit(f)(*case) for f in (with_precision(function, "fp32"), function))
+    limit = 20 * jnp.finfo(expected.dtype).eps * np.abs(expected).max()
+    np.testing.assert_allclose(got, expected, rtol=0, atol=limit)

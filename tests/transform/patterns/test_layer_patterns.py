@@ -283,3 +283,12 @@ def test_a_bias_between_two_fused_operations_is_added_in_16_bits():
     jaxpr = jax.make_jaxpr(wrapped)(Writer(0).normal(4, 4), Writer(1).normal(3, 4))
     sums = [eqn.outvars[0].aval.dtype for eqn in jaxpr.eqns if eqn.primitive.name == "add"]
     assert sums == [jnp.float16]
+
+
+def test_an_mlps_first_layer_keeps_a_wider_type_than_its_second():
+    def function(w, x):
+        return jnp.float16(jax.nn.relu(x @ w[0])) @ jnp.float16(w[1])
+
+    case = (Writer(0).normal(4, 4) / 1e6, Writer(1).normal(4, 4)), Writer(2).normal(3, 4) * 1e6
+    assert found(function, *case) == ({"mlp": 1}, [])
+    assert_keeps_its_meaning(function, *case, tolerance=3e-3)
