@@ -171,16 +171,28 @@ def _read_logits(view: View, classes: Axis, later: Sequence[_Window]) -> _Logits
     return _Logits(layer, scale, soft_cap, windows)
 
 
-def _terms(run: Run, logits: _Logits, pick: Pick) -> tuple[Any, Any, Any, Subscripts]:
-    """For each row its log-sum-exp, the pick of its logits and that pick's total weight."""
+def _gathered(values: jax.Array, is_class: jax.Array, pick: Pick) -> jax.Array:
+    """What the code's gather gives for each row, given the values at the nearest classes."""
+    if pick.mode == lax.GatherScatterMode.FILL_OR_DROP:
+        return jnp.where(is_class, values, pick.fill)
+    if pick.mode == lax.GatherScatterMode.CLIP:
+        return values
+    # Plain indexing clips a label too, but the scatter that is its gradient drops it.
+    return jnp.where(is_class, values, lax.stop_gradient(values))
+
+
+def _terms(
+    run: Run, logits: _Logits, pick: Pick, is_of_log_softmax: bool
+) -> tuple[Any, Any, Subscripts]:
+    """For each row its log-sum-exp, and the pick of its logits or of their log-softmax."""
     layer, count = logits.layer, size(pick.classes)
     # A slice's rows are computed with the rest, since leaving them out would copy `x`.
     windows = logits.row_axes()
     axes, kept = tuple(own.whole for own in windows), tuple(own.part for own in windows)
     labels = run.read(pick.labels, kept).astype(jnp.int32)
     is_class = (labels >= 0) & (labels < count)
-    if pick.mode not in (None, lax.GatherScatterMode.FILL_OR_DROP):
-        labels, is_class = jnp.clip(labels, 0, count - 1), jnp.ones_like(is_class)
+    if pick.mode is not None:
+        labels = jnp.clip(labels, 0, count - 1)
     if logits.windows:
         padding = [(start, size(whole) - size(part) - start, 0) for whole, start, part in windows]
         labels = lax.pad(labels, jnp.int32(0), padding)
@@ -206,12 +218,13 @@ def _terms(run: Run, logits: _Logits, pick: Pick) -> tuple[Any, Any, Any, Subscr
     rows = tuple(slice(own.start, own.start + size(own.part)) for own in windows)
     log_total, picked, mean = jax.tree.map(lambda own: own[rows], terms)
 
-    if pick.mode == lax.GatherScatterMode.FILL_OR_DROP:
-        picked = jnp.where(is_class, picked, pick.fill)
+    if pick.mode is not None:
+        picked = picked - log_total if is_of_log_softmax else picked
+        return log_total, _gathered(picked, is_class, pick), kept
     picked, weight = pick.gain * picked, pick.gain * is_class.astype(picked.dtype)
     if mean is not None:
         picked, weight = picked + pick.floor * count * mean, weight + pick.floor * count
-    return log_total, picked, weight, kept
+    return log_total, picked - weight * log_total if is_of_log_softmax else picked, kept
 
 
 def _match(
@@ -239,8 +252,8 @@ def _match(
         raise Miss(str(miss), softmax.exp) from None
 
     def compute(run: Run) -> Results:
-        total, picked, weight, axes = _terms(run, logits, pick)
-        loss = picked - weight * total if sign is None else sign * (total - picked)
+        total, picked, axes = _terms(run, logits, pick, is_of_log_softmax=sign is None)
+        loss = picked if sign is None else sign * (total - picked)
         left = tuple(without(axis, pick.summed) for axis in axes)
         if pick.summed:
             shape = [index.size for index in flat(*axes)]

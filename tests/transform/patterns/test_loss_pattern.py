@@ -158,3 +158,19 @@ def test_a_count_that_overflows_its_type_is_no_one_hot():
         return (jax.nn.one_hot(np.uint8([1, 2]), 300) * jax.nn.log_softmax(x @ params)).sum(-1)
 
     assert found(function, Writer(0).normal(4, 300), Writer(1).normal(2, 4))[0] == {"dense": 1}
+
+
+@pytest.mark.parametrize("mode", [None, "clip"])
+@pytest.mark.parametrize("of_logits", [False, True])
+def test_an_index_that_is_no_class_gets_the_gathers_own_gradient(mode, of_logits):
+    """By default JAX clips such an index, and drops its gradient."""
+
+    def function(params, x, labels):
+        logits, index = x @ params, (np.arange(3), labels)
+        if of_logits:
+            return jax.nn.logsumexp(logits, -1) - logits.at[index].get(mode=mode)
+        return jax.nn.log_softmax(logits).at[index].get(mode=mode)
+
+    case = Writer(0).normal(4, CLASSES), Writer(1).normal(3, 4), np.array([3, -100, 99])
+    assert found(function, *case) == ({"cross entropy": 1}, [])
+    assert_keeps_its_meaning(function, *case)
