@@ -39,6 +39,7 @@ _UNKNOWN = {
     "softmax": "it is in no attention or cross-entropy that we can read",
     "norm": "it is no LayerNorm or RMSNorm that we can read",
     "product": "it is no dense layer",
+    "rope": "it is a product of complex numbers, but no RoPE that we can read",
 }
 
 
@@ -62,6 +63,8 @@ def _looks_like(node: Node) -> str | None:
         return "product" if node.params["slots"][0].role == "forward" else None
     if node.name == "exp" and _reaches(node.outputs[0], "reduce_sum", True, 3):
         return "softmax"
+    if node.name == "real" and (maker := node.inputs[0].maker) and maker.name == "mul":
+        return "rope" if _reaches(node.inputs[0], "imag", True, 1) else None
     is_half = node.name == "pow" and node.inputs[1].number in (0.5, -0.5)
     is_root = (is_half or node.name in ("rsqrt", "sqrt")) and node.outputs[0].aval.size != 1
     return "norm" if is_root and _reaches(node.inputs[0], "reduce_sum", False, 8) else None

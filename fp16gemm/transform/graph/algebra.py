@@ -4,6 +4,7 @@ Reading stops at a value that has other uses, so that a match never computes any
 """
 
 import dataclasses
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -154,6 +155,24 @@ def as_sum(view: View) -> list[Term]:
         terms.append(as_product(own, is_forced=own is view))
         terms[-1].coefficient *= sign
     return terms
+
+
+def _as_real(view: View) -> View | None:
+    is_real = view.op == "convert_element_type" and is_float(view.operand(0).dtype)
+    return view.operand(0) if is_real else None
+
+
+def as_complex(view: View) -> tuple[View, View] | None:
+    """The real and the imaginary part of `lax.complex(a, b)`, or of `a + 1j * b`."""
+    if view.op == "complex":
+        return view.operand(0), view.operand(1)
+    for first, second in itertools.permutations(view.operands() if view.op == "add" else (), 2):
+        for unit, other in itertools.permutations(
+            second.operands() if second.op == "mul" else (), 2
+        ):
+            if unit.wire.number == 1j and (real := _as_real(first)) and (imag := _as_real(other)):
+                return real, imag
+    return None
 
 
 def choice(view: View, depth: int = 0) -> Choice | None:

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any, Self
 
+import numpy as np
+
 from ...core.primitive import dot_p
 from ...numerics.shapes import free_axes
 from .indices import (
@@ -67,7 +69,9 @@ class View:
 
     @property
     def number(self) -> float | None:
-        return None if self.wire.number is None else float(self.wire.number)
+        """The value of every element, if that is known and real."""
+        number = self.wire.number
+        return None if number is None or np.iscomplexobj(number) else float(number)
 
     @property
     def dtype(self) -> Any:

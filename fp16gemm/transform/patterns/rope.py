@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from ...ops.rope import turn
 from ...precision import widen
-from ..graph.algebra import Term, as_sum
+from ..graph.algebra import Term, as_complex, as_sum
 from ..graph.indices import Axis, Index, Subscripts, arrange, flat, only, regroup, size, without
 from ..graph.program import Node, Wire, is_float, is_recomputed
 from ..graph.run import Match, Results, Run
@@ -18,8 +18,19 @@ from ..graph.view import Miss, View
 
 
 class _Table(NamedTuple):
+    """`sign * view` or, of a complex view, `sign` times one of its parts."""
+
     sign: float
     view: View
+    is_imaginary: bool = False
+
+    def read(self, run: Run, axes: Subscripts) -> jax.Array:
+        table = run.read(self.view, axes)
+        return self.sign * widen(table.imag if self.is_imaginary else table.real)
+
+
+# The ways to read a product as a value times a table.
+_Factorings: TypeAlias = list[tuple[View, _Table]]
 
 
 class _Reading(NamedTuple):
@@ -61,7 +72,7 @@ class Rotation:
         """The cosines and the sines, each (batch or 1, length, 2, pairs)."""
         axes = batch if only(batch, self.positions) else (), length, self.pairs
         return [
-            jnp.stack([sign * widen(run.read(view, axes)) for sign, view in halves], axis=2)
+            jnp.stack([table.read(run, axes) for table in halves], axis=2)
             for halves in (self.cosines, self.sines)
         ]
 
@@ -69,7 +80,7 @@ class Rotation:
         """Whether both have the same tables, each at its own indices of the tokens."""
         pairs = zip((*self.cosines, *self.sines), (*other.cosines, *other.sines), strict=True)
         return self.is_interleaved == other.is_interleaved and all(
-            a.sign == b.sign
+            (a.sign, a.is_imaginary) == (b.sign, b.is_imaginary)
             and is_recomputed(a.view.wire, b.view.wire)
             and a.view.footprint((*tokens, self.pairs)) == b.view.footprint((*others, other.pairs))
             for a, b in pairs
@@ -98,14 +109,33 @@ def _half_of(x: View, pairs: Axis, is_interleaved: bool) -> Index | None:
     return half.cut(2)[0] if is_interleaved else half.cut(half.size // 2)[1]
 
 
-def _readings(term: Term, rows: Axis, pairs: Axis, is_interleaved: bool) -> list[_Reading]:
-    """The ways to read a product as one half of `x` times a table."""
+def _factorings(term: Term) -> _Factorings:
     if len(term.powers) != 2 or term.conditions or any(power != 1 for _, power in term.powers):
         return []
     views = [view for view, _ in term.powers]
+    return [(x, _Table(term.coefficient, table)) for x, table in (views, views[::-1])]
+
+
+def _terms(view: View) -> list[_Factorings]:
+    """The products that add up to a value. A part of a complex product has two."""
+    if view.op in ("add", "sub"):
+        return list(map(_factorings, as_sum(view)))
+    if view.op not in ("real", "imag") or (product := view.operand(0)).op != "mul":
+        return []
+    terms: list[_Factorings] = [[], []]
+    is_imaginary = view.op == "imag"
+    for x, table in itertools.permutations(product.operands()):
+        if parts := as_complex(x):
+            terms[0].append((parts[0], _Table(1, table, is_imaginary)))
+            terms[1].append((parts[1], _Table(1 if is_imaginary else -1, table, not is_imaginary)))
+    return terms
+
+
+def _readings(term: _Factorings, rows: Axis, pairs: Axis, is_interleaved: bool) -> list[_Reading]:
+    """The ways to read a product as one half of `x` times a table."""
     return [
-        _Reading(x, half, _Table(term.coefficient, table))
-        for x, table in (views, views[::-1])
+        _Reading(x, half, table)
+        for x, table in term
         if not without(rows, x.indices) and (half := _half_of(x, pairs, is_interleaved))
     ]
 
@@ -115,9 +145,8 @@ def _read(view: View, half: Index, pairs: Axis, is_interleaved: bool) -> Rotatio
     cosines, sines, steps, inputs = [], [], [], []
     for own_half in 0, 1:
         result = _with(view, half, Index(2, value=own_half)).source()
-        terms = as_sum(result) if result.op in ("add", "sub") else []
         rows = without(view.indices, [half])
-        readings = [_readings(term, rows, flat(pairs), is_interleaved) for term in terms]
+        readings = [_readings(term, rows, flat(pairs), is_interleaved) for term in _terms(result)]
         for both in itertools.product(*readings):
             if sorted(own.half.value or 0 for own in both) == [0, 1]:
                 break

@@ -157,7 +157,20 @@ def unpaired(x, cos, sin):
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
-ROPES = [in_halves, by_rotating_every_two, by_rotating_half, in_pairs, backwards]
+def as_in_llama(x, cos, sin):
+    pairs = x.reshape(*x.shape[:-1], -1, 2)
+    turned = lax.complex(pairs[..., 0], pairs[..., 1]) * lax.complex(cos, sin)
+    return jnp.stack([turned.real, turned.imag], axis=-1).reshape(x.shape)
+
+
+def with_imaginary_halves(x, cos, sin):
+    a, b = jnp.split(x, 2, axis=-1)
+    turned = (cos + 1j * sin) * (a + 1j * b)
+    return jnp.concatenate([turned.real, turned.imag], axis=-1)
+
+
+ROPES = [in_halves, as_in_llama, by_rotating_every_two, by_rotating_half, in_pairs, backwards]
+ROPES += [with_imaginary_halves]
 
 
 @pytest.mark.parametrize("rope", [*ROPES, without_swapping, unpaired])
@@ -174,6 +187,18 @@ def test_rope_in_both_pairings_and_its_angles_keep_their_gradient(rope, seed):
     params = {"x": w.array(letters + "d", sizes), "angles": w.array(angles_are, sizes)}
     assert found(turned, params) == ({"rope": 1} if rope in ROPES else {}, [])
     assert_keeps_its_meaning(turned, params)
+
+
+@pytest.mark.parametrize("unit", [1j, -1j, 1 + 1j])
+def test_a_complex_rotation_is_found_or_listed(unit):
+    def function(x, table):
+        turned = (x[..., ::2] + unit * x[..., 1::2]) * table
+        return jnp.stack([turned.real, turned.imag], axis=-1)
+
+    case = Writer(0).normal(2, 3, 8), np.exp(1j * Writer(1).normal(3, 4))
+    operations, misses = found(function, *case)
+    assert (operations, [*dict(misses)]) == (({"rope": 1}, []) if unit == 1j else ({}, ["rope"]))
+    assert_keeps_its_meaning(function, *case)
 
 
 @pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16])
