@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from ..core.primitive import dot_p
 from ..dispatch.request import Request
 from ..runtime.card import assumed_card
+from ..sharding.rule import axes_in_type
 from . import tracing
 from .graph.program import COPIES, Node, Program, Wire, has_elements
 from .graph.run import Match, Plan, Run
@@ -34,6 +35,7 @@ PATTERNS: tuple[Pattern, ...] = (
     dense.find,
     look_up.find,
 )
+_IN_JIT = {"max": jax.jit(jax.lax.max), "min": jax.jit(jax.lax.min)}
 _TOO_LATE = "the code was differentiated before it was wrapped"
 _UNKNOWN = {
     "softmax": "it is in no attention or cross-entropy that we can read",
@@ -74,6 +76,15 @@ def _is_plain_call(eqn: JaxprEqn) -> bool:
     placements = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     is_placed = any(isinstance(own, jax.sharding.Sharding) for own in placements)
     return not (is_placed or eqn.params["compiler_options_kvs"])
+
+
+def needs_its_jit(eqn: JaxprEqn) -> bool:
+    """Whether JAX can differentiate a step only inside a jit, such as that of `jnp.maximum`.
+
+    Tracing inlines that jit. Without one, the derivative loses an explicit mesh's sharding.
+    """
+    is_split = eqn.primitive.name in _IN_JIT and any(axes_in_type(eqn.outvars[0].aval))
+    return is_split and not _is_being_traced()
 
 
 def _is_being_traced() -> bool:
@@ -161,6 +172,8 @@ class Fuser:
     def _bind(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
         """Runs a node. A loop stays a loop, with its body fused."""
         name, primitive, params = node.name, node.eqn.primitive, node.params
+        if needs_its_jit(node.eqn):
+            return [_IN_JIT[name](*inputs)]
         if name == "shard_map":
             evaluate = functools.partial(self.evaluate, place=node.place)
             return shard_map_like(node.eqn, evaluate)(*inputs)

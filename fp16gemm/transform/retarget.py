@@ -28,7 +28,7 @@ from ..precision import (
     parse_policy,
 )
 from . import tracing
-from .fuse import Fuser
+from .fuse import Fuser, needs_its_jit
 from .rewrite import Rewriter, Site, sites
 from .scopes import Location
 from .weights import top_of
@@ -208,7 +208,8 @@ class _Retargeter:
             functools.partial(_retarget_fused, rules),
         )
         has_a_mode = functools.partial(_has_a_mode, rules, settings)
-        if not (self._fuse or dtype) or all(own.policy == AUTO for own in settings.values()):
+        is_all_auto = all(own.policy == AUTO for own in settings.values())
+        if (is_all_auto or not (self._fuse or dtype)) and not any(map(needs_its_jit, jaxpr.eqns)):
             fuser = None
         else:
             is_16_bit = any(_is_16_bit(site) for site in found if not site.is_sealed)

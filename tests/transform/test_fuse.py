@@ -182,6 +182,52 @@ def test_under_an_explicit_mesh(spec):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), wrapped, plain)
 
 
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_gradient_outside_of_jit_with_the_length_split(fuse):
+    def function(x):
+        return jnp.maximum(jnp.clip(x, -1, 1), 0).sum()
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        x = jax.device_put(Writer(1).normal(2, 2, 2), P(None, "model"))
+        wrapped = with_precision(function, "fp32", fuse=fuse)
+        np.testing.assert_array_equal(jax.grad(wrapped)(x), jax.grad(function)(x))
+
+
+def test_an_operation_that_the_mesh_stops_halfway_is_listed_only_as_a_miss():
+    def function(w, x, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(x @ w, labels)
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        rows = Writer(1).normal(4, 6, 8), np.zeros((4, 6), np.int32)
+        args = jax.device_put(weights()["v"], P()), *jax.device_put(rows, P("data", "model"))
+        operations, misses = found(function, *args)
+    assert len(operations) + len(misses) == 1
+
+
+def automatic(function):
+    return jax.sharding.auto_axes(function, out_sharding=P(None, "model"))
+
+
+PARTLY_AUTOMATIC = {
+    "layer": lambda w, x: automatic(jnp.matmul)(x, w),
+    "product": lambda w, x: automatic(jnp.matmul)(x, w) + w[0],
+    "bias": lambda w, x: automatic(jnp.add)(x @ w, w[0]),
+    "second layer": lambda w, x: automatic(jnp.matmul)(jax.nn.relu(x @ w), w),
+}
+
+
+@pytest.mark.parametrize("name", PARTLY_AUTOMATIC)
+def test_a_part_of_the_code_may_leave_a_split_length_to_xla(name):
+    function = PARTLY_AUTOMATIC[name]
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        x = jax.device_put(Writer(1).normal(1, 2, 4), P(None, "model"))
+        args = jax.device_put(Writer(0).normal(4, 4), P()), x
+        wrapped = with_precision(function, "fp16_acc32", dtype=jnp.float16)
+        got, expected = (jax.jit(f)(*args) for f in (wrapped, function))
+    assert jax.typeof(got) == jax.typeof(expected)
+    np.testing.assert_allclose(got, expected, atol=1e-2)
+
+
 def test_code_that_is_already_differentiated_gets_the_mode_and_is_told_so():
     gradient = with_precision(jax.grad(lambda *args: block(*args).sum()), "bf16")
     with pytest.warns(UserWarning, match="wrap the loss and then take its gradient"):

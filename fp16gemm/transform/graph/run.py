@@ -16,7 +16,7 @@ from jax.extend import source_info_util
 from ...core.unfused import mark_unfused
 from ..scopes import shared_scopes
 from .indices import Axis, Index, Subscripts, arrange, flat
-from .program import COPIES, Node, Program, Wire, downstream, follows, widest
+from .program import COPIES, Node, Program, Wire, downstream, follows, has_elements, widest
 from .view import NOTES, Miss, View
 
 Results: TypeAlias = Sequence[tuple[jax.Array, Subscripts] | None]
@@ -118,8 +118,9 @@ class Run:
         if wire not in self._values:
             assert wire.maker is not None
             self._ensure(wire.maker)
-        if wire not in self._values:
-            self._values[wire] = self._uncast[wire].astype(wire.aval.dtype)
+            if wire not in self._values:
+                with wire.maker.eqn.ctx.manager:  # Its mesh, which `auto_axes` may have changed.
+                    self._values[wire] = self._uncast[wire].astype(wire.aval.dtype)
         return self._values[wire]
 
     @contextlib.contextmanager
@@ -201,23 +202,39 @@ class Run:
     def _evaluate_match(self, match: Match) -> None:
         for view in match.operands:  # Now, so that no other match is computed inside this one.
             self.uncast((view.note or view).wire)
+        if reason := self._refusal_by_mesh(match):
+            self._failed[match] = reason
+        else:
+            self._uncast |= self._results(match)
+
+    def _refusal_by_mesh(self, match: Match) -> str | None:
+        """Tries a match in a trace of its own, so that a failure leaves nothing in the program."""
+        wires = [wire for node in match.inside for wire in (*node.inputs, *node.outputs)]
+        meshes = {wire.aval.sharding.mesh for wire in wires if has_elements(wire)}
+        if not any(mesh.explicit_axes for mesh in meshes):
+            return None
+        if len({mesh.axis_types for mesh in meshes if not mesh.empty}) > 1:
+            return "the mesh's axes are explicit for only some of its steps"
+        before = self._values.copy(), self._uncast.copy(), self._twins.copy()
+        try:
+            jax.eval_shape(lambda: [*self._results(match).values()])
+        except Exception as error:  # JAX has several kinds for a layout that a mesh forbids.
+            cause = str(error).partition(".")[0]
+            return f"the mesh splits its arrays in a way that it cannot take: {cause}"
+        finally:
+            self._values, self._uncast, self._twins = before
+        return None
+
+    def _results(self, match: Match) -> dict[Wire, jax.Array]:
         notes = sorted((n for n in match.inside if n.name in NOTES), key=lambda node: node.order)
         self._constraints = _constraints_by_index(notes, match.results[0].seen)
         with self.in_place_of(match.products or [match.hearts[:1]]):
-            try:
-                found = zip(match.results, match.compute(self), strict=True)
-                results = {view.wire: self._as(view, *own, notes) for view, own in found if own}
-                if miss := self._plan.misses.get(match.hearts[0]):
-                    marked = mark_unfused([*results.values()], *miss, is_miss=True)
-                    results = dict(zip(results, marked, strict=True))
-                self._uncast |= results
-            except Exception as error:  # JAX has several kinds for a layout that a mesh forbids.
-                if not any(view.wire.aval.sharding.mesh.explicit_axes for view in match.operands):
-                    raise
-                cause = str(error).partition(".")[0]
-                self._failed[match] = (
-                    f"the mesh splits its arrays in a way that it cannot take: {cause}"
-                )
+            found = zip(match.results, match.compute(self), strict=True)
+            results = {view.wire: self._as(view, *own, notes) for view, own in found if own}
+            if miss := self._plan.misses.get(match.hearts[0]):
+                marked = mark_unfused([*results.values()], *miss, is_miss=True)
+                results = dict(zip(results, marked, strict=True))
+        return results
 
     @contextlib.contextmanager
     def in_place_of(self, parts: Sequence[Sequence[Node]]) -> Iterator[None]:
