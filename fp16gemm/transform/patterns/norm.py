@@ -226,7 +226,7 @@ class _Norm:
         options: dict[str, Any] = {
             "kind": "layer" if found.spread.is_centred else "rms",
             "epsilon": found.spread.epsilon,
-            "dtype": self.out.dtype if self.row_factors else run.result_dtype(self.out),
+            "dtype": self.out.dtype if self.row_factors else self._dtype(run),
         }
         if before is None:
             (out,) = run_norm(NormInputs(run.read(found.x, axes), None, None, *weights), **options)
@@ -248,7 +248,11 @@ class _Norm:
     def _finish(self, run: Run, out: Any, axes: tuple[Axis, Axis]) -> Any:
         for view, power in self.row_factors:
             out = out * widen(run.read(view, axes, lean=True)) ** power
-        return out.astype(run.result_dtype(self.out))
+        return out.astype(self._dtype(run))
+
+    def _dtype(self, run: Run) -> Any:
+        """A bias may be a mask of -1e9, as a layer's may."""
+        return run.needed_dtype(self.out) if self.biases else run.result_dtype(self.out)
 
 
 def find(view: View) -> Match | None:

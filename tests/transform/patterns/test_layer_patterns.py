@@ -287,6 +287,7 @@ def test_partial_rope_may_be_one_concatenation_of_three_parts(width):
 MASKED_LOGITS = {
     "dense": (lambda w, x, mask: x @ w + mask, jnp.float16),
     "mlp": (lambda w, x, mask: (jax.nn.relu(x @ w) @ w + mask).T, jnp.float16),
+    "norm": (lambda w, x, mask: jax.nn.standardize(x @ w) + mask, jnp.float16),
     "made here": (lambda w, x, mask: x @ w + jnp.where(mask == 0, 0, -1e9), jnp.float16),
     "fp16 code": (lambda w, x, mask: jnp.float16(x) @ jnp.float16(w) + mask, None),
 }
