@@ -361,3 +361,15 @@ def test_it_runs_under_jaxs_checks_for_leaks_and_promotions():
     model, x = nnx.Linear(4, 5, rngs=nnx.Rngs(0)), Writer(0).normal(3, 4)
     with jax.checking_leaks(), jax.numpy_dtype_promotion("strict"):
         assert nnx.eval_shape(step, model, x)["kernel"].shape == (4, 5)
+
+
+def test_operands_of_several_types_pass_jaxs_check_for_promotions():
+    def function(x, bias):
+        x = x.astype(jnp.bfloat16)
+        scores = (x @ x.T).astype(jnp.float32) + bias.astype(jnp.float32) + jnp.eye(4)
+        return jax.nn.softmax(scores).astype(x.dtype) @ x
+
+    args = Writer(0).normal(4, 8), Writer(1).normal(4, 4).astype(jnp.bfloat16)
+    with jax.numpy_dtype_promotion("strict"):
+        got, expected = (jax.jit(f)(*args) for f in (with_precision(function, "bf16"), function))
+    np.testing.assert_allclose(np.float32(got), np.float32(expected), atol=0.05)

@@ -96,12 +96,6 @@ def is_float(dtype: Any) -> bool:
     return dtype in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 
 
-def widest(*dtypes: Any) -> np.dtype:
-    """The narrowest float that holds all of these. The code need not allow promotions."""
-    with jax.numpy_dtype_promotion("standard"):
-        return np.dtype(jnp.result_type(*dtypes))
-
-
 def compute(node: Node, *numbers: Any) -> Any:
     """An elementwise node's result for these numbers, in its dtype. None if it is not known."""
     dtype, function = node.outputs[0].aval.dtype, ELEMENTWISE.get(node.name)

@@ -16,7 +16,7 @@ from jax.extend import source_info_util
 from ...core.unfused import mark_unfused
 from ..scopes import shared_scopes
 from .indices import Axis, Index, Subscripts, arrange, flat
-from .program import COPIES, Node, Program, Wire, downstream, follows, has_elements, widest
+from .program import COPIES, Node, Program, Wire, downstream, follows, has_elements
 from .view import NOTES, Miss, View
 
 Results: TypeAlias = Sequence[tuple[jax.Array, Subscripts] | None]
@@ -228,7 +228,9 @@ class Run:
     def _results(self, match: Match) -> dict[Wire, jax.Array]:
         notes = sorted((n for n in match.inside if n.name in NOTES), key=lambda node: node.order)
         self._constraints = _constraints_by_index(notes, match.results[0].seen)
-        with self.in_place_of(match.products or [match.hearts[:1]]):
+        # Operands come from before the code's casts, so their types may differ.
+        promotion = jax.numpy_dtype_promotion("standard")
+        with self.in_place_of(match.products or [match.hearts[:1]]), promotion:
             found = zip(match.results, match.compute(self), strict=True)
             results = {view.wire: self._as(view, *own, notes) for view, own in found if own}
             if miss := self._plan.misses.get(match.hearts[0]):
@@ -272,8 +274,8 @@ def _cast_to(wire: Wire) -> np.dtype:
         else wire.aval.dtype
         for user in wire.users
     ]
-    needed = widest(*needs)
-    return needed if needed.itemsize < wire.aval.dtype.itemsize else wire.aval.dtype
+    widest = np.dtype(jnp.result_type(*needs))
+    return widest if widest.itemsize < wire.aval.dtype.itemsize else wire.aval.dtype
 
 
 def _constraints_by_index(

@@ -13,7 +13,7 @@ from ...ops.attention import AddedMask, dot_product_attention, packed_attention
 from ...precision import widen
 from ..graph.algebra import Condition, Term, as_product
 from ..graph.indices import Axis, Subscripts, flat, only, size, without
-from ..graph.program import Node, is_float, widest
+from ..graph.program import Node, is_float
 from ..graph.run import Match, Results, Run
 from ..graph.view import Miss, View
 from .dense import arithmetic_of, operand_dtype
@@ -144,7 +144,7 @@ class _Attention:
         The weights do not count. Code often widens the values only to multiply them by those.
         """
         value = self.operands.value.dtype
-        handed = widest(*(wire.aval.dtype for wire in self.second.inputs))
+        handed = jnp.result_type(*(wire.aval.dtype for wire in self.second.inputs))
         value = value if value.itemsize < handed.itemsize else handed
         result = [] if run.dtype else [run.result_dtype(self.out)]
         return operand_dtype(run, [self.scores.product.node], value, *result)

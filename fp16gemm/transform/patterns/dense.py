@@ -15,7 +15,7 @@ from ...ops.dense import add_bias, dense
 from ...precision import ROLES, Policy
 from ..graph.algebra import summands
 from ..graph.indices import Axis, Subscripts, arrange, flat, only, size, without
-from ..graph.program import Node, is_float, widest
+from ..graph.program import Node, is_float
 from ..graph.run import Match, Results, Run
 from ..graph.view import Miss, View
 
@@ -37,7 +37,7 @@ def operand_dtype(run: Run, products: Sequence[Node], *others: np.dtype) -> np.d
     if run.dtype == products[0].params["slots"][0].mode.activation_dtype:
         return np.dtype(run.dtype)
     operands = [wire.aval.dtype for product in products for wire in product.inputs]
-    return widest(*operands, *others)
+    return np.dtype(jnp.result_type(*operands, *others))
 
 
 def is_widened(product: Node) -> bool:
@@ -177,7 +177,7 @@ def with_bias(run: Run, view: View, product: jax.Array, bias: jax.Array | None) 
     if bias is None:
         return product.astype(run.result_dtype(view))
     dtype = run.needed_dtype(view)
-    return add_bias(product.astype(widest(product.dtype, dtype)), bias).astype(dtype)
+    return add_bias(product.astype(jnp.promote_types(product.dtype, dtype)), bias).astype(dtype)
 
 
 def find(view: View) -> Match | None:
@@ -197,7 +197,7 @@ def find(view: View) -> Match | None:
         dtype = operand_dtype(run, [layer.product])
         x = run.read(layer.x, (layer.rows, layer.depth)).astype(dtype)
         weight, bias = layer.read_weights(run, dtype)
-        if widest(dtype, run.needed_dtype(view)) == dtype:
+        if jnp.promote_types(dtype, run.needed_dtype(view)) == dtype:
             out = dense(x, weight, bias, precision=layer.arithmetic)
             out = out.astype(run.result_dtype(view) if bias is None else run.needed_dtype(view))
         else:
