@@ -269,6 +269,16 @@ def _match(
         raise Miss("its logits are used elsewhere too", softmax.exp) from None
 
 
+def _cancels(maximum: View, pick: Pick) -> bool:
+    """Whether it does, when it was taken off both the picked logits and the summed ones.
+
+    Just one logit must be picked from every row, for the value and for the gradient.
+    """
+    if pick.mode == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+        return maximum.op == "stop_gradient"
+    return pick.mode is not None and math.isnan(pick.fill)
+
+
 def find(view: View) -> Match | None:
     if (pick := _as_pick(view)) is not None:
         values, windows = (
@@ -289,8 +299,8 @@ def find(view: View) -> Match | None:
         if pick and not pick.summed and argument.binds_to(pick.values):
             # A z-loss squares the same log-sum-exp.
             is_result = total.is_shared and total.op == "add" and sign == total_sign
-            # A maximum that was taken off both cancels only if just one logit is always picked.
-            cancels = pick.mode is not None and math.isnan(pick.fill) and not total.is_shared
-            if argument.is_same(softmax.scores) or cancels:
+            if argument.is_same(softmax.scores) or (
+                not total.is_shared and _cancels(argument.operand(1), pick)
+            ):
                 return _match(view, pick, softmax, sign, total if is_result else None)
     return None

@@ -174,3 +174,15 @@ def test_an_index_that_is_no_class_gets_the_gathers_own_gradient(mode, of_logits
     case = Writer(0).normal(4, CLASSES), Writer(1).normal(3, 4), np.array([3, -100, 99])
     assert found(function, *case) == ({"cross entropy": 1}, [])
     assert_keeps_its_meaning(function, *case)
+
+
+@pytest.mark.parametrize("stop", [jax.lax.stop_gradient, jnp.asarray], ids=["stopped", "not"])
+def test_a_maximum_does_not_cancel_where_an_index_loses_its_gradient(stop):
+    def function(params, x, labels):
+        logits = x @ params
+        logits -= stop(logits.max(-1, keepdims=True))
+        return jnp.log(jnp.exp(logits).sum(-1)) - logits[np.arange(3), labels]
+
+    case = Writer(0).normal(4, CLASSES), Writer(1).normal(3, 4), np.array([3, -100, 99])
+    assert ("cross entropy" in found(function, *case)[0]) == (stop is not jnp.asarray)
+    assert_keeps_its_meaning(function, *case)
