@@ -83,8 +83,10 @@ def needs_its_jit(eqn: JaxprEqn) -> bool:
 
     Tracing inlines that jit. Without one, the derivative loses an explicit mesh's sharding.
     """
-    is_split = eqn.primitive.name in _IN_JIT and any(axes_in_type(eqn.outvars[0].aval))
-    return is_split and not _is_being_traced()
+    if eqn.primitive.name not in _IN_JIT:
+        return False
+    aval: Any = eqn.outvars[0].aval
+    return any(axes_in_type(aval)) and not _is_being_traced()
 
 
 def _is_being_traced() -> bool:

@@ -62,7 +62,7 @@ class Plan:
     Attributes:
         matches: by each wire that they give.
         uses: how often each wire is read. What only spelled out a match is never computed.
-        as_written: the wires that a step outside of all matches computes with, or that are returned.
+        as_written: the wires that are returned, or that a step outside all matches computes with.
         misses: for a step that could have been part of one, its name in reports and the reason.
         dtype: in which matches pass their results on. None for the code's own types.
         bind: runs one of the other nodes on its inputs.

@@ -190,6 +190,7 @@ def test_rope_in_both_pairings_and_its_angles_keep_their_gradient(rope, seed):
 
 
 @pytest.mark.parametrize("unit", [1j, -1j, 1 + 1j])
+@pytest.mark.sampled(2)
 def test_a_complex_rotation_is_found_or_listed(unit):
     def function(x, table):
         turned = (x[..., ::2] + unit * x[..., 1::2]) * table

@@ -162,6 +162,7 @@ def test_a_count_that_overflows_its_type_is_no_one_hot():
 
 @pytest.mark.parametrize("mode", [None, "clip"])
 @pytest.mark.parametrize("of_logits", [False, True])
+@pytest.mark.sampled(1)
 def test_an_index_that_is_no_class_gets_the_gathers_own_gradient(mode, of_logits):
     """By default JAX clips such an index, and drops its gradient."""
 
@@ -177,6 +178,7 @@ def test_an_index_that_is_no_class_gets_the_gathers_own_gradient(mode, of_logits
 
 
 @pytest.mark.parametrize("stop", [jax.lax.stop_gradient, jnp.asarray], ids=["stopped", "not"])
+@pytest.mark.thorough
 def test_a_maximum_does_not_cancel_where_an_index_loses_its_gradient(stop):
     def function(params, x, labels):
         logits = x @ params
