@@ -157,21 +157,36 @@ def as_sum(view: View) -> list[Term]:
     return terms
 
 
-def _as_real(view: View) -> View | None:
-    is_real = view.op == "convert_element_type" and is_float(view.operand(0).dtype)
-    return view.operand(0) if is_real else None
+def _other_factor(view: View | None, number: complex) -> View | None:
+    """Reads a value as that number times another."""
+    pairs = itertools.permutations(view.operands() if view and view.op == "mul" else (), 2)
+    return next((other for own, other in pairs if own.wire.number == number), None)
+
+
+def _part(view: View) -> View | None:
+    """Reads a value as a part of a complex number that was made of its two parts."""
+    is_part = view.op in ("real", "imag") and view.operand(0).op == "complex"
+    return view.operand(0).operand(int(view.op == "imag")) if is_part else None
+
+
+def _before_complex(view: View | None) -> View | None:
+    is_real = view and view.op == "convert_element_type" and is_float(view.operand(0).dtype)
+    return view.operand(0) if view and is_real else None
 
 
 def as_complex(view: View) -> tuple[View, View] | None:
     """The real and the imaginary part of `lax.complex(a, b)`, or of `a + 1j * b`."""
     if view.op == "complex":
-        return view.operand(0), view.operand(1)
+        real, imag = view.operands()
+        # JAX 0.12 spells the sum out part by part, as `a + 0 * b` and `1 * b`.
+        for a, zero in itertools.permutations(real.operands() if real.op == "add" else (), 2):
+            if _other_factor(_part(zero), 0) and (b := _other_factor(_part(imag), 1)):
+                return a, b
+        return real, imag
     for first, second in itertools.permutations(view.operands() if view.op == "add" else (), 2):
-        for unit, other in itertools.permutations(
-            second.operands() if second.op == "mul" else (), 2
-        ):
-            if unit.wire.number == 1j and (real := _as_real(first)) and (imag := _as_real(other)):
-                return real, imag
+        parts = _before_complex(first), _before_complex(_other_factor(second, 1j))
+        if parts[0] and parts[1]:
+            return parts[0], parts[1]
     return None
 
 

@@ -24,7 +24,9 @@ COPIES = {
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{name: getattr(np, name) for name in ("exp", "log", "sqrt", "square", "tanh")},
+    **{
+        name: getattr(np, name) for name in ("exp", "log", "sqrt", "square", "tanh", "real", "imag")
+    },
     **{"div": np.divide, "max": np.maximum, "min": np.minimum, "pow": np.power},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert},
     "rsqrt": lambda x: 1 / np.sqrt(x),
