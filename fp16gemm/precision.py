@@ -185,6 +185,12 @@ ROLES = ("forward", "input_grad", "weight_grad")
 ModeLike: TypeAlias = str | lax.Precision | lax.DotAlgorithmPreset
 
 
+def wide_dtype(dtype: DTypeLike) -> np.dtype:
+    """`dtype` or fp32, whichever holds the other. It serves under strict promotion too."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.dtype(jnp.promote_types(dtype, jnp.float32))
+
+
 def widen(x: ArrayLike) -> jax.Array:
     """`x` in at least fp32."""
     x = jnp.asarray(x)

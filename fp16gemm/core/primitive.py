@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 from ..dispatch.products import is_partitioned_by_xla, select_product
 from ..dispatch.request import Request
 from ..numerics.shapes import Axes, DimensionNumbers, Gemm, free_axes
-from ..precision import Mode
+from ..precision import Mode, wide_dtype
 from ..runtime.card import PLATFORMS, card_being_lowered_for, compiling_for, show_devices_to
 from ..sharding.per_shard import (
     lower_per_shard,
@@ -120,7 +120,7 @@ def _lower(
         target = dataclasses.replace(card, device=None) if split_axes(ctx) else card
         return lower_per_shard(on_shards, dims, ctx, *operands)
     # XLA sums across devices in the dtype of the dot's result.
-    wide = jnp.promote_types(dtype, jnp.float32) if may_sum_across_devices(dims, ctx) else dtype
+    wide = wide_dtype(dtype) if may_sum_across_devices(dims, ctx) else dtype
 
     def whole(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         return dot(lhs, rhs, dims, mode, wide, out_sharding).astype(dtype)

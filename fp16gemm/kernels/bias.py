@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..numerics.shapes import sum_slices
+from ..precision import wide_dtype
 from .specs import AttentionSpec, Masks
 
 # What stands for -inf and for a masked score, as shares of the lowest float.
@@ -18,7 +19,7 @@ _MINUS_INFINITY, _MASKED = 0.625, 0.75
 def halved(bias: jax.Array) -> jax.Array:
     """Half of a bias, with a finite number for -inf, so that a row of those has a softmax."""
     if bias.dtype != jnp.bfloat16:  # It has fp32's range.
-        bias = bias.astype(jnp.promote_types(bias.dtype, jnp.float32))
+        bias = bias.astype(wide_dtype(bias.dtype))
     return jnp.maximum(bias / 2, _MINUS_INFINITY * float(jnp.finfo(bias.dtype).min))
 
 

@@ -94,7 +94,7 @@ class MLP(nnx.Module, WeightOptions):
     Args:
         features: the width of the input and of the result.
         mlp_features: the width of the hidden layer.
-        activation: "gelu", which is the exact one, "gelu_tanh", "relu" or "silu".
+        activation: as in `fp16gemm.mlp`. The default is the exact GELU.
         gated: whether the activation gates a second projection, as in SwiGLU and GeGLU.
         use_bias: whether both layers have a bias.
         precision: a mode or a policy.

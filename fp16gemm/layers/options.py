@@ -33,7 +33,7 @@ class BlockOptions:
         norm: "layer" or "rms".
         norm_first: whether each norm comes before its part, rather than after the residual sum.
         epsilon: what the norms add to the variance.
-        activation: "gelu", which is the exact one, "gelu_tanh", "relu" or "silu".
+        activation: as in `fp16gemm.mlp`. The default is the exact GELU.
         gated: whether the activation gates a second projection, as in SwiGLU and GeGLU.
         qk_norm: whether each head of the queries and keys goes through an RMSNorm before RoPE.
         attention_scale: the factor on attention's scores, 1/√head_dim by default.

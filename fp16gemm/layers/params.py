@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from ..ops.checks import as_positive
 from ..ops.lora import Adapted, Kernel
-from ..precision import check_dtype
+from ..precision import check_dtype, wide_dtype
 from .options import WeightOptions
 
 
@@ -41,12 +41,12 @@ def new_kernel(key: jax.Array, shape: tuple[int, ...], options: WeightOptions) -
 def new_lora_a(key: jax.Array, shape: tuple[int, ...], options: WeightOptions) -> jax.Array:
     """For a kernel of this shape. As in `nnx.LoRA`, it starts random and `lora_b` at zero."""
     init = jax.nn.initializers.he_uniform(batch_axis=_layer_axes(shape))
-    dtype = jnp.promote_types(options.param_dtype, jnp.float32)
+    dtype = wide_dtype(options.param_dtype)
     return init(key, (*shape[:-1], options.lora_rank), dtype)
 
 
 def new_lora_b(key: jax.Array, shape: tuple[int, ...], options: WeightOptions) -> jax.Array:
-    dtype = jnp.promote_types(options.param_dtype, jnp.float32)
+    dtype = wide_dtype(options.param_dtype)
     return jnp.zeros((*shape[:-2], options.lora_rank, shape[-1]), dtype)
 
 

@@ -16,7 +16,7 @@ from ..ops.checks import as_positive, as_rate, as_soft_cap, check_truth
 from ..ops.lora import Kernel
 from ..ops.norm import check_kind
 from ..ops.rope import check_frequencies
-from ..precision import AUTO, PrecisionLike, layer_dtype
+from ..precision import AUTO, PrecisionLike, layer_dtype, wide_dtype
 from .hooks import refuse_if_patched
 from .options import BlockOptions, LayerOptions, check_count, check_mlp
 
@@ -245,7 +245,7 @@ def resolve_dtype(
     is_fp16 = dtype is not None and jnp.dtype(dtype) == jnp.float16
     arithmetic = Arithmetic.resolve(precision, fp16_operands=is_fp16)
     if dtype is None and arithmetic.policy == AUTO:  # As in Flax, with fp32 parameters.
-        dtype = jnp.promote_types(input_dtype, jnp.float32)
+        dtype = wide_dtype(input_dtype)
     elif dtype is None:
         dtype = arithmetic.policy.forward.activation_dtype
     return arithmetic, jax.dtypes.canonicalize_dtype(dtype)

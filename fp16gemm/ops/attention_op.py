@@ -21,7 +21,7 @@ from ..kernels.protocols import AttentionKernels
 from ..kernels.specs import AttentionCall, AttentionInputs, AttentionSpec, Masks, Statistics
 from ..numerics import dropout
 from ..numerics.shapes import is_symbolic
-from ..precision import Mode
+from ..precision import Mode, wide_dtype
 
 MASKED_SCORE = -1e30
 _MOST_DECODED = 16  # So few queries would leave a tile nearly all padding.
@@ -104,7 +104,7 @@ class Attention(FusedOp[AttentionKernels]):
         self, query: jax.Array, key: jax.Array, masks: Masks
     ) -> tuple[jax.Array, Statistics]:
         """The softmax, (batch, heads, T, S)."""
-        spec, dtype = self.spec, jnp.promote_types(jnp.result_type(query, key), jnp.float32)
+        spec, dtype = self.spec, wide_dtype(jnp.result_type(query, key))
         scores = einsum(
             "bthd,bshd->bhts",
             query * spec.early_scale,

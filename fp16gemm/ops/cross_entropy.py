@@ -25,7 +25,7 @@ from ..dispatch.table import CROSS_ENTROPY
 from ..kernels.protocols import LossKernels
 from ..kernels.specs import LossCall, LossInputs, LossSpec, LossTerms, Targets
 from ..numerics.shapes import is_symbolic, pad_to, round_up
-from ..precision import AUTO, Mode, PrecisionLike, widen
+from ..precision import AUTO, Mode, PrecisionLike, wide_dtype, widen
 from ..runtime.card import planned_card
 from ..sharding.rule import shape_of_shard
 from .checks import as_non_negative, as_rate, as_soft_cap
@@ -210,7 +210,7 @@ def softmax_terms(
     # would make XLA keep the table's gradient, and so its scatter and its optimizer, column-major.
     x, table = gather_weights(("b", "c"), (as_rows(x), kernel.T.astype(dtype)))
     if bias is not None:
-        _, bias = gather_weights(("b", "c"), (x, bias.astype(jnp.promote_types(dtype, "float32"))))
+        _, bias = gather_weights(("b", "c"), (x, bias.astype(wide_dtype(dtype))))
     cut = _Cut.of(x, table, dtype)
 
     def of_piece(x: jax.Array, table: jax.Array, bias: jax.Array | None, piece: int) -> LossTerms:

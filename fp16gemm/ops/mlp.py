@@ -320,7 +320,8 @@ def mlp(
             over a mesh, give it as (features, 2, inner).
         up_bias: as wide as `up_kernel`, or None.
         down_kernel: (inner, outputs). Both kernels are cast to `x`'s dtype.
-        activation: "gelu", which is the exact one, "gelu_tanh", "relu" or "silu".
+        activation: "gelu", which is the exact one, "gelu_tanh", "relu", "silu", or "maximum",
+            which is `jnp.maximum(x, 0)`: ReLU with a slope of a half at 0.
         gated: whether the activation of the first half of the columns multiplies the second half.
         precision: a mode or a policy.
 

@@ -14,7 +14,7 @@ from ..core.axes import Axes
 from ..dispatch.table import ROPE
 from ..kernels.protocols import RopeKernels
 from ..kernels.specs import Angles, RopeCall, RopeSpec
-from ..precision import widen
+from ..precision import wide_dtype, widen
 from .checks import as_non_negative, as_positive, check_truth
 
 
@@ -108,7 +108,7 @@ def rope_frequencies(theta: float, dim: int) -> np.ndarray:
 
 def angles_at(x: jax.Array, positions: jax.Array | None, frequencies: ArrayLike) -> Angles:
     """For the tokens of `x`. `positions` is (batch or 1, length), and 0, 1, 2... by default."""
-    dtype = jnp.promote_types(x.dtype, jnp.float32)
+    dtype = wide_dtype(x.dtype)
     positions = jnp.arange(x.shape[1])[None] if positions is None else positions
     radians = positions.astype(dtype)[..., None, None] * np.array(frequencies, dtype, ndmin=4)
     return Angles(jnp.cos(radians), jnp.sin(radians))
@@ -143,7 +143,7 @@ def turn(
         if scales is None:
             return x
     else:
-        dtype = jnp.promote_types(x.dtype, jnp.float32)
+        dtype = wide_dtype(x.dtype)
         angles = Angles(*jnp.broadcast_arrays(cosines.astype(dtype), sines.astype(dtype)))
     spec = RopeSpec(x.shape[-1], epsilon, interleaved=interleaved)
     if packed is not None:

@@ -357,3 +357,11 @@ def test_a_nan_in_the_padding_reaches_no_result_and_no_gradient(unroll):
     variables = seeded(layer)
     jax.tree.map(np.testing.assert_array_equal, total(variables, np.nan), total(variables, 0.0))
     assert np.isfinite(total(variables, np.inf)[0])
+
+
+def test_it_runs_where_jax_promotes_no_types():
+    model = linen.Transformer(1, 2, 8, rope_theta=1e4, qk_norm=True, precision="bf16")
+    x = jnp.ones((1, 4, 8), jnp.bfloat16)
+    with jax.numpy_dtype_promotion("strict"):
+        out, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), x)
+    assert out.dtype == x.dtype

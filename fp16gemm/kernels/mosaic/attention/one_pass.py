@@ -4,8 +4,8 @@ A block takes one head after another, and in each 128 keys at a time. A step is 
 a tile of 64 queries. The block's four warpgroups have three jobs:
 
 - Two own 64 of the keys each. They find the scores' gradient, and sum the keys' and the values'.
-- One adds the step to the queries' gradient. Between steps, that accumulator waits in global
-  memory. No other warpgroup touches it, so its sum keeps one order and needs no atomics.
+- One adds the step to the queries' gradient. Between steps, that sum waits in global memory. No
+  other warpgroup touches it, so it keeps one order. This one also stores what a learned bias needs.
 - One loads.
 """
 
@@ -200,13 +200,8 @@ class _Block:
             plgpu.wgmma(key_grad, score_grads, query)
             plgpu.wgmma(value_grad, weights, cotangent)
             score_slot = shared.score_ring.wait_until_free(step)
-            if (for_bias := self.outputs.score_grads) is not None:  # The slot's last copy is out.
-                plgpu.wait_smem_to_gmem(_SLOTS - 1, wait_read_only=True)
             shared.score_grads[score_slot, own] = score_grads
             plgpu.commit_smem()
-            if for_bias is not None:
-                place = keys.head.of(for_bias).at[tokens, pl.ds(column, ROWS)]
-                plgpu.copy_smem_to_gmem(shared.score_grads.at[score_slot, own], place)
             plgpu.barrier_arrive(shared.score_ring.full.at[score_slot])
             plgpu.wgmma_wait(0)
             shared.query_ring.release(step)
@@ -251,21 +246,30 @@ class _Block:
         fetch(keys.first_tile * ROWS)
         key = shared.keys.at[shared.key_ring.wait_until_full(keys.earlier), 0]
 
+        def take(row: jax.Array) -> jax.Array:
+            plgpu.barrier_wait(shared.arrived)
+            so_far = plgpu.load(shared.arriving, layout=common.TILE)
+            plgpu.commit_smem()  # Every thread has read it.
+            fetch(row + ROWS)
+            return so_far
+
         @keys.each_step
         def _(step: jax.Array, row: jax.Array) -> None:
+            tokens, shape, dtype = pl.ds(row, ROWS), shared.leaving.shape, parked.dtype
+
             def add(total: Ref) -> jax.Array:
-                pl.when(row < fetched)(lambda: plgpu.barrier_wait(shared.arrived))
-                so_far = plgpu.load(shared.arriving, layout=common.TILE)
-                total[...] = jnp.where(row < fetched, so_far, jnp.zeros((), so_far.dtype))
-                plgpu.commit_smem()  # Every thread has read it.
-                fetch(row + ROWS)
+                zeros = plgpu.layout_cast(jnp.zeros(shape, dtype), common.TILE)
+                total[...] = lax.cond(row < fetched, lambda: take(row), lambda: zeros)
                 score_grads = shared.score_grads.at[shared.score_ring.wait_until_full(step)]
+                if (for_bias := self.outputs.score_grads) is not None:
+                    place = head.of(for_bias).at[pl.ds(keys.row, _KEYS), tokens]
+                    plgpu.copy_smem_to_gmem(score_grads, place)
                 plgpu.wgmma(total, common.transposed(score_grads), key)
                 return total[...]
 
-            total = pl.run_scoped(add, plgpu.ACC(shared.leaving.shape, shared.leaving.dtype))
+            total = pl.run_scoped(add, plgpu.ACC(shape, dtype))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             shared.score_ring.release(step)
-            tokens = pl.ds(row, ROWS)
 
             @pl.when(row < ended)
             def _finish() -> None:
@@ -275,7 +279,6 @@ class _Block:
 
             @pl.when(row >= ended)
             def _park() -> None:
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 shared.leaving[...] = total
                 plgpu.commit_smem()
                 copy = functools.partial(plgpu.copy_smem_to_gmem, shared.leaving, parked.at[tokens])

@@ -26,7 +26,7 @@ _STAGES = 3
 
 
 class _Operands(NamedTuple):
-    """In shared memory, the first two have a leading axis of stages, and a block's share of each."""
+    """Shared memory holds a block's share of each, and of the first two in stages."""
 
     wide: Ref  # (rows, columns)
     left: Ref  # (rank, rows)
