@@ -263,6 +263,16 @@ def test_large_adapters_split_their_sums_only_in_fp32(pretend, mode, rank, is_us
     assert ("adapter_grads" in for_cuda(step, *args)) == is_used
 
 
+@needs_hopper_jax
+@pytest.mark.parametrize("rank", [24, 25])
+def test_large_adapters_fit_in_shared_memory(pretend, rank):
+    pretend(H100)
+    shapes = (16384, 128), (128, 1024), (128, rank), (rank, 1024)
+    args = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+    step = jax.grad(lambda x, *kernel: dense(x, Adapted(*kernel), precision="bf16").sum(), (2, 3))
+    assert ("adapter_grads" in for_cuda(step, *args)) == (rank <= 24)
+
+
 @on(HOPPER)
 def test_large_adapters_get_their_gradients(family):
     shapes = (16384, 128), (128, 1024), (128, 16), (16, 1024), (16384, 1024)

@@ -10,6 +10,7 @@ from ...specs import LinearCall, ProductCall
 from .. import HOPPER
 
 _REPAYS_ONE_READING = 2**24  # Elements.
+_HIGHEST_RANK = 24  # Beside the adapter kernel's stages, shared memory has no room for more.
 
 
 def _load_product() -> ProductKernel:
@@ -33,8 +34,8 @@ def _load_adapters() -> AdapterKernel:
 def _adapters_refusal(call: LinearCall, card: Card) -> str | None:
     (inputs, rank), (_, outputs) = call.kernels
     widest = max(inputs, outputs)
-    if call.rows % 64 or widest % 64 or rank > 32:
-        return "it needs a rank up to 32, and rows and a width that are multiples of 64"
+    if call.rows % 64 or widest % 64 or rank > _HIGHEST_RANK:
+        return f"it needs a rank up to {_HIGHEST_RANK}, and rows and a width in multiples of 64"
     if widest < 512 or call.rows * widest < _REPAYS_ONE_READING:
         return "arrays this small are read again from the L2 cache"
     return None
