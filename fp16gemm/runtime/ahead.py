@@ -67,4 +67,6 @@ def compiling_ahead(ctx: mlir.LoweringRuleContext) -> Iterator[None]:
     for block, start in zip(blocks, earlier, strict=True):
         for operation in list(block.operations)[start:]:
             for kernel in _kernels_in(operation):
-                _worker.submit(_compile, kernel, device)
+                # Pools refuse work once the main thread has ended, but other threads may go on.
+                with contextlib.suppress(RuntimeError):
+                    _worker.submit(_compile, kernel, device)

@@ -1,7 +1,7 @@
 """Mosaic kernels are compiled while their program is being lowered."""
 
 import functools
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,14 @@ def test_a_kernel_that_is_used_twice_is_compiled_once(started):
     product = functools.partial(matmul, precision="true_fp16")
     for_cuda(lambda x: product(product(x, x), x), SQUARE)
     assert [future.exception() for future in started] == [None]
+
+
+def test_lowering_outlives_the_worker(started, monkeypatch):
+    """Python stops every pool when the main thread ends, though other threads may go on."""
+    stopped = ThreadPoolExecutor(1)
+    stopped.shutdown()
+    monkeypatch.setattr(ahead, "_worker", stopped)
+    assert "mosaic_gpu_v2" in for_cuda(lambda x: matmul(x, x.T, precision="true_fp16"), SQUARE)
 
 
 def test_xla_compiles_a_kernel_with_its_program():
