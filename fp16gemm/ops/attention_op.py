@@ -164,6 +164,8 @@ class Attention(FusedOp[AttentionKernels]):
     def _for_kernels(self, inputs: Inputs, masks: Masks) -> tuple[AttentionInputs, Masks]:
         operands, bias = inputs
         dtype = jnp.result_type(*operands)
+        if bias is not None and bias.dtype == jnp.float64:  # The scores are in fp32.
+            bias = bias.astype(jnp.float32)
         return tuple(x.astype(dtype) for x in operands), masks._replace(bias=bias)
 
     def forward(
@@ -179,6 +181,8 @@ class Attention(FusedOp[AttentionKernels]):
         saved: tuple[jax.Array, Statistics],
         cotangents: Results,
     ) -> Inputs:
-        operands, arrays = inputs[0], self._for_kernels(inputs, masks)
+        (operands, bias), arrays = inputs, self._for_kernels(inputs, masks)
         grads, bias_grad = kernels.backward(self.spec, *arrays, *saved, cotangents[0])
+        if bias is not None and bias_grad is not None:
+            bias_grad = bias_grad.astype(bias.dtype)
         return tuple(g.astype(x.dtype) for g, x in zip(grads, operands, strict=True)), bias_grad

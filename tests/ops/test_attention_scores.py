@@ -127,3 +127,14 @@ def test_a_frozen_bias_costs_no_gradient(family):
     frozen, learned = (jax.jit(jax.grad(loss, own)).lower(*args).as_text() for own in (0, (0, 3)))
     assert "2x2x256x256xf16" in learned
     assert "2x2x256x256" not in frozen
+
+
+def test_a_bias_in_fp64_is_added_in_fp32(family):
+    """Under x64, NumPy's arrays keep that type."""
+    mode = Mode.FP16_ACC32
+    args = *operands(mode), normal(3, QUERIES, KEYS, dtype=np.float64)
+    attend = functools.partial(dot_product_attention, precision=mode)
+    with jax.enable_x64():
+        ours = jax.device_get(family.value_and_grads(attend, *args))
+    assert ours[1][3].dtype == np.float64
+    assert_close(ours, in_fp32(as_written, *args), 2 * TOLERANCE[mode])
