@@ -45,7 +45,7 @@ def _value(attribute: Any) -> bytes | bool:
 
 def _compile(kernel: Attributes, device: Any) -> None:
     call = jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct((), "float32"))
-    on_device = jax.sharding.SingleDeviceSharding(device)
+    on_device = jax.sharding.make_single_device_sharding(device)
     jax.jit(functools.partial(call, **kernel), out_shardings=on_device).lower().compile()
 
 
