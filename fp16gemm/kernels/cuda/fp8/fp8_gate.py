@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from ...specs import Activation
+from ..activation.epilogue import Epilogue
 from .fp8_matmul import Finisher, Launch, product_kernel
 from .fp8_tiles import Operand, Results, Side, Wanted
 
 _HIDDEN, _GRADIENT = Wanted(by_rows=Side.LEFT), Wanted(by_rows=Side.LEFT, by_columns=Side.RIGHT)
 _GATING, _GATING_BACKWARD = Finisher("Gating", passes=2), Finisher("GatingBackward", staged_tiles=3)
+_NO_EPILOGUE = Epilogue().inputs
 
 
 def gate(
@@ -23,7 +25,7 @@ def gate(
     if saves:
         outputs["out"] = Wanted(jnp.bfloat16).outputs(1, down, 2 * across)["out"]
     run = product_kernel(launch, x, kernel, _HIDDEN, _GATING, activation, f"gated_{activation}")
-    return Results.of(run({"a": x.tiles, "b": kernel.tiles, "bias": None, "slope": None}, outputs))
+    return Results.of(run({"a": x.tiles, "b": kernel.tiles, **_NO_EPILOGUE}, outputs))
 
 
 def gate_grad(
@@ -34,7 +36,7 @@ def gate_grad(
     `cotangent` and `kernel` are the second layer's.
     """
     down, across, label = cotangent.sizes[0], kernel.sizes[0], f"gated_{activation}_grad"
-    inputs = {"a": cotangent.tiles, "b": kernel.tiles, "bias": None, "slope": None, "both": both}
+    inputs = {"a": cotangent.tiles, "b": kernel.tiles, **_NO_EPILOGUE, "both": both}
     outputs = _GRADIENT.outputs(1, down, 2 * across)
     outputs["hidden_by_columns"] = _HIDDEN.outputs(1, down, across)["by_rows"]
     run = product_kernel(launch, cotangent, kernel, _GRADIENT, _GATING_BACKWARD, activation, label)

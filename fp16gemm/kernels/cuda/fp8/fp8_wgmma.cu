@@ -7,13 +7,12 @@
 // - With 2, each has a tile of its own, and they share the right operand. That asks less of L2, but
 //   leaves no registers for an epilogue.
 //
-// Constants: those of fp8_finishers.cuh; BLOCKS; STAGES.
+// Constants: those of fp8_finishers.cuh; BLOCKS; STAGES; RIGHT_BYTES, what is loaded of a right tile.
 #include "fp8_finishers.cuh"
 #include "ptx_hopper.cuh"
 
 constexpr int PARTS = BATCH * DOWN / HEIGHT * ACROSS;
-// A stage is one run of both operands. The right one's scales are all alike, so a few will do.
-constexpr u32 RIGHT_BYTES = SCALES_START + 128, STAGE_BYTES = HEIGHT * TILE_BYTES + RIGHT_BYTES;
+constexpr u32 STAGE_BYTES = HEIGHT * TILE_BYTES + RIGHT_BYTES;  // One run of both operands.
 // Shared memory holds the ring, the mbarriers, and staged tiles.
 constexpr u32 MBARRIERS_START = STAGES * STAGE_BYTES, STAGED_START = MBARRIERS_START + 128;
 constexpr u32 ROWS_STAGED = STAGED_START - 16, COLUMNS_READ = STAGED_START - 8;

@@ -11,7 +11,7 @@ from .fp8_tiles import STAGED_BYTES, TILE_BYTES
 
 _THREADS = 384
 _MBARRIER_BYTES = 128
-_RIGHT_BYTES = RUN * RUN + 128
+_RIGHT_BYTES = RUN * RUN + 128  # A right operand's scales are all alike, so a few will do.
 _LONG_SUM = 16  # Runs. From here on, storing a result takes little of the time.
 
 
@@ -29,6 +29,7 @@ def on_wgmma(product: Product, constants: dict[str, Constant], label: str) -> Ke
     blocks = min(product.tiles // height, cores)
     stages = ring_bytes // (height * TILE_BYTES + _RIGHT_BYTES)
     constants = {**constants, "HEIGHT": height, "BLOCKS": blocks, "STAGES": stages}
+    constants["RIGHT_BYTES"] = _RIGHT_BYTES
     return Kernel(
         "fp8_wgmma", constants, blocks, _THREADS, shared_bytes, label=label, capability=HOPPER
     )

@@ -162,7 +162,7 @@ def forward(
             per_query,
             per_query if masks.has_bias else None,
         ),
-        scratch=shared_memory(problem, tuning, 1, scores),
+        scratch=shared_memory(problem, tuning, scores, residents=1),
         **tuning.mesh(batch * heads * problem.queries // tuning.team_rows),
     )
     return out, Statistics(*statistics)

@@ -83,15 +83,14 @@ def backward(
         rows, step = tuning.team_rows, tuning.step
         own = dataclasses.replace(problem, tile=(rows, step) if of_queries else (step, rows))
         scores = own.score_inputs(masks, of_queries, step, **vectors)
+        by_query, by_key = (scores, None) if of_queries else (None, scores)
         blocks = (own.queries if of_queries else own.keys) // rows
         grads = common.launch(
             functools.partial(_kernel, own, tuning, of_queries),
             "attention_grad_of_queries" if of_queries else "attention_grad_of_keys",
             inputs=_Inputs(operands, cotangent, scores),
             out_type=grads,
-            scratch=shared_memory(
-                own, tuning, 2, **{"by_query" if of_queries else "by_key": scores}
-            ),
+            scratch=shared_memory(own, tuning, by_query, by_key),
             **tuning.mesh(problem.batch * problem.spec.heads * blocks),
         )
     return grads, None

@@ -228,11 +228,15 @@ class _Block:
         problem, shared, head = self.problem, self.shared, keys.head
         parked, groups = self.outputs.parked.at[lax.axis_index("block")], problem.keys // _KEYS
         # Spans only move forward. So the queries before `begun` have a sum from earlier keys, and
-        # those before `ended` get nothing from later ones.
+        # those before `ended` get nothing from later ones. A step then does this with their sum:
+        #
+        #                    before `ended`     from there on
+        #   before `begun`   fetch, finish      fetch and park, or in fp32 add in memory
+        #   from there on    finish             park
         before, after = jnp.maximum(keys.group - 1, 0), jnp.minimum(keys.group + 1, groups - 1)
         begun = jnp.where(keys.group > 0, sum(self._span(head, before)) * ROWS, 0)
         ended = jnp.where(keys.group < after, self._span(head, after)[0] * ROWS, problem.queries)
-        # An fp32 sum is fetched only to finish it. Until then the copy engine adds to it.
+        # The copy engine can add, but not as an fp16 accumulator does.
         adds_in_memory = parked.dtype == jnp.float32
         fetched = jnp.minimum(begun, ended) if adds_in_memory else begun
 

@@ -312,7 +312,7 @@ def backward(
             inputs=_Inputs(operands, cotangent, first_head, by_key),
             out_type=_Outputs(grads, jax.ShapeDtypeStruct(buffer_shape, problem.dtype)),
             scratch=(
-                shared_memory(problem, tuning, 2, by_key=by_key),
+                shared_memory(problem, tuning, by_key=by_key),
                 problem.tiles(tuning.warpgroups, plan.factors, ROWS, ROWS),
             ),
             **tuning.mesh(plan.heads * problem.keys // tuning.team_rows),

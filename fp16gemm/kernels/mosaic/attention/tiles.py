@@ -74,11 +74,14 @@ class Shared(NamedTuple):
 def shared_memory(
     problem: Problem,
     tuning: Tuning,
-    residents: int,
     by_query: ScoreInputs | None = None,
     by_key: ScoreInputs | None = None,
+    residents: int = 2,
 ) -> Shared:
-    """For passes with the queries as rows, the keys, or both. A warpgroup has so many residents."""
+    """For passes with the queries as rows, the keys, or both.
+
+    A warpgroup keeps two `residents` in a backward pass, and only its queries in the forward one.
+    """
     groups, stages = tuning.teams * tuning.warpgroups, tuning.teams * tuning.stages
     passes = [inputs for inputs in (by_query, by_key) if inputs is not None]
     step, bias = tuning.step, passes[0].bias

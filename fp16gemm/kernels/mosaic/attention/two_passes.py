@@ -142,6 +142,6 @@ def backward(
         "attention_grad",
         inputs=_Inputs(operands, cotangent, by_query, by_key),
         out_type=_Outputs(problem.grad_types(operands), problem.score_grad_type),
-        scratch=shared_memory(problem, tuning, 2, by_query, by_key),
+        scratch=shared_memory(problem, tuning, by_query, by_key),
         **tuning.mesh(common.cores()),
     )
