@@ -196,7 +196,7 @@ def test_fp8(check, card):
 
 
 @pytest.mark.parametrize("card", [RTX_4090, H100], ids=["ada", "hopper"])
-@pytest.mark.parametrize("activation, width", [("silu", 256), ("gelu", 1024), ("silu", 4096)])
+@pytest.mark.parametrize("activation, width", [("gelu", 256), ("gelu_tanh", 1024), ("silu", 4096)])
 def test_the_fp8_gate(check, card, activation, width):
     def gated(x, up, down):
         return mlp(x, up, None, down, activation=activation, gated=True, precision="fp8")

@@ -123,8 +123,10 @@ DEVICE void multiply(const Arguments& args, u32 warp) {
       for (int i = 0; i < HEIGHT; i++) start_from_bias(totals[i], args, place);
 #pragma unroll
       for (int run = 0; run < busy_runs; run++) add_run(pass, run, true);
+      // Unless a last, lone run stays a loop, ptxas mixes it with the eager steps and spills.
+      const int runs = Finisher::IS_BULKY && RUNS == busy_runs + 1 ? opaque(u32(RUNS)) : RUNS;
 #pragma unroll 1
-      for (int run = busy_runs; run < RUNS; run++) add_run(pass, run, false);
+      for (int run = busy_runs; run < runs; run++) add_run(pass, run, false);
 #pragma unroll
       for (int i = 0; i < HEIGHT; i++) {
         finisher.rounding.warp = first_slab + 4 * i;
@@ -132,6 +134,8 @@ DEVICE void multiply(const Arguments& args, u32 warp) {
         finish_steps<0, EAGER_STEPS>(finisher, phase ^ 1);
       }
     }
+    // The compiler takes a wgmma to read its sums. This lends their registers to the eager steps.
+    if (Finisher::IS_BULKY) for (float& sum : sums) sum = 0.f;
   }
   finish_steps<EAGER_STEPS, STEPS>(finisher, phase);
 }
