@@ -64,7 +64,7 @@ class Operation:
 
 @dataclasses.dataclass(frozen=True)
 class Missed:
-    """A softmax, a norm or a product that `with_precision` could not make part of an operation."""
+    """A softmax, a norm, an MLP or a product that `with_precision` could not fuse."""
 
     path: str
     name: str

@@ -19,7 +19,7 @@ from ..sharding.rule import axes_in_type
 from . import tracing
 from .graph.program import COPIES, Node, Program, Wire, has_elements
 from .graph.run import Match, Plan, Run
-from .graph.view import Miss, View
+from .graph.view import Apart, Miss, View
 from .patterns import attention, dense, look_up, loss, mlp, norm, rope
 from .rewrite import shard_map_like, sites
 from .scopes import Location
@@ -134,7 +134,7 @@ class Fuser:
         for node in reversed(program.nodes):
             if node in taken or not (node.eqn.effects or any(uses[x] for x in node.outputs)):
                 continue
-            match = next(self._matches(node, reasons, taken), None)
+            match = next(self._matches(node, reasons, misses, taken), None)
             whole = node.call or node
             for step in (whole.steps or [node]) if self.fuses and not match else ():
                 if (kind := _looks_like(step)) and self._is_open([whole]):
@@ -153,15 +153,25 @@ class Fuser:
             warnings.warn(f"with_precision fuses nothing: {_TOO_LATE}; {advice}", stacklevel=2)
         return Plan(matches, uses, as_written, misses, self.dtype, self._bind)
 
-    def _matches(self, node: Node, reasons: dict[Node, str], taken: set[Node]) -> Iterator[Match]:
-        """The operations that end at a node. It adds to `reasons` those of the near misses."""
+    def _matches(
+        self,
+        node: Node,
+        reasons: dict[Node, str],
+        misses: dict[Node, tuple[str, str]],
+        taken: set[Node],
+    ) -> Iterator[Match]:
+        """The operations that end at a node. It adds the near misses to `reasons` or `misses`."""
         for pattern in (
             PATTERNS if self.fuses and not self.is_late and _can_end_a_match(node) else ()
         ):
             try:
                 match = pattern(View.of(node.outputs[0]))
             except Miss as miss:
-                reasons.setdefault(miss.node or node, str(miss))
+                step = miss.node or node
+                if not isinstance(miss, Apart):
+                    reasons.setdefault(step, str(miss))
+                elif self._is_open([step]):
+                    misses[step] = "mlp", str(miss)
                 continue
             while match and not taken.isdisjoint(match.inside):
                 match = match.smaller

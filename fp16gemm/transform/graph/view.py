@@ -34,6 +34,10 @@ class Miss(Exception):
         self.node = node
 
 
+class Apart(Miss):
+    """An MLP that is not fused. Its layers may still be, so no step's own miss would tell of it."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
     """A wire, and the index that each of its axes has in the formula being read.

@@ -28,7 +28,7 @@ class Dropout(NamedTuple):
         return jax.random.wrap_key_data(mixed, impl=jax.random.key_impl(keys))
 
 
-def _as_dropout(condition: Condition) -> Dropout | None:
+def as_dropout(condition: Condition) -> Dropout | None:
     view, truth = condition
     if view.op not in ("lt", "le", "gt", "ge") or view.is_shared:
         return None
@@ -48,7 +48,7 @@ def _as_dropout(condition: Condition) -> Dropout | None:
 def take_dropout(term: Term, dtype: jnp.dtype) -> Dropout | None:
     """Removes a dropout from a product: its condition, and the gain that makes up for it."""
     for i, condition in enumerate(term.conditions):
-        if dropout := _as_dropout(condition):
+        if dropout := as_dropout(condition):
             del term.conditions[i]
             term.coefficient *= 1 - dropout.rate
             if is_close(term.coefficient, 1, dtype):

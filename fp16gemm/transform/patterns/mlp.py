@@ -3,11 +3,42 @@
 import dataclasses
 
 from ...ops.mlp import mlp
+from ..graph.algebra import Condition
 from ..graph.indices import Axis
+from ..graph.program import ELEMENTWISE
 from ..graph.run import Match, Results, Run
-from ..graph.view import Miss, View
+from ..graph.view import Apart, Miss, View
 from .activation import Formula, identify
 from .dense import as_layer, can_join, is_widened, operand_dtype, read_side_by_side, with_bias
+from .dropout import as_dropout
+
+_LINEAR = {"add", "sub", "mul", "div", "neg", "select_n", "rounding", "convert_element_type"}
+_CURVED = {"relu", "logistic", "erf", "erfc", "integer_pow", "abs", "expm1", "log1p"}
+_CURVED |= ELEMENTWISE.keys() - _LINEAR
+
+
+def _why_unknown(hidden: View) -> str | None:
+    """None unless a value is some activation of layers' outputs alone, with or without dropout."""
+    waiting, seen, steps = [hidden], set(), set[str | None]()
+    while waiting:
+        view = waiting.pop()
+        if view.wire in seen or view.number is not None:
+            continue
+        seen.add(view.wire)
+        if as_layer(view):
+            continue
+        if as_dropout(Condition(view)):
+            steps.add("dropout")
+        elif view.op in _LINEAR | _CURVED:
+            steps.add(view.op)
+            waiting += view.operands()
+        else:
+            return None
+    if steps.isdisjoint(_CURVED):
+        return None
+    if "dropout" in steps:
+        return "it has dropout between its layers"
+    return "its activation is no GELU, ReLU or SiLU that we can read"
 
 
 def find(view: View) -> Match | None:
@@ -15,6 +46,8 @@ def find(view: View) -> Match | None:
         return None
     found = identify(Formula(down.x, lambda own: as_layer(own) is not None))
     if found is None:
+        if reason := _why_unknown(down.x):
+            raise Apart(reason, down.product)
         return None
     ups = [up for own in (found.gate, found.value) if own and (up := as_layer(own))]
     first, layers = ups[0], [*ups, down]
@@ -22,9 +55,9 @@ def find(view: View) -> Match | None:
         is_between = up.has_indices(down.rows, down.depth)
         if not (is_between and up.shares_input(first, (first.rows,), (first.rows,))):
             return None
-    if len({own.arithmetic.policy for own in layers}) > 1 or any(
-        is_widened(own.product) for own in layers
-    ):
+    if len({own.arithmetic.policy for own in layers}) > 1:
+        raise Apart("its layers have different modes", down.product)
+    if any(is_widened(own.product) for own in layers):
         return None
     hidden: Axis = first.features
 
@@ -44,4 +77,4 @@ def find(view: View) -> Match | None:
     try:
         return Match("product", [view], operands, products, compute, [products, [down.product]])
     except Miss:
-        return None  # Its hidden layer is used elsewhere, so it runs as dense layers.
+        raise Apart("its hidden layer is used elsewhere too", down.product) from None

@@ -108,6 +108,28 @@ def test_another_function_between_two_layers_stays_as_written(name):
     assert_keeps_its_meaning(*case, tolerance=1e-5)
 
 
+def dropped(x):
+    return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.9, x.shape), x / 0.9, 0)
+
+
+@pytest.mark.parametrize(
+    ("between", "returns_hidden", "reason"),
+    [
+        (lambda x: dropped(jax.nn.relu(x)), False, "it has dropout between its layers"),
+        (jax.nn.leaky_relu, False, "its activation is no GELU, ReLU or SiLU that we can read"),
+        (jax.nn.relu, True, "its hidden layer is used elsewhere too"),
+        (dropped, False, None),  # An adapter's two factors are no MLP.
+    ],
+)
+def test_an_mlp_that_runs_as_dense_layers_is_listed(between, returns_hidden, reason):
+    def mlp(params, x):
+        hidden = between(x @ params[0])
+        return hidden @ params[1], hidden if returns_hidden else None
+
+    args = np.ones((2, 4, 4), np.float32), np.ones((3, 4), np.float32)
+    assert found(mlp, *args) == ({"dense": 2}, [("mlp", reason)] if reason else [])
+
+
 def test_an_mlps_products_keep_their_paths_and_layers_in_two_modes_stay_apart():
     def mlp(params, x):
         with jax.named_scope("block"):
@@ -119,6 +141,7 @@ def test_an_mlps_products_keep_their_paths_and_layers_in_two_modes_stay_apart():
         explanation = explain(with_precision(mlp, rules), *args)
         assert [row.path for row in explanation] == ["block/up", "block/down"]
         assert [operation.name for operation in explanation.operations] == names
+    assert [miss.why for miss in explanation.misses] == ["its layers have different modes"]
 
 
 def in_halves(x, cos, sin):
