@@ -65,11 +65,23 @@ class Formula:
 
 
 class Found(NamedTuple):
-    """`activation(gate)`, times `value` if there is one."""
+    """`activation(gain * gate) / gain`, times `value` if there is one."""
 
     activation: Activation
     gate: View
     value: View | None
+    gain: float = 1.0
+
+
+def _gain_of_silu(found: Any) -> float:
+    """The `gain` if these are the values of `x * sigmoid(gain * x)`, as quick GELU's are.
+
+    It scales the hidden layer too, so one far from 1 could take that out of fp16's range.
+    """
+    i = np.abs(_POINTS - 1).argmin()
+    with np.errstate(all="ignore"):
+        gain = float(-np.log(_POINTS[i] / found[i] - 1) / _POINTS[i])
+    return gain if 0.5 <= gain <= 2 else 1.0
 
 
 def identify(formula: Formula) -> Found | None:
@@ -85,10 +97,12 @@ def identify(formula: Formula) -> Found | None:
                 *(_POINTS if x is gate else _OTHER_POINTS for x in formula.inputs)
             )
         found = found / _OTHER_POINTS if others else found
-        for name, definition in _DEFINITIONS.items():
-            error = np.abs(found - definition(_POINTS)) / np.abs(_POINTS)
+        candidates = [(name, 1.0) for name in _DEFINITIONS]
+        candidates.append(("silu", _gain_of_silu(found)))
+        for name, gain in candidates:
+            error = np.abs(found - _DEFINITIONS[name](gain * _POINTS) / gain) / np.abs(_POINTS)
             if has_erf == (name == "gelu") and error.max() <= max(epsilon / 2, 2e-6):
                 # The same values as ReLU, but another slope at 0.
                 name = "maximum" if name == "relu" and has_max else name
-                return Found(name, gate, others[0] if others else None)
+                return Found(name, gate, others[0] if others else None, gain)
     return None

@@ -12,7 +12,7 @@ from jax import lax
 
 from ...core.dot import Arithmetic
 from ...ops.dense import add_bias, dense
-from ...precision import ROLES, Policy
+from ...precision import ROLES, Policy, widen
 from ..graph.algebra import summands
 from ..graph.indices import Axis, Subscripts, arrange, flat, only, size, without
 from ..graph.program import Node, is_float
@@ -54,7 +54,10 @@ def _is_reduction(product: Node) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """`x @ weight + bias`, which sums over `depth` and has the indices `rows` and `features`."""
+    """`x @ weight + bias`, which sums over `depth` and has the indices `rows` and `features`.
+
+    `read_weights` multiplies the weight and the bias by `gain`.
+    """
 
     product: Node
     x: View
@@ -63,6 +66,7 @@ class Layer:
     rows: Axis
     depth: Axis
     features: Axis
+    gain: float = 1.0
 
     @property
     def operands(self) -> list[View]:
@@ -96,13 +100,17 @@ class Layer:
         """The weight as (depth, features) in `dtype`, and the bias as it is stored."""
         features = self.features if features is None else features
         wanted, bias = (self.depth, features), run.read_vector(self.bias, features)
+        bias = None if bias is None else self._scaled(bias)
         stored = only(self.weight.indices, flat(*wanted))
         if stored == flat(*wanted) or not can_join(self):
-            return run.read(self.weight, wanted).astype(dtype), bias
+            return self._scaled(run.read(self.weight, wanted)).astype(dtype), bias
         # A flat array has only one layout. Without it, XLA would run the optimizer in the layout of
         # the gradient, and transpose the fp32 weight and both its moments there and back.
-        in_a_row = lax.optimization_barrier(run.read(self.weight, (stored,)).astype(dtype))
-        return arrange(in_a_row, (stored,), wanted), bias
+        in_a_row = self._scaled(run.read(self.weight, (stored,))).astype(dtype)
+        return arrange(lax.optimization_barrier(in_a_row), (stored,), wanted), bias
+
+    def _scaled(self, x: jax.Array) -> jax.Array:
+        return x if self.gain == 1 else widen(x) * self.gain
 
 
 def read_side_by_side(

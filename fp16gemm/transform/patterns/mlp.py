@@ -50,6 +50,7 @@ def find(view: View) -> Match | None:
             raise Apart(reason, down.product)
         return None
     ups = [up for own in (found.gate, found.value) if own and (up := as_layer(own))]
+    ups[0] = dataclasses.replace(ups[0], gain=found.gain)
     first, layers = ups[0], [*ups, down]
     for up in ups:
         is_between = up.has_indices(down.rows, down.depth)
@@ -67,7 +68,9 @@ def find(view: View) -> Match | None:
         # Stacked, a gate's two halves can be split by a mesh.
         parts, is_stacked = [(up, hidden) for up in ups], not can_join(first)
         kernel, bias = read_side_by_side(run, parts, dtype, is_stacked)
-        down_kernel, down_bias = dataclasses.replace(down, depth=hidden).read_weights(run, dtype)
+        last = dataclasses.replace(down, bias=None, depth=hidden, gain=1 / found.gain)
+        down_kernel, _ = last.read_weights(run, dtype)
+        down_bias = run.read_vector(down.bias, down.features)
         options = {"activation": found.activation, "gated": len(ups) > 1}
         out = mlp(x, kernel, bias, down_kernel, precision=down.arithmetic, **options)  # type: ignore[arg-type]
         return [(with_bias(run, view, out, down_bias), (rows, down.features))]

@@ -41,7 +41,7 @@ ACTIVATIONS = [
     lambda x: jnp.maximum(0.0, x),
 ]
 OTHER_FUNCTIONS = {
-    "quick gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "steep silu": lambda x: x * jax.nn.sigmoid(50 * x),
     "relu6": jax.nn.relu6,
     "squared relu": lambda x: jax.nn.relu(x) ** 2,
     "another cubic": lambda x: 0.5 * x * (1 + jnp.tanh(0.7978845608 * (x + 0.0447 * 1.01 * x**3))),
@@ -84,6 +84,14 @@ def write_mlp(seed, activation, gate=None):
 @pytest.mark.sampled(4)
 def test_any_spelling_of_an_mlp(seed):
     gate, case = write_mlp(seed, ACTIVATIONS[seed % len(ACTIVATIONS)])
+    assert found(*case) == ({"mlp" if gate == "none" else "gated mlp": 1}, [])
+    assert_keeps_its_meaning(*case, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("gate", ["none", "halves"])
+@pytest.mark.thorough
+def test_quick_gelu_is_silu_between_scaled_weights(gate):
+    _, case = write_mlp(2, lambda x: x * jax.nn.sigmoid(1.702 * x), gate)  # With biases.
     assert found(*case) == ({"mlp" if gate == "none" else "gated mlp": 1}, [])
     assert_keeps_its_meaning(*case, tolerance=1e-5)
 
