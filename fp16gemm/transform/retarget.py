@@ -37,6 +37,7 @@ Rules: TypeAlias = dict[str, PrecisionLike]
 # What each rule's pattern resolves to, for operands that are all fp16 and for others.
 Settings: TypeAlias = dict[tuple[str, bool], Arithmetic]
 _EVERYTHING = "*"
+_HOW_TO_GET_PATHS = "\nPass NNX modules as arguments, and name plain code with jax.named_scope."
 _METHOD = re.compile(r"\.[^\W\d]\w*(?=/|$)")
 
 
@@ -69,7 +70,7 @@ def _check_every_rule_is_used(rules: Rules, paths: list[str]) -> None:
             )
         found = f"The paths are:{_listed(paths)}" if paths else "The function has no float matmul."
         if paths == [""]:
-            found += "\nPass NNX modules as arguments, and name plain code with jax.named_scope."
+            found += _HOW_TO_GET_PATHS
         raise ValueError(f"rule {pattern!r} matches no matmul. {found}")
 
 
@@ -133,7 +134,9 @@ def _retarget(
     if site.is_sealed:
         problem = f"with_precision cannot set the arithmetic of {eqn.primitive.name} at {path!r}"
         if is_named and not eqn.primitive.name.startswith("conv"):
-            raise ValueError(f"{problem}; give that path the rule 'auto' to keep it as it is")
+            advice = "give that path the rule 'auto' to keep it as it is"
+            advice += "" if path else f". It needs a path first.{_HOW_TO_GET_PATHS}"
+            raise ValueError(f"{problem}; {advice}")
         warnings.warn(f"{problem}; the rule 'auto' for that path accepts this", stacklevel=2)
         return None
     if site.weight_is_a_guess:

@@ -321,6 +321,8 @@ def test_a_matmul_out_of_reach_raises_unless_it_is_exempted(sealed):
 
     with pytest.raises(ValueError, match=r"cannot set the arithmetic of \w+ at 'special'"):
         jax.eval_shape(with_precision(f, "bf16"), ONES, ONES)
+    with pytest.raises(ValueError, match=r"needs a path first.\nPass NNX modules as arguments"):
+        jax.eval_shape(with_precision(sealed, "bf16"), ONES, ONES)
     rows = explain(with_precision(f, {"special": "auto", "*": "bf16"}), ONES, ONES)
     assert [row.mode for row in rows] == [None, "bf16"]
 
