@@ -246,7 +246,8 @@ def with_precision(
             ``{"*/attention/*": "tf32", "*": "true_fp16"}``. The first match wins, and `explain`
             lists the paths. None stands for `use_precision` and the environment.
         dtype: the type in which products and fused operations pass their results on. Parameters,
-            all other steps and `fn`'s results keep theirs. None keeps the code's types.
+            all other steps and `fn`'s results keep theirs. None keeps the code's types. With
+            float16, a layer whose mode is bf16 or fp8 uses bfloat16.
         fuse: whether the operations that `fn` spells out become our fused ones. For that, wrap the
             loss and not its gradient.
     """

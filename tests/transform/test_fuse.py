@@ -293,6 +293,18 @@ def test_dtype_narrows_what_products_pass_on_and_nothing_else():
     assert jax.grad(lambda params: narrow(params, x)[0].sum())(params).dtype == np.float32
 
 
+def test_a_layer_with_a_rule_for_bf16_keeps_its_range_and_its_kernels_among_float16():
+    def function(params, x):
+        with jax.named_scope("wide"):
+            return jax.nn.relu(x @ params) @ params
+
+    mixed = with_precision(function, {"wide": "bf16", "*": "true_fp16"}, dtype=jnp.float16)
+    args = np.full((64, 64), 8, np.float32), np.ones((128, 64), np.float32)
+    assert (jax.jit(mixed)(*args) == 2.0**18).all()
+    with use_card("h100"):
+        assert explain(mixed, *args).fused_share == 1
+
+
 def test_an_fp32_model_in_16_bits_stays_close():
     args = weights(), Writer(1).normal(4, 6, 8)
     expected = value_and_grads(block, *args)

@@ -13,6 +13,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
 
+from ...core.primitive import dot_p
 from ...core.unfused import mark_unfused
 from ..scopes import shared_scopes
 from .indices import Axis, Index, Subscripts, arrange, flat
@@ -81,6 +82,9 @@ class Run:
 
     Matches read their operands from before any cast. So between two of them, a value stays in the
     type that the first left it in, and a match must widen an operand before it computes with it.
+
+    Attributes:
+        dtype: the plan's, for the match that is being computed.
     """
 
     def __init__(self, program: Program, plan: Plan, inputs: Sequence[Any]) -> None:
@@ -226,8 +230,11 @@ class Run:
         return None
 
     def _results(self, match: Match) -> dict[Wire, jax.Array]:
-        notes = sorted((n for n in match.inside if n.name in NOTES), key=lambda node: node.order)
+        inside = sorted(match.inside, key=lambda node: node.order)
+        notes = [node for node in inside if node.name in NOTES]
         self._constraints = _constraints_by_index(notes, match.results[0].seen)
+        products = [node for node in inside if node.eqn.primitive is dot_p]
+        self.dtype = self.dtype_of(products[-1]) if products else self._plan.dtype
         # Operands come from before the code's casts, so their types may differ.
         promotion = jax.numpy_dtype_promotion("standard")
         with self.in_place_of(match.products or [match.hearts[:1]]), promotion:
@@ -255,6 +262,12 @@ class Run:
             x = jax.reshard(x, expected.sharding)
         missing = expected.manual_axis_type.varying - found.manual_axis_type.varying
         return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+    def dtype_of(self, product: Node) -> np.dtype | None:
+        """The plan's type. But a layer is given bf16 for its range, which float16 would undo."""
+        own = product.params["slots"][0].mode.activation_dtype
+        is_wider = self._plan.dtype == jnp.float16 and own == jnp.bfloat16
+        return np.dtype(own) if is_wider else self._plan.dtype
 
     def result_dtype(self, view: View) -> np.dtype:
         """The type in which to pass a result on: the plan's, or what the code casts it to."""

@@ -34,8 +34,9 @@ def operand_dtype(run: Run, products: Sequence[Node], *others: np.dtype) -> np.d
     That is the plan's if the mode would round to it anyway. Else it holds each of the code's types,
     and the `others` too.
     """
-    if run.dtype == products[0].params["slots"][0].mode.activation_dtype:
-        return np.dtype(run.dtype)
+    planned = run.dtype_of(products[0])
+    if planned == products[0].params["slots"][0].mode.activation_dtype:
+        return np.dtype(planned)
     operands = [wire.aval.dtype for product in products for wire in product.inputs]
     return np.dtype(jnp.result_type(*operands, *others))
 
