@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -134,11 +134,16 @@ class ScoreTile:
         if real := self._real_keys():
             yield real[1] < self.shape[real[0]]
 
-    def hide(self, x: jax.Array, masked: float, padding: float, branches: bool) -> jax.Array:
-        """Puts one value where the query may not see the key, and another where that is padding.
+    def _on_edges(
+        self, edge: Callable[[], jax.Array], inside: Callable[[], jax.Array], branches: bool
+    ) -> jax.Array:
+        """`edge()`. But if it `branches`, a tile that lies inside every mask takes `inside()`."""
+        if "ids" in self.per_row or not (branches and self.edges):
+            return edge()
+        return lax.cond(functools.reduce(lax.bitwise_or, self.edges), edge, inside)
 
-        If it `branches`, a tile that lies wholly inside every mask skips the work.
-        """
+    def hide(self, x: jax.Array, masked: float, padding: float, branches: bool) -> jax.Array:
+        """Puts one value where the query may not see the key, and another where that is padding."""
 
         def hidden() -> jax.Array:
             conditions, real = list(self._conditions()), self._real_keys()
@@ -146,9 +151,7 @@ class ScoreTile:
             allowed = functools.reduce(lax.bitwise_and, conditions) if conditions else None
             return where(is_real, where(allowed, x, masked), padding)
 
-        if "ids" in self.per_row or not (branches and self.edges):
-            return hidden()
-        return lax.cond(functools.reduce(lax.bitwise_or, self.edges), hidden, lambda: x)
+        return self._on_edges(hidden, lambda: x, branches)
 
     def capped(self, products: jax.Array) -> jax.Array:
         """Their tanh, under a cap. The card's own has 11 bits, which would show in the weights."""
@@ -221,15 +224,23 @@ class ScoreTile:
         branches = self.inputs.bits is not None or self.problem.keys >= LONG
         weights = self.hide(weights, 0.0, 0.0, branches)
         kept = self.kept()
-        for_values = kept_weights = where(kept, weights)
-        if spec.rows_may_be_empty:
-            for_values = where(kept, self.uniform_where_empty(weights))
+        kept_weights = where(kept, weights)
+
+        def for_values() -> jax.Array:
+            if not spec.rows_may_be_empty:
+                return kept_weights.astype(dtype)
+            return self._on_edges(
+                lambda: where(kept, self.uniform_where_empty(weights)).astype(dtype),
+                lambda: kept_weights.astype(dtype),
+                branches and kept is None,  # A branch would keep dropout's mask in registers.
+            )
+
         if not weight_grads:
-            return Gradients(None, for_values.astype(dtype), None)
+            return Gradients(None, for_values(), None)
         # The softmax's gradient. `mean_grad` is the row's sum of weights · weight_grads.
         if kept is None:
             grads = weights * (weight_grads[0] - self.per_query("mean_grad"))
         else:  # The values' gradient needs `kept_weights` too, so one select serves both.
             grads = kept_weights * weight_grads[0] - weights * self.per_query("mean_grad")
-        factors = self.through_cap(grads, capped), for_values, grads
-        return Gradients(*(factor.astype(dtype) for factor in factors))
+        of_products = self.through_cap(grads, capped).astype(dtype)
+        return Gradients(of_products, for_values(), grads.astype(dtype))
