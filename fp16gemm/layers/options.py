@@ -143,4 +143,5 @@ def check_stack(layer: Any) -> None:
     """Checks the options that only a stack has."""
     check_count("num_layers", layer.num_layers)
     check_remat(layer.remat)
-    check_truth(unroll=layer.unroll)
+    if layer.unroll is not None:
+        check_truth(unroll=layer.unroll)

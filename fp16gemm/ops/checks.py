@@ -40,5 +40,5 @@ def as_soft_cap(value: Any) -> float | None:
 def check_truth(**flags: object) -> None:
     """Text such as "false" would count as true."""
     for name, value in flags.items():
-        if value not in (False, True, None):
+        if value not in (False, True):
             raise ValueError(f"{name} must be True or False; got {value!r}")
