@@ -43,6 +43,7 @@ CALLS = {
     "FP8_MLP": linear("fp8", "gelu"),
     "FP8_GATED_MLP": linear("fp8", "silu", True),
     "ROUNDED_MLP": linear("fp8", "gelu"),
+    "ADAPTERS": [specs.LinearCall(Policy("bf16"), BF16, 2**14, ((128, 16), (16, 1024)))],
     "NORM": [
         specs.NormCall(
             specs.NormSpec("rms", 1e-6, 0.0, BF16),
