@@ -306,8 +306,9 @@ def test_more_tokens_than_a_cards_warpgroups_take_at_once(length):
         Case(BF16, 250, 200, dim=128),
         Case(FP16, 380, 300, dim=128, window=(130, 70)),
         Case(ACC32, 200, 384, dim=128, mask=spans_that_go_back()),
+        Case(BF16, 380, 380, dim=128, mask=np.tri(380, k=-1, dtype=bool)[None, None]),
     ],
-    ids=["plain 64", "plain 128", "window", "mask"],
+    ids=["plain 64", "plain 128", "window", "mask", "mask, three warpgroups"],
 )
 @pytest.mark.sampled(0)
 def test_the_large_blocks_of_long_rows(run, case, monkeypatch):

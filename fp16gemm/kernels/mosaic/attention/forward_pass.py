@@ -48,11 +48,11 @@ def _tuning(problem: Problem, masks: Masks) -> Tuning:
     if not is_long or dim not in (64, 128):
         return Tuning(warpgroups=2, stages=3)
     # Three warpgroups have 168 registers a thread and four have 128, which leaves few for options.
-    if not (jax.tree.leaves(masks) or spec.soft_cap):
-        fills_card = problem.batch * spec.heads * problem.queries >= 8 * common.cores() * ROWS
-        if fills_card and dim == 128 and pads_little(3):
+    fills_card = problem.batch * spec.heads * problem.queries >= 8 * common.cores() * ROWS
+    if fills_card and not (jax.tree.leaves(masks._replace(mask=None)) or spec.soft_cap):
+        if dim == 128 and pads_little(3):
             return Tuning(warpgroups=3, stages=2, step=128)
-        if fills_card and pads_little(4) and spec.window == (None, None):
+        if pads_little(4) and masks.mask is None and spec.window == (None, None):
             return Tuning(warpgroups=4, stages=3, step=128 if dim == 64 else 64)
     return Tuning(warpgroups=2, stages=3, step=dim)
 
