@@ -123,8 +123,8 @@ def test_a_jitted_function_compiles_once_and_keeps_its_own_arithmetic(caplog):
     f = with_precision(inner, "true_fp16")
     f(ALONG_ROWS, ONES)
     with jax.log_compiles():
-        assert f(ALONG_ROWS, ONES)[0, 0] == SWAMPED
-    assert "Compiling" not in caplog.text
+        again = f(ALONG_ROWS, ONES)
+    assert again[0, 0] == SWAMPED and "Compiling" not in caplog.text
     assert inner(ALONG_ROWS, ONES)[0, 0] == EXACT
 
 

@@ -160,6 +160,7 @@ def test_a_list_is_a_value_where_one_is_expected(tmp_path):
 @pytest.mark.parametrize("piece", ["word ", "ab\t", 'a ""b""\n'])
 def test_a_huge_quoted_field_takes_a_few_times_its_size(tmp_path, separator, piece):
     content = f'text{separator}label\n"{piece * 2**16}"{separator}0\n'
+    read(tmp_path, "first.csv", "text,label\na,0\n")  # The first read imports libraries.
     tracemalloc.start()
     try:
         ((text, _),) = read(tmp_path, "a.csv", content)
