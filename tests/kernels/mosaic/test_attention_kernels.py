@@ -208,6 +208,14 @@ STORED = {
     "causal, packed, grouped": Case(
         BF16, 300, 300, **GROUPED, dim=128, packed=True, window=(None, 0)
     ),
+    "half a group at a time, bias, dropout": Case(
+        *(ACC32, 130, 250, 2, 4, 1),
+        dim=96,
+        row_bias=normal(7, 1, 4, 130),
+        dropout_rate=0.25,
+    ),
+    "grouped, one mask": Case(BF16, 200, 384, **GROUPED, dim=128, mask=spans_that_go_back()),
+    "grouped, a mask each": Case(BF16, 150, 170, 1, 2, dim=128, mask=blocks_with_an_empty_row()),
     "documents": dataclasses.replace(DOCUMENTS, dim=96, heads=2, key_heads=2),
     "mask": Case(ACC32, 200, 384, heads=3, key_heads=3, dim=128, mask=spans_that_go_back()),
     "window": Case(FP16, 380, 300, dim=256, window=(65, 1)),
@@ -229,6 +237,7 @@ def always_stored(monkeypatch):
 
     monkeypatch.setattr(layout, "LONG", 0)
     monkeypatch.setattr(stored, "fits", lambda problem, masks: True)
+    monkeypatch.setattr(stored, "_FULL_LOAD", 1e-9)
     monkeypatch.setattr(stored._Plan, "room", 2)
 
 

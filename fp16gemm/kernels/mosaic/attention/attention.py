@@ -14,6 +14,7 @@ from ...specs import AttentionInputs, AttentionSpec, Masks, Statistics
 from ...tile_spans import as_one_mask
 from . import forward_pass, long_passes, one_pass, short, stored, two_passes
 from .layout import Problem
+from .scores import sees_no_key
 
 
 def _widened(x: jax.Array, spec: AttentionSpec, inputs: AttentionInputs) -> jax.Array:
@@ -49,19 +50,23 @@ def _launch_backward(
     cotangent: jax.Array,
     statistics: Statistics,
     mean_grad: jax.Array,
-) -> tuple[list[jax.Array], jax.Array | None]:
-    """Arrays of `problem.grad_types`, and one of its `score_grad_type`."""
+) -> tuple[Problem, list[jax.Array], jax.Array | None]:
+    """The problem as the kernels took it, with arrays of its `grad_types` and `score_grad_type`."""
     vectors = {name: x for name, x in statistics._asdict().items() if x is not None}
     if short.fits(problem, masks):
         scores = problem.score_inputs(masks, True, problem.keys, **vectors)
-        return short.backward(problem, operands, cotangent, scores), None
+        return problem, short.backward(problem, operands, cotangent, scores), None
 
+    if problem.spec.rows_may_be_empty:
+        mean_grad = jnp.where(sees_no_key(statistics), 0, mean_grad)
     # Dropout's gain moves into the weights, which saves the kernel a multiplication.
     gain = dropout.gain(problem.spec.dropout_rate)
     vectors |= {"mean_grad": mean_grad / gain, "log_total": statistics.log_total - math.log2(gain)}
     ways = one_pass, stored, long_passes
     way = next((way for way in ways if way.fits(problem, masks)), two_passes)
-    return way.backward(problem, operands, cotangent, masks, vectors)
+    if way is stored:
+        problem = stored.with_members(problem, masks)
+    return problem, *way.backward(problem, operands, cotangent, masks, vectors)
 
 
 def backward(
@@ -80,7 +85,7 @@ def backward(
     mean_grad = (out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=-1).mT
     operands = list(map(problem.flatten, even))
     cotangent = problem.flatten(_widened(cotangent, spec, inputs))
-    grads, score_grads = _launch_backward(
+    problem, grads, score_grads = _launch_backward(
         problem, operands, folded_masks, cotangent, statistics, mean_grad
     )
     if score_grads is not None:

@@ -69,9 +69,8 @@ def _kernel(
 ) -> None:
     spec, (out, log_total, peak) = problem.spec, outputs
     blocks, are_uneven = problem.queries // tuning.team_rows, problem.is_uneven(inputs.scores)
-    index, block = own_block(problem.batch * spec.heads, blocks, are_uneven)
-    # Under a causal mask the last queries cost the most.
-    head, block = problem.head(index), blocks - 1 - block if are_uneven else block
+    index, block = own_block(problem.batch * spec.heads, blocks, are_uneven, of_queries=True)
+    head = problem.head(index)
     query, key, value = problem.operand_views(inputs.operands, head)
     loop = TileLoop(problem, tuning, shared, inputs.scores, head, block, rows_are_queries=True)
     dtype, units = spec.forward.sum_dtype, Units.of(problem, inputs.scores)
@@ -127,7 +126,9 @@ def _kernel(
     def attend(mixed: Ref) -> None:
         zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), common.PER_ROW)
         start = _Softmax(row_max=zeros - jnp.inf, row_sum=zeros)
-        row_max, row_sum = loop.run([query], [key, value], functools.partial(visit, mixed), start)
+        row_max, row_sum = loop.run(
+            [query], lambda _: [key, value], functools.partial(visit, mixed), start
+        )
         gain = dropout.gain(spec.dropout_rate) / row_sum
         if is_narrow:
             gain *= _power_of_two_above(row_sum)[0]

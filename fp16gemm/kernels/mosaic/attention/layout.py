@@ -91,6 +91,7 @@ class Problem:
     dim: int
     dtype: np.dtype
     tile: tuple[int, int] = (ROWS, ROWS)  # The queries and the keys come in whole tiles of these.
+    members: int = 1  # How many query heads of a group one block sums the keys' gradients over.
 
     @classmethod
     def of(cls, spec: AttentionSpec, inputs: AttentionInputs) -> Problem:
@@ -224,7 +225,8 @@ class Problem:
         """One head's (length, dim) part of an array."""
         return ref.at[head.batch, :, pl.ds((heads_before + head.number) * self.dim, self.dim)]
 
-    def _qkv_views(self, refs: Sequence[Ref], head: Head, key_head: Head) -> list[Ref]:
+    def _qkv_views(self, refs: Sequence[Ref], head: Head, sharing: int) -> list[Ref]:
+        key_head = head._replace(number=common.divide(head.number, sharing)[0])
         heads, key_heads = self.spec.heads, self.spec.key_heads
         before_keys, before_values = (heads, heads + key_heads) if len(refs) == 1 else (0, 0)
         query, key, value = [*refs] * 3 if len(refs) == 1 else refs
@@ -236,22 +238,21 @@ class Problem:
 
     def operand_views(self, operands: Sequence[Ref], head: Head) -> list[Ref]:
         """A head's query, key and value. Packed and grouped heads are read where they lie."""
-        shared = head.number if self.group == 1 else common.divide(head.number, self.group)[0]
-        return self._qkv_views(operands, head, Head(head.batch, shared))
+        return self._qkv_views(operands, head, self.group)
 
     def grad_views(self, grads: Sequence[Ref], head: Head) -> list[Ref]:
         """Where a head's three gradients go, in arrays of `grad_types`."""
-        return self._qkv_views(grads, head, head)
+        return self._qkv_views(grads, head, self.members)
 
     def grad_types(self, operands: Sequence[jax.Array]) -> list[jax.ShapeDtypeStruct]:
-        """Like the operands, but grouped keys and values get a gradient for each query head.
+        """Like the operands, but a group's keys and values get a gradient for each `members`.
 
         So heads need no atomic sums, and a model with one key head still fills the card.
         """
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
-        if self.group == 1:
+        if self.group == self.members:
             return types
-        shape = self.batch, operands[-1].shape[1], self.spec.heads * self.dim
+        shape = self.batch, operands[-1].shape[1], self.spec.heads // self.members * self.dim
         return [types[0], *[jax.ShapeDtypeStruct(shape, self.dtype)] * 2]
 
     @property
@@ -262,8 +263,8 @@ class Problem:
 
     def input_grads(self, inputs: AttentionInputs, grads: Sequence[jax.Array]) -> AttentionInputs:
         """Takes arrays of `grad_types` to the inputs' shapes, summing each group in fp32."""
-        if self.group > 1:
-            groups = self.batch, -1, self.spec.key_heads, self.group, self.dim
+        if self.group > self.members:
+            groups = self.batch, -1, self.spec.key_heads, self.group // self.members, self.dim
             sums = [sum_slices(x.reshape(groups), axis=3) for x in grads[1:]]
             grads = [grads[0], *(self.flatten(x.astype(self.dtype)) for x in sums)]
             if len(inputs) == 1:  # The kernel left room for them after the queries' gradient.

@@ -54,20 +54,12 @@ def _kernel(
 ) -> None:
     blocks = (problem.queries if of_queries else problem.keys) // tuning.team_rows
     are_uneven = problem.is_uneven(inputs.scores)
-    index, block = own_block(problem.batch * problem.spec.heads, blocks, are_uneven)
-    if of_queries and are_uneven:  # Under a causal mask the last queries cost the most.
-        block = blocks - 1 - block
+    index, block = own_block(problem.batch * problem.spec.heads, blocks, are_uneven, of_queries)
     head = problem.head(index)
-    query, key, value = problem.operand_views(inputs.operands, head)
-    query_grad, key_grad, value_grad = problem.grad_views(grads, head)
-    queries, keys = [query, problem.view(inputs.cotangent, head)], [key, value]
     loop = TileLoop(
         problem, tuning, shared, inputs.scores, head, block, rows_are_queries=of_queries
     )
-    if of_queries:
-        gradient_pass(loop, queries, keys, {0: query_grad})
-    else:
-        gradient_pass(loop, keys, queries, {0: key_grad, 1: value_grad})
+    gradient_pass(loop, inputs.operands, inputs.cotangent, grads, [0] if of_queries else [0, 1])
 
 
 def backward(

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,26 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....numerics import dropout
 from ...bias import halved, masked_score
+from ...specs import Statistics
 from ...tile_spans import WORD
 from .. import common
 from ..common import Index, Ref
 from .layout import LONG, ROWS, Head, Problem, ScoreInputs
 
+Arrays = TypeVar("Arrays")
+_EMPTY_BELOW = -1e20  # Without a bias, the `log_total` of a query that sees no key.
+
 
 def where(condition: jax.Array | None, value: jax.Array, otherwise: float = 0.0) -> jax.Array:
     """`jnp.where`, for a condition that is None if it holds everywhere."""
     return value if condition is None else jnp.where(condition, value, otherwise)
+
+
+def sees_no_key(statistics: Statistics) -> jax.Array:
+    """For each query, whether the masks hide all its keys."""
+    if statistics.peak is not None:
+        return statistics.peak == masked_score()
+    return statistics.log_total < _EMPTY_BELOW
 
 
 class Units(NamedTuple):
@@ -134,24 +145,22 @@ class ScoreTile:
         if real := self._real_keys():
             yield real[1] < self.shape[real[0]]
 
-    def _on_edges(
-        self, edge: Callable[[], jax.Array], inside: Callable[[], jax.Array], branches: bool
-    ) -> jax.Array:
-        """`edge()`. But if it `branches`, a tile that lies inside every mask takes `inside()`."""
+    def _on_edges(self, change: Callable[[Arrays], Arrays], x: Arrays, branches: bool) -> Arrays:
+        """`change(x)`. But if it `branches`, a tile that lies inside every mask keeps `x`."""
         if "ids" in self.per_row or not (branches and self.edges):
-            return edge()
-        return lax.cond(functools.reduce(lax.bitwise_or, self.edges), edge, inside)
+            return change(x)
+        return lax.cond(functools.reduce(lax.bitwise_or, self.edges), lambda: change(x), lambda: x)
 
     def hide(self, x: jax.Array, masked: float, padding: float, branches: bool) -> jax.Array:
         """Puts one value where the query may not see the key, and another where that is padding."""
 
-        def hidden() -> jax.Array:
+        def hidden(x: jax.Array) -> jax.Array:
             conditions, real = list(self._conditions()), self._real_keys()
             is_real = None if real is None else self._offsets(real[0]) < real[1]
             allowed = functools.reduce(lax.bitwise_and, conditions) if conditions else None
             return where(is_real, where(allowed, x, masked), padding)
 
-        return self._on_edges(hidden, lambda: x, branches)
+        return self._on_edges(hidden, x, branches)
 
     def capped(self, products: jax.Array) -> jax.Array:
         """Their tanh, under a cap. The card's own has 11 bits, which would show in the weights."""
@@ -188,12 +197,24 @@ class ScoreTile:
         threshold = dropout.threshold(self.problem.spec.dropout_rate)
         return self._along(0, "seeds") * self._along(1, "seeds") > threshold
 
+    def _is_empty(self) -> jax.Array:
+        peak = self.per_query("peak") if self.units.has_bias else None
+        return sees_no_key(Statistics(self.per_query("log_total"), peak))
+
     def uniform_where_empty(self, weights: jax.Array) -> jax.Array:
         """A query that sees no key took the values' mean."""
         uniform = dropout.gain(self.problem.spec.dropout_rate) / self.problem.real_keys
-        if self.units.has_bias:
-            return jnp.where(self.per_query("peak") == self.units.masked, uniform, weights)
-        return jnp.where(self.per_query("log_total") < -1e20, uniform, weights)
+        return jnp.where(self._is_empty(), uniform, weights)
+
+    def _masked_factors(self, factors: list[jax.Array]) -> list[jax.Array]:
+        """The weights, and any gradient of theirs, as the masks leave them."""
+        weights, *weight_grads = factors
+        weights = self.hide(weights, 0.0, 0.0, branches=False)
+        if self.rows_are_queries or not self.problem.spec.rows_may_be_empty:
+            return [weights, *weight_grads]
+        # A query that sees no key passes a gradient only to the values. Its `mean_grad` is 0 too.
+        weight_grads = [jnp.where(self._is_empty(), 0.0, x) for x in weight_grads]
+        return [self.uniform_where_empty(weights), *weight_grads]
 
     def through_cap(self, score_grads: jax.Array, capped: jax.Array) -> jax.Array:
         has_cap = self.problem.spec.soft_cap is not None
@@ -217,30 +238,19 @@ class ScoreTile:
             return [capped, weights, *(x[...].astype(jnp.float32) for x in accumulators[1:])]
 
         sums = (spec.forward.sum_dtype, spec.backward.sum_dtype)[: len(rows)]
-        capped, weights, *weight_grads = pl.run_scoped(
-            products, *(plgpu.ACC(self.shape, x) for x in sums)
-        )
+        capped, *factors = pl.run_scoped(products, *(plgpu.ACC(self.shape, x) for x in sums))
         # A branch repays its cost if it saves a load, or if few tiles are on an edge.
         branches = self.inputs.bits is not None or self.problem.keys >= LONG
-        weights = self.hide(weights, 0.0, 0.0, branches)
+        # One branch takes all that the masks do. With a second, ptxas runs short of registers.
+        weights, *weight_grads = self._on_edges(self._masked_factors, factors, branches)
         kept = self.kept()
         kept_weights = where(kept, weights)
-
-        def for_values() -> jax.Array:
-            if not spec.rows_may_be_empty:
-                return kept_weights.astype(dtype)
-            return self._on_edges(
-                lambda: where(kept, self.uniform_where_empty(weights)).astype(dtype),
-                lambda: kept_weights.astype(dtype),
-                branches and kept is None,  # A branch would keep dropout's mask in registers.
-            )
-
         if not weight_grads:
-            return Gradients(None, for_values(), None)
+            return Gradients(None, kept_weights.astype(dtype), None)
         # The softmax's gradient. `mean_grad` is the row's sum of weights · weight_grads.
         if kept is None:
             grads = weights * (weight_grads[0] - self.per_query("mean_grad"))
         else:  # The values' gradient needs `kept_weights` too, so one select serves both.
             grads = kept_weights * weight_grads[0] - weights * self.per_query("mean_grad")
         of_products = self.through_cap(grads, capped).astype(dtype)
-        return Gradients(of_products, for_values(), grads.astype(dtype))
+        return Gradients(of_products, kept_weights.astype(dtype), grads.astype(dtype))

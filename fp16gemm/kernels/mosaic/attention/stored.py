@@ -34,6 +34,7 @@ from .two_passes import gradient_pass
 _BUFFER_BYTES = 2**30
 _NARROWEST = 96  # Head.
 _STAGES = 2  # More are slower.
+_FULL_LOAD = 0.95
 _TILE_BYTES = 2 * ROWS * ROWS
 _QUERIES, _KEYS, _VALUES = range(3)  # Places in `Problem.grad_views`.
 
@@ -78,27 +79,52 @@ class _Plan:
 
     @property
     def turns(self) -> int:
-        return -(-self.all_heads // self.room)
+        return -(-self.all_heads // (self.room - self.room % self.problem.members))
 
     @property
     def heads(self) -> int:
         """In a turn. The last may have fewer."""
-        return -(-self.all_heads // self.turns)
+        return round_up(-(-self.all_heads // self.turns), self.problem.members)
+
+    @property
+    def blocks(self) -> int:
+        """Of the first kernel, in a turn."""
+        return self.heads // self.problem.members * self.problem.keys // self.tuning.team_rows
+
+
+def _load(problem: Problem, masks: Masks) -> float:
+    """The share of the card that is busy. Each turn ends with blocks that wait for the others."""
+    plan, cores = _Plan.of(problem, masks), common.cores()
+    if plan.room < problem.members:
+        return 0
+    # Under a causal mask, a block does on average half the work of the costliest.
+    may_be_causal = masks.mask is not None or problem.has_window
+    return plan.blocks / (2 * cores if may_be_causal else round_up(plan.blocks, cores))
 
 
 def fits(problem: Problem, masks: Masks) -> bool:
     is_long = min(problem.queries, problem.keys) >= LONG
     if problem.dim < _NARROWEST or not is_long or problem.spec.bias_is_learned:
         return False
-    plan = _Plan.of(problem, masks)
-    if plan.room == 0:
-        return False
-    # Each turn ends with multiprocessors that wait for the others. Under a causal mask, a block
-    # does on average half the work of the costliest.
-    blocks, cores = plan.heads * plan.problem.keys // plan.tuning.team_rows, common.cores()
-    may_be_causal = masks.mask is not None or problem.has_window
-    load = blocks / (2 * cores if may_be_causal else round_up(blocks, cores))
-    return load >= (0.75 if problem.dim <= 128 else 0.45)  # There two passes are slower still.
+    # With wider heads, two passes are slower still.
+    return _load(problem, masks) >= (0.75 if problem.dim <= 128 else 0.45)
+
+
+def with_members(problem: Problem, masks: Masks) -> Problem:
+    """A block takes as many heads of a group as leave the card full, and XLA has less to sum.
+
+    But a longer sum would cost an fp16 accumulator accuracy.
+    """
+    differ = any(x is not None and x.shape[1] > 1 for x in (masks.mask, masks.bias))
+    if (
+        differ
+        or problem.spec.backward.sum_dtype != jnp.float32
+        or not problem.has_room_for_two_sums()
+    ):
+        return problem
+    divisors = (n for n in range(problem.group, 1, -1) if problem.group % n == 0)
+    options = (dataclasses.replace(problem, members=n) for n in divisors)
+    return next((own for own in options if _load(own, masks) >= _FULL_LOAD), problem)
 
 
 class _Inputs(NamedTuple):
@@ -119,15 +145,17 @@ def _scores_kernel(
     plan: _Plan, inputs: _Inputs, outputs: _Outputs, shared: tuple[Shared, Ref]
 ) -> None:
     problem, tuning, (tiles, staging) = plan.problem, plan.tuning, shared
-    blocks = problem.keys // tuning.team_rows
-    slot, block = own_block(plan.heads, blocks, problem.is_uneven(inputs.scores))
-    index, leaving = inputs.first_head[0] + slot, staging.at[lax.axis_index("warpgroup")]
+    blocks, are_uneven = problem.keys // tuning.team_rows, problem.is_uneven(inputs.scores)
+    own, block = own_block(plan.heads // problem.members, blocks, are_uneven, of_queries=False)
+    first_slot, leaving = own * problem.members, staging.at[lax.axis_index("warpgroup")]
+    head = problem.head(index := inputs.first_head[0] + first_slot)
 
     def keep(tile: ScoreTile, factors: Gradients) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for i in range(plan.factors):
             leaving[i] = factors[i]
         plgpu.commit_smem()
+        slot = first_slot + tile.head.number - head.number
         for i in range(plan.factors):
             place = (
                 i * plan.heads + slot,
@@ -138,12 +166,9 @@ def _scores_kernel(
 
     @pl.when(index < plan.all_heads)
     def _() -> None:
-        head = problem.head(index)
-        query, key, value = problem.operand_views(inputs.operands, head)
-        _, key_grad, value_grad = problem.grad_views(outputs.grads, head)
-        sums = {0: key_grad, 1: value_grad} if plan.factors == 1 else {0: key_grad}
         loop = TileLoop(problem, tuning, tiles, inputs.scores, head, block, rows_are_queries=False)
-        gradient_pass(loop, [key, value], [query, problem.view(inputs.cotangent, head)], sums, keep)
+        sums = [0, 1] if plan.factors == 1 else [0]
+        gradient_pass(loop, inputs.operands, inputs.cotangent, outputs.grads, sums, keep)
 
 
 class _ProductInputs(NamedTuple):
@@ -250,9 +275,7 @@ def _product_kernel(
 ) -> None:
     problem, warpgroup = plan.problem, lax.axis_index("warpgroup")
     blocks = plan.tiles[side != _QUERIES] // plan.summers
-    # The costliest first: under a causal mask, the last queries and the first values.
-    slot, block = own_block(plan.heads, blocks, are_uneven=True)
-    block = blocks - 1 - block if side == _QUERIES else block
+    slot, block = own_block(plan.heads, blocks, are_uneven=True, of_queries=side == _QUERIES)
     index = inputs.first_head[0] + slot
 
     @pl.when(index < plan.all_heads)
@@ -315,7 +338,7 @@ def backward(
                 shared_memory(problem, tuning, by_key=by_key),
                 problem.tiles(tuning.warpgroups, plan.factors, ROWS, ROWS),
             ),
-            **tuning.mesh(plan.heads * problem.keys // tuning.team_rows),
+            **tuning.mesh(plan.blocks),
         )
         for side, spans in [(_QUERIES, query_spans), (_VALUES, key_spans)][: plan.factors]:
             inputs = _ProductInputs(operands, cotangent, first_head, buffer, spans)

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ...specs import Masks
 from .. import common
 from ..common import Ref
-from .layout import ROWS, Problem, ScoreInputs
+from .layout import ROWS, Head, Problem, ScoreInputs
 from .scores import Gradients, ScoreTile
 from .tiles import Shared, Stage, TileLoop, Tuning, shared_memory
 
@@ -42,36 +42,47 @@ def _tuning(problem: Problem) -> Tuning:
 
 def gradient_pass(
     loop: TileLoop,
-    resident: Sequence[Ref],
-    streamed: Sequence[Ref],
-    grads: dict[int, Ref],
+    operands: Sequence[Ref],
+    cotangent: Ref,
+    grads: Sequence[Ref],
+    sums: Sequence[int],
     keep: Callable[[ScoreTile, Gradients], None] = lambda tile, factors: None,
 ) -> None:
-    """The gradients of resident operands: of 0, the queries or the keys, and of 1, the values.
+    """Writes gradients of the loop's resident tokens.
 
-    `keep` may store each tile's factors, while the tensor cores work on them.
+    Args:
+        operands, cotangent, grads: whole arrays, as `Problem` views them.
+        sums: whose: 0 for the queries or the keys, and 1 for the values.
+        keep: may store each tile's factors, while the tensor cores work on them.
     """
     problem, spec = loop.problem, loop.problem.spec
-    operands = range(2 if 0 in grads else 1)
+    products = range(2 if 0 in sums else 1)  # The values need only the weights.
+
+    def side(of_queries: bool, head: Head) -> list[Ref]:
+        query, key, value = problem.operand_views(operands, head)
+        return [query, problem.view(cotangent, head)] if of_queries else [key, value]
 
     def visit(totals: Sequence[Ref], stage: Stage, _: None) -> None:
-        sides = ([side.at[i] for i in operands] for side in (stage.resident, stage.streamed))
+        sides = ([own.at[i] for i in products] for own in (stage.resident, stage.streamed))
         factors = stage.scores.gradients(*sides)
-        for i, total in zip(grads, totals, strict=True):
+        for i, total in zip(sums, totals, strict=True):
             plgpu.wgmma(total, factors[i], stage.streamed.at[i])
         keep(stage.scores, factors)
         plgpu.wgmma_wait(0)
 
     def accumulate(*totals: Ref) -> None:
+        resident = side(loop.rows_are_queries, loop.head)
+        streamed = functools.partial(side, not loop.rows_are_queries)
         loop.run(resident, streamed, functools.partial(visit, totals), None)
         results = [
             total[...] if i else total[...].astype(jnp.float32) * spec.scale
-            for i, total in zip(grads, totals, strict=True)
+            for i, total in zip(sums, totals, strict=True)
         ]
-        loop.store(results, list(grads.values()))
+        places = problem.grad_views(grads, loop.head)[0 if loop.rows_are_queries else 1 :]
+        loop.store(results, [places[i] for i in sums])
 
     total = plgpu.ACC((ROWS, problem.dim), spec.backward.sum_dtype)
-    pl.run_scoped(accumulate, *[total] * len(grads))
+    pl.run_scoped(accumulate, *[total] * len(sums))
 
 
 def _kernel(
@@ -99,9 +110,7 @@ def _kernel(
         # Blocks of one head are neighbours, so they find its tiles in L2.
         index, block = common.divide(worker + turn * workers, blocks_per_head)
         head = problem.head(index)
-        query, key, value = problem.operand_views(inputs.operands, head)
-        cotangent = problem.view(inputs.cotangent, head)
-        query_grad, key_grad, value_grad = problem.grad_views(outputs.grads, head)
+        arrays = inputs.operands, inputs.cotangent, outputs.grads
         loop = functools.partial(TileLoop, problem, tuning, shared, head=head, block=block)
 
         def keep_for_bias(tile: ScoreTile, factors: Gradients) -> None:
@@ -111,18 +120,16 @@ def _kernel(
 
         @pl.when(block < problem.queries // ROWS)
         def _queries() -> None:
-            own = loop(inputs.by_query, rows_are_queries=True)
-            gradient_pass(own, [query, cotangent], [key, value], {0: query_grad})
+            gradient_pass(loop(inputs.by_query, rows_are_queries=True), *arrays, [0])
 
         @pl.when(block < problem.keys // ROWS)
         def _keys() -> None:
             own = loop(inputs.by_key, rows_are_queries=False)
-            run = functools.partial(gradient_pass, own, [key, value], [query, cotangent])
             if problem.has_room_for_two_sums():
-                run({0: key_grad, 1: value_grad}, keep_for_bias)
+                gradient_pass(own, *arrays, [0, 1], keep_for_bias)
             else:
-                run({0: key_grad}, keep_for_bias)
-                run({1: value_grad})
+                gradient_pass(own, *arrays, [0], keep_for_bias)
+                gradient_pass(own, *arrays, [1])
 
 
 def backward(
