@@ -4,6 +4,7 @@ The layers of a model share their masks, so XLA computes these once for all of t
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -36,12 +37,25 @@ def as_one_mask(
     return dataclasses.replace(spec, window=(None, None)), masks
 
 
-def _words(mask: jax.Array, axis: int) -> jax.Array:
-    """Packs one axis of a mask. Bit i of word w is its element 32 · w + i."""
-    before, (size, *after) = mask.shape[:axis], mask.shape[axis:]
-    mask = pad_to(mask, (*before, round_up(size, WORD), *after)).reshape(*before, -1, WORD, *after)
-    bits = jnp.int32(1) << lax.broadcasted_iota(jnp.int32, mask.shape, axis + 1)
-    return jnp.where(mask, bits, 0).sum(axis=axis + 1, dtype=jnp.int32)
+def _words(bits: jax.Array) -> jax.Array:
+    """Packs (batch, heads, n, m) down its columns. Bit i of word w is row 32 · w + i.
+
+    It goes by bytes, because XLA's kernel for a sum of 32 terms takes ten times as long.
+    """
+    *outer, rows, columns = bits.shape
+    bits = pad_to(bits.astype(jnp.uint8), (*outer, round_up(rows, WORD), columns))
+    bits = bits.reshape(*outer, -1, 8, columns)
+    octets = (bits << lax.broadcasted_iota(jnp.uint8, bits.shape, 3)).sum(axis=3, dtype=jnp.uint8)
+    parts = jnp.unstack(octets.reshape(*outer, -1, WORD // 8, columns), axis=3)
+    words = functools.reduce(jnp.add, (x.astype(jnp.int32) << 8 * i for i, x in enumerate(parts)))
+    return lax.optimization_barrier(words)  # Or each of its readers would pack the mask anew.
+
+
+def _words_of_keys(mask: jax.Array) -> jax.Array:
+    """`_words(mask.mT)`, made from `_words(mask)`, which is an eighth of the mask's size."""
+    words = _words(mask).mT[..., None]
+    bits = words >> jnp.arange(WORD, dtype=jnp.int32).reshape(1, 1, 1, 1, WORD) & 1
+    return _words(lax.collapse(bits, 3))[..., : mask.shape[2]]
 
 
 def mask_bits(mask: jax.Array, of_queries: bool, rows: int, columns: int) -> jax.Array:
@@ -49,7 +63,7 @@ def mask_bits(mask: jax.Array, of_queries: bool, rows: int, columns: int) -> jax
 
     The rows are the queries or the keys, padded to that number, and the columns are the others.
     """
-    words = _words(mask, 3).mT if of_queries else _words(mask, 2)
+    words = _words_of_keys(mask) if of_queries else _words(mask)
     return pad_to(words, (*mask.shape[:2], -(-columns // WORD), rows))
 
 
@@ -68,7 +82,7 @@ def tile_spans(
         return None
     needed = jnp.broadcast_to(needed, (*needed.shape[:2], queries, keys))
     if masks.mask is not None and tile[1] % WORD == 0:  # Its words are far less to read.
-        needed, tile = _words(needed, 3) != 0, (tile[0], tile[1] // WORD)
+        needed, tile = _words_of_keys(needed).mT != 0, (tile[0], tile[1] // WORD)
         keys = needed.shape[-1]
     if spec.rows_may_be_empty:  # Such a row takes the mean of all values.
         needed |= ~needed.any(axis=-1, keepdims=True)

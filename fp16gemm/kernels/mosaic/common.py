@@ -66,7 +66,7 @@ def column_sums(shared_tile: Ref) -> jax.Array:
     return plgpu.load(shared_tile, layout=_WARPS_ACROSS).astype(jnp.float32).sum(axis=0)
 
 
-def divide(index: Index, size: int) -> tuple[jax.Array, jax.Array]:
+def divide(index: Index, size: Index) -> tuple[jax.Array, jax.Array]:
     """`divmod` of an index, without the fix-ups for negative numbers."""
     return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
 

@@ -49,6 +49,8 @@ T load_global(const void* from) {
 template <typename T>
 void store_global(void* to, T value) { __builtin_memcpy(global_memory(to, sizeof(T), true), &value, sizeof(T)); }
 
+inline void prefetch_global(const void* from) { global_memory(from, 1, false); }
+
 template <typename T>
 const T* opaque(const T* pointer) { return pointer; }
 

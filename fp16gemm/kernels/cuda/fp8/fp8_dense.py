@@ -19,7 +19,7 @@ from ...specs import Activation
 from ..activation import pointwise
 from ..activation.epilogue import Epilogue
 from . import fp8_gate
-from .fp8_matmul import Launch, multiply
+from .fp8_matmul import Launch, multiply, weight_gradient
 from .fp8_tiles import Operand, Results, Side, Wanted, cast
 
 _BF16 = Wanted(jnp.bfloat16)
@@ -161,7 +161,7 @@ class Layers:
         for x, cotangent in pairs:
             left = x if isinstance(x, Operand) else _rounded(x, _INPUT).by_columns
             right = _rounded(cotangent, _COTANGENT).by_columns
-            grads.append(multiply(self.launch, left, right, _BF16).out[0])
+            grads.append(weight_gradient(self.launch, left, right))
         return grads
 
     def weight_and_bias_grads(

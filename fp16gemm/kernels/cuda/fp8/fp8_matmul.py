@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ....numerics.fp8 import RUN
-from ....numerics.shapes import DimensionNumbers, Gemm, aligned, as_gemm
+from ....numerics.shapes import DimensionNumbers, Gemm, aligned, as_gemm, sum_slices
 from ....precision import Mode
-from ....runtime.card import ADA
+from ....runtime.card import ADA, target_card
 from ....runtime.launch import Code, Constant, Kernel
 from ...specs import Activation
 from ...vendor import xla
@@ -18,6 +18,7 @@ from ..activation.epilogue import Epilogue
 from .fp8_tiles import TILE_BYTES, Operand, Results, Side, Wanted, as_operand
 
 _STAGES = 3  # Just what fits in a GeForce card's shared memory.
+_SHORTEST_PART = 32  # Of a K that is cut, in runs.
 
 
 class Finisher(NamedTuple):
@@ -82,6 +83,28 @@ def multiply(
     kernel = product_kernel(launch, a, b, wanted, finisher, epilogue.activation, epilogue.label)
     outputs = wanted.outputs(len(a.tiles), a.sizes[0], b.sizes[0], epilogue.keeps_slope)
     return Results.of(kernel({"a": a.tiles, "b": b.tiles, **epilogue.inputs}, outputs))
+
+
+def _choose_parts(tiles: int, runs: int) -> int:
+    """Into how many parts to cut K. It pays only if they are long, and all run at once."""
+    most = max(min(target_card().cores // tiles, runs // _SHORTEST_PART), 1)
+    return max(n for n in range(1, most + 1) if runs % n == 0)
+
+
+def weight_gradient(launch: Launch, x: Operand, cotangent: Operand) -> jax.Array:
+    """`x.T @ cotangent` in bf16, for two matrices by columns.
+
+    A weight may have too few tiles to fill the card. Then parts of K run side by side.
+    """
+    (down, runs), across = x.sizes, cotangent.sizes[0]
+    if (parts := _choose_parts(down * across, runs)) == 1:
+        return multiply(launch, x, cotangent, Wanted(jnp.bfloat16)).out[0]
+    a, b = (
+        own._replace(tiles=own.tiles.reshape(parts, -1, *own.tiles.shape[2:]))
+        for own in (x, cotangent)
+    )
+    partial_sums = multiply(launch, a, b, Wanted(jnp.float32)).out
+    return sum_slices(partial_sums, axis=0).astype(jnp.bfloat16)
 
 
 def dot(

@@ -35,6 +35,9 @@ DEVICE Words<4> load_global(const void* from) {
 template <typename T>
 DEVICE void store_global(void* to, T value) { *static_cast<T*>(to) = value; }
 
+// Starts bringing an address into the L2 cache, for a load that comes later.
+DEVICE void prefetch_global(const void* from) { asm volatile("prefetch.global.L2 [%0];" :: "l"(from)); }
+
 // Hides how a pointer was computed. The compiler then reaches its neighbours by immediate offsets,
 // where it would otherwise work out each address from the start.
 template <typename T>

@@ -15,9 +15,9 @@ from ...specs import NormInputs, NormSpec
 # A thread holds eight columns of a row, or four times that if the row would take more threads.
 _MOST_ROW_THREADS = 512
 _FORWARD_THREADS, _BACKWARD_THREADS = 128, 256  # In a block, unless a row needs more.
-# The backward kernel's blocks stay for many rows. With one aligned chunk each, this many threads
-# fit a core's registers.
-_BACKWARD_THREADS_PER_CORE = 640
+# The backward kernel's blocks stay for many rows. With one aligned chunk each, so many threads fit
+# a core's registers: if they hold one vector's sums and no dropout, and otherwise.
+_LEAN_THREADS_PER_CORE, _THREADS_PER_CORE = 1024, 640
 
 
 def _constants(spec: NormSpec, x: jax.Array, row_threads: int) -> dict[str, Constant]:
@@ -72,11 +72,13 @@ def backward(
     row_threads = _row_threads(width)
     groups = max(_BACKWARD_THREADS // row_threads, 1)
     threads = groups * row_threads
-    is_light = width % 8 == 0 and width <= 8 * row_threads
-    per_core = max(_BACKWARD_THREADS_PER_CORE // threads, 1) if is_light else 1
-    blocks = min(-(-rows // groups), per_core * target_card().cores)
     named = zip(inputs._fields[2:], vectors, strict=True)
     summed = {f"SUMS_{name.upper()}": vector is not None for name, vector in named}
+    is_lean = sum(summed.values()) <= 1 and seeds is None
+    per_core = max((_LEAN_THREADS_PER_CORE if is_lean else _THREADS_PER_CORE) // threads, 1)
+    if width % 8 or width > 8 * row_threads:
+        per_core = 1
+    blocks = min(-(-rows // groups), per_core * target_card().cores)
     constants = {**_constants(spec, x, row_threads), **summed, "BLOCKS": blocks}
     kernel = Kernel("norm_grad", constants, blocks, threads, 32 * threads, per_core)
 

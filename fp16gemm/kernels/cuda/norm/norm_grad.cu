@@ -16,6 +16,20 @@ struct Arguments : NormArguments {
   Array<float> vector_sums;              // (BLOCKS, vectors, WIDTH): input bias, scale and bias.
 };
 
+// A turn is too short to hide the wait for memory, so it asks for the next one's row early.
+DEVICE void prefetch_row(const Arguments& args, int row) {
+  FOR_CHUNKS(c) {
+    const OwnColumns columns = own_columns(c);
+    if (row < 0 || threadIdx.x % 4 || !columns.has(0)) continue;
+    prefetch_global(args.cotangent.at(row) + columns.first);
+    if (HAS_COTANGENT_2) prefetch_global(args.cotangent_2.at(row) + columns.first);
+    if (HAS_TOTAL) prefetch_global(args.total.at(row) + columns.first);
+    if (HAS_TOTAL) prefetch_global(args.total_cotangent.at(row) + columns.first);
+    if (HAS_X) prefetch_global(args.x.at(row) + columns.first);
+    if (HAS_RESIDUAL) prefetch_global(args.residual.at(row) + columns.first);
+  }
+}
+
 DEVICE void run(const Arguments& args) {
   Eight input_bias_sums[CHUNKS] = {}, scale_sums[CHUNKS] = {}, bias_sums[CHUNKS] = {};
 #pragma unroll 1
@@ -23,6 +37,7 @@ DEVICE void run(const Arguments& args) {
     const int wanted = (blockIdx.x + turn * BLOCKS) * GROUPS + threadIdx.x / ROW_THREADS;
     const bool is_real = ROWS % GROUPS == 0 || wanted < ROWS;
     const int row = is_real ? ROWS - 1 - wanted : 0;  // The last rows are still in L2.
+    prefetch_row(args, row - BLOCKS * GROUPS);
     const auto [mean, inverse] = load_global<Pair>(args.statistics.at(row));
     Eight normal[CHUNKS], grads[CHUNKS];
     u32 kept[CHUNKS];

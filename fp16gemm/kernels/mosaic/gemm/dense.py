@@ -99,7 +99,7 @@ def linear_gate(
     if not _fuses_gate(kernel.shape[1] // 2, bias):
         both = linear(x, kernel, None, mode)
         return pointwise.gate(both, bias, activation), both
-    epilogue, tiling = gates.Gate(x.dtype, activation, saves), gate_tiling(mode, len(kernel))
+    epilogue, tiling = gates.Gate(x.dtype, activation, saves), gate_tiling(mode, len(x))
     results = _times_kernel(x, gates.interleave(kernel), mode, epilogue, tiling=tiling)
     return results[0][0, : len(x)], results[1][0, : len(x)] if saves else None
 

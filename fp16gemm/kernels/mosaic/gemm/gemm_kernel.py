@@ -94,10 +94,11 @@ class _Block:
         """The batch, first row and first column of a turn's tile."""
         tiling, (rows, columns) = self.tiling, self.tiling.grid(self.job.gemm)
         batch, index = common.divide(self.cluster + turn * self.clusters, rows * columns)
-        band = max(width for width in range(1, _BAND + 1) if columns % width == 0)
-        rest, within = common.divide(index, band)
-        across, down = common.divide(rest, rows)
-        across = across * band + within
+        band = -(-columns // -(-columns // _BAND))
+        bands, index = common.divide(index, band * rows)
+        width = jnp.minimum(band, columns - bands * band) if columns % band else band
+        down, within = common.divide(index, width)
+        across = bands * band + within
         if tiling.paired:
             down = 2 * down + lax.axis_index("pair")
         return batch, down * tiling.block_m, across * tiling.n

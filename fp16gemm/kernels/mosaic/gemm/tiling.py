@@ -9,6 +9,7 @@ from ....precision import Mode
 STEP = 64  # Elements of K in one stage: 128 bytes, the widest swizzle.
 CHUNK = 64  # The side of the squares in which a tile is stored.
 _SHORTEST_PART = 1024  # Of a K that is cut.
+_MANY_ROWS = 2048  # From here on, a tile that overhangs the last of them wastes little.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,14 +80,13 @@ def tilings(mode: Mode) -> tuple[Tiling, ...]:
     return (*_LARGE, _WIDE, *_SMALL)
 
 
-def gate_tiling(mode: Mode, depth: int) -> Tiling:
-    """The fastest on an H200 for a gate after a K of `depth`.
-
-    Warpgroups that take turns hide the epilogue, which matters more the shorter K is.
-    """
+def gate_tiling(mode: Mode, rows: int) -> Tiling:
+    """The fastest on an H200. Warpgroups that take turns hide the epilogue."""
+    if mode == Mode.FP16_STAGED:
+        return _WIDE
     if mode == Mode.TRUE_FP16:
         return Tiling(128, 256)
-    return Tiling(128, 128) if depth < 2048 and mode != Mode.FP16_STAGED else _WIDE
+    return Tiling(192, 128) if rows >= _MANY_ROWS else Tiling(128, 128)
 
 
 def gate_gradient_tiling(mode: Mode) -> Tiling:
