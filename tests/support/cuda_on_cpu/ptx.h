@@ -93,6 +93,11 @@ inline u32 multiply_halves(u32 a, u32 b) {
   return pack<f16>(x.low * y.low, x.high * y.high);
 }
 
+inline u32 multiply_bf16(u32 a, u32 b) {
+  const Pair x = unpack<bf16>(a), y = unpack<bf16>(b);
+  return pack<bf16>(x.low * y.low, x.high * y.high);
+}
+
 inline float multiply_flushing(float a, float b) { return fabsf(a * b) < 0x1p-126f ? 0.f : a * b; }
 
 inline u32 larger_magnitudes(u32 a, u32 b) {

@@ -96,13 +96,14 @@ DEVICE void quantize(const Quarter& held, int largest, u8* tile, u32 run) {
   const int exponent = max(int((u32(largest) + 0x1fffff) >> 23) - 8, 1);
   const bool is_finite = largest < INFINITY_BITS;
   // Times the smallest scale, infinities stay, and finite values vanish beside them.
-  const float inverse = __uint_as_float((is_finite ? 254 - exponent : 1) << 23);
+  const u32 inverses = (is_finite ? 254 - exponent : 1) * 0x00800080;  // A power of two in bf16, twice.
   const u32 quarter = threadIdx.x % 4;
   if (quarter == 0) store_global<u32>(tile + SCALES_START + 4 * run, is_finite ? exponent << 23 : INFINITY_BITS);
   u8* first = tile + (run / 8 * 1024 + quarter / 2 * 128 + run % 8 * 16 + quarter % 2 * 8);
   FOR_FOUR(i) {
-    Eight x = unpack_eight<bf16>(held.parts[i]);
-    FOR_EIGHT(e) x[e] *= inverse;
+    Words<4> scaled;
+    FOR_FOUR(j) scaled[j] = multiply_bf16(held.parts[i][j], inverses);
+    const Eight x = unpack_eight<bf16>(scaled);
     store_global(first + 256 * i, Words<2>{pack_e4m3(x[0], x[1], x[2], x[3]), pack_e4m3(x[4], x[5], x[6], x[7])});
   }
 }

@@ -12,7 +12,8 @@ from .fp8_matmul import Finisher, Launch, product_kernel
 from .fp8_tiles import Operand, Results, Side, Wanted
 
 _HIDDEN, _GRADIENT = Wanted(by_rows=Side.LEFT), Wanted(by_rows=Side.LEFT, by_columns=Side.RIGHT)
-_GATING, _GATING_BACKWARD = Finisher("Gating", passes=2), Finisher("GatingBackward", staged_tiles=3)
+_GATING = Finisher("Gating", passes=2)
+_GATING_BACKWARD = Finisher("GatingBackward", staged_tiles=3, is_bulky=True)
 _NO_EPILOGUE = Epilogue().inputs
 
 

@@ -6,7 +6,7 @@
 
 constexpr u32 STAGE_BYTES = 2 * TILE_BYTES;  // One run of both operands, in shared memory.
 static_assert(THREADS == 256 && HEIGHT == 1 && STAGES * STAGE_BYTES <= SHARED_BYTES);
-static_assert(Finisher::STAGED_TILES * STAGED_BYTES <= SHARED_BYTES);
+static_assert(STAGED_TILES * STAGED_BYTES <= SHARED_BYTES);
 
 // `count` numbers the runs of all passes.
 DEVICE void fetch(const Arguments& args, const Place& place, int count) {
@@ -60,10 +60,10 @@ DEVICE void run(const Arguments& args) {
       add_run(totals, count % STAGES * STAGE_BYTES, 16 * warp);
     }
     finisher.prefetch(place);
+    if (READS_COLUMNS) __syncthreads();  // The result is staged over the operands.
     finisher.take(place, totals, pass);
   }
 
-  if (READS_COLUMNS) __syncthreads();  // The result is staged over the operands.
 #pragma unroll
   for (int step = 0; step < ROW_STEPS; step++) finisher.row_step(step);
   if (!READS_COLUMNS) return;

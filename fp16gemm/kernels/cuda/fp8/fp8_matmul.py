@@ -28,6 +28,7 @@ class Finisher(NamedTuple):
     passes: int = 1  # Along K, for one tile of the result.
     staged_tiles: int = 0  # In shared memory at once.
     is_plain: bool = False  # Whether it stores the totals as they are.
+    is_bulky: bool = False  # Whether it wants warps of its own.
 
 
 class Product(NamedTuple):
@@ -65,6 +66,8 @@ def product_kernel(
         **{"BATCH": batch, "DOWN": down, "ACROSS": across, "RUNS": runs},
         **{"A_BY_COLUMNS": a.by_columns, "B_BY_COLUMNS": b.by_columns},
         "FINISHER": Code(finisher.name),
+        **{"PASSES": finisher.passes, "STAGED_TILES": finisher.staged_tiles},
+        "IS_BULKY": finisher.is_bulky,
         **Epilogue(activation=activation).constants,
         **wanted.constants,
     }

@@ -6,6 +6,7 @@
 //   finishing the tile before, a step at a time.
 // - With 2, each has a tile of its own, and they share the right operand. That asks less of L2, but
 //   leaves no registers for an epilogue.
+// - A bulky finisher gets two more warpgroups, which take over each tile through shared memory.
 //
 // Constants: those of fp8_finishers.cuh; BLOCKS; STAGES; RIGHT_BYTES, what is loaded of a right tile.
 #include "fp8_finishers.cuh"
@@ -16,16 +17,16 @@ constexpr u32 STAGE_BYTES = HEIGHT * TILE_BYTES + RIGHT_BYTES;  // One run of bo
 // Shared memory holds the ring, the mbarriers, and staged tiles.
 constexpr u32 MBARRIERS_START = STAGES * STAGE_BYTES, STAGED_START = MBARRIERS_START + 128;
 constexpr u32 ROWS_STAGED = STAGED_START - 16, COLUMNS_READ = STAGED_START - 8;
-static_assert(THREADS == 384 && STAGES <= 7 && STAGED_START + Finisher::STAGED_TILES * STAGED_BYTES <= SHARED_BYTES);
+constexpr u32 HANDED_OVER = STAGED_START - 32, READY_FOR_MORE = STAGED_START - 24;  // A bulky finisher's.
+static_assert(THREADS == (IS_BULKY ? 640 : 384) && STAGES <= 6);
+static_assert(STAGED_START + STAGED_TILES * STAGED_BYTES <= SHARED_BYTES);
 static_assert(HEIGHT == 1 || !(READS_COLUMNS || HAS_SLOPE || PASSES > 1 || DOWN % 2));
 
 // The steps that finish a part. The eager ones follow its last run at once, and the late ones are
 // spread over the next part's busy runs.
-constexpr int STEPS = ROW_STEPS + (READS_COLUMNS ? 1 + COLUMN_STEPS : 0);
-constexpr int EAGER_STEPS = HEIGHT == 2 || Finisher::IS_BULKY ? ROW_STEPS : 0, LATE_STEPS = STEPS - EAGER_STEPS;
+constexpr int STEPS = IS_BULKY ? 0 : ROW_STEPS + (READS_COLUMNS ? 1 + COLUMN_STEPS : 0);
+constexpr int EAGER_STEPS = HEIGHT == 2 ? ROW_STEPS : 0, LATE_STEPS = STEPS - EAGER_STEPS;
 constexpr int BUSY_RUNS = RUNS < LATE_STEPS ? RUNS : LATE_STEPS;
-// After this one, the registers for the next part's prefetch are free.
-constexpr int PREFETCH_STEP = Finisher::IS_BULKY ? ROW_STEPS : ROW_STEPS - 1;
 
 // A place in the ring, which runs on from one tile to the next.
 struct Stage {
@@ -65,7 +66,7 @@ DEVICE void arrive_as_warp(u32 barrier) {
 // `phase` counts the tiles that this block has finished, modulo 2.
 DEVICE void finish_step(Finisher& finisher, int step, u32 phase) {
   if (step < ROW_STEPS) {
-    if (READS_COLUMNS && step == FIRST_STAGING_STEP) wait_past(COLUMNS_READ, phase ^ 1);
+    if (READS_COLUMNS && step == Finisher::FIRST_STAGING_STEP) wait_past(COLUMNS_READ, phase ^ 1);
     finisher.row_step(step);
     if (READS_COLUMNS && step == ROW_STEPS - 1) arrive(ROWS_STAGED);
   } else if (step >= STEPS - COLUMN_STEPS) {  // The step between lets the other warps catch up.
@@ -105,7 +106,7 @@ DEVICE void multiply(const Arguments& args, u32 warp) {
         for (int step = EAGER_STEPS; step < STEPS; step++) {
           if (!is_busy || (step - EAGER_STEPS) * BUSY_RUNS / LATE_STEPS != run) continue;
           if (part != blockIdx.x) finish_step(finisher, step, phase);
-          if (step == PREFETCH_STEP) finisher.prefetch(place);
+          if (step == ROW_STEPS - 1) finisher.prefetch(place);  // Its registers are free again.
         }
         if (i == HEIGHT - 1) {
           stage = own.next();
@@ -123,21 +124,43 @@ DEVICE void multiply(const Arguments& args, u32 warp) {
       for (int i = 0; i < HEIGHT; i++) start_from_bias(totals[i], args, place);
 #pragma unroll
       for (int run = 0; run < busy_runs; run++) add_run(pass, run, true);
-      // Unless a last, lone run stays a loop, ptxas mixes it with the eager steps and spills.
-      const int runs = Finisher::IS_BULKY && RUNS == busy_runs + 1 ? opaque(u32(RUNS)) : RUNS;
 #pragma unroll 1
-      for (int run = busy_runs; run < runs; run++) add_run(pass, run, false);
+      for (int run = busy_runs; run < RUNS; run++) add_run(pass, run, false);
 #pragma unroll
       for (int i = 0; i < HEIGHT; i++) {
         finisher.rounding.warp = first_slab + 4 * i;
+        if (IS_BULKY) wait_past(READY_FOR_MORE, phase);
         finisher.take(place, totals[i], pass);
+        if (IS_BULKY) arrive(HANDED_OVER);
         finish_steps<0, EAGER_STEPS>(finisher, phase ^ 1);
       }
     }
-    // The compiler takes a wgmma to read its sums. This lends their registers to the eager steps.
-    if (Finisher::IS_BULKY) for (float& sum : sums) sum = 0.f;
   }
   finish_steps<EAGER_STEPS, STEPS>(finisher, phase);
+}
+
+// A template, since only a bulky finisher has `start`.
+template <typename Bulky>
+DEVICE void finish_tiles(const Arguments& args, u32 warp) {
+  Bulky finisher = {args, {args, {}, warp}};
+  finisher.prefetch(locate(blockIdx.x, 0));
+  u32 phase = 0;
+  for (int part = blockIdx.x; part < PARTS; part += BLOCKS, phase ^= 1) {
+    if constexpr (IS_BULKY) finisher.start(locate(part, 0, STAGED_START));
+    wait_past(HANDED_OVER, phase);
+    wait_past(COLUMNS_READ, phase ^ 1);
+#pragma unroll 1
+    for (int step = 0; step < ROW_STEPS; step++) finisher.row_step(step);
+    arrive(ROWS_STAGED);
+    if (part + BLOCKS < PARTS) finisher.prefetch(locate(part + BLOCKS, 0));
+    wait_past(ROWS_STAGED, phase);
+#pragma unroll
+    for (int step = 0; step < COLUMN_STEPS; step++) {
+      finisher.column_step(step);
+      if (step == 0) arrive(READY_FOR_MORE);  // The first staged tile is where totals are left.
+    }
+    arrive(COLUMNS_READ);
+  }
 }
 
 DEVICE void run(const Arguments& args) {
@@ -147,15 +170,17 @@ DEVICE void run(const Arguments& args) {
       init_mbarrier(stage.free(), WARPS);
     }
     // Each thread arrives for itself: racecheck cannot tell that one lane may speak for its warp.
-    init_mbarrier(ROWS_STAGED, 32 * WARPS);
-    init_mbarrier(COLUMNS_READ, 32 * WARPS);
+    for (u32 barrier = HANDED_OVER; barrier < STAGED_START; barrier += 8) init_mbarrier(barrier, 32 * WARPS);
   }
   __syncthreads();
-  // The loader's warpgroup hands most of its registers to the other two.
+  // The other warpgroups hand registers to the two that multiply.
   const u32 warp = first_lanes(threadIdx.x / 32);
   if (warp < WARPS) {
-    set_registers<240, true>();
+    set_registers<IS_BULKY ? 144 : 240, true>();
     multiply(args, warp);
+  } else if (IS_BULKY && warp >= WARPS + 4) {
+    set_registers<80, false>();
+    finish_tiles<Finisher>(args, warp - (WARPS + 4));
   } else {
     set_registers<24, false>();
     if (warp == WARPS) load(args);

@@ -9,7 +9,7 @@ from ....runtime.launch import Constant, Kernel, shared_bytes_limit
 from .fp8_matmul import Product
 from .fp8_tiles import STAGED_BYTES, TILE_BYTES
 
-_THREADS = 384
+_THREADS, _BULKY_THREADS = 384, 640
 _MBARRIER_BYTES = 128
 _RIGHT_BYTES = RUN * RUN + 128  # A right operand's scales are all alike, so a few will do.
 _LONG_SUM = 16  # Runs. From here on, storing a result takes little of the time.
@@ -28,8 +28,9 @@ def on_wgmma(product: Product, constants: dict[str, Constant], label: str) -> Ke
     ring_bytes = shared_bytes - _MBARRIER_BYTES - product.finisher.staged_tiles * STAGED_BYTES
     blocks = min(product.tiles // height, cores)
     stages = ring_bytes // (height * TILE_BYTES + _RIGHT_BYTES)
+    threads = _BULKY_THREADS if product.finisher.is_bulky else _THREADS
     constants = {**constants, "HEIGHT": height, "BLOCKS": blocks, "STAGES": stages}
     constants["RIGHT_BYTES"] = _RIGHT_BYTES
     return Kernel(
-        "fp8_wgmma", constants, blocks, _THREADS, shared_bytes, label=label, capability=HOPPER
+        "fp8_wgmma", constants, blocks, threads, shared_bytes, label=label, capability=HOPPER
     )

@@ -193,6 +193,12 @@ DEVICE u32 larger_magnitudes(u32 a, u32 b) {
   return a;
 }
 
+// Two bf16 products at once. Ada has only the form that adds, and adding -0 changes nothing.
+DEVICE u32 multiply_bf16(u32 a, u32 b) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+  return a;
+}
+
 // Four floats, rounded to nearest even E4M3, in one word. An infinity becomes the largest value.
 DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
   u32 word;
