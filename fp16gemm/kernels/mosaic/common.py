@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -43,6 +44,16 @@ def shared_tiles(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -
         plgpu.SwizzleTransform(swizzle),  # type: ignore[abstract]
     )
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def from_zero(body: Callable[..., Any], *accumulators: Allocation) -> Any:
+    """`pl.run_scoped` for accumulators in an inner loop, without instructions to clear them.
+
+    ptxas drops those, except in the last one, whose register the others copy their zero from. So
+    the last is a spare.
+    """
+    spare = plgpu.ACC((64, 8), accumulators[-1].dtype)
+    return pl.run_scoped(lambda *refs: body(*refs[:-1]), *accumulators, spare)
 
 
 def transposed(ref: Ref) -> Ref:

@@ -188,6 +188,37 @@ def test_values_and_gradients(run, case, request, monkeypatch):
     check(run, case)
 
 
+def padding_and_an_empty_row(batch, queries, keys):
+    mask = np.arange(keys) < np.linspace(40, keys, batch)[:, None, None, None]
+    return mask & (np.arange(queries) != 7)[:, None]  # And one query sees nothing.
+
+
+LEARNED_BIASES = {
+    "shared by the batch": Case(
+        *(BF16, 140, 260, 5, 2, 1),
+        bias=normal(7, 1, 2, 140, 260, dtype=BF16.dtype),
+        mask=padding_and_an_empty_row(5, 140, 260),
+    ),
+    "shared by all, so in parts": Case(
+        *(FP16, 128, 128, 3, 5, 5), packed=True, bias=normal(7, 1, 1, 128, 128), window=(None, 0)
+    ),
+    "shared by the heads, dropout": Case(
+        *(ACC32, 200, 200, 2, 3, 3),
+        bias=normal(7, 2, 1, 200, 200),
+        documents=([128], [70]),
+        dropout_rate=0.25,
+    ),
+    "of keys, window": Case(BF16, 260, 390, heads=2, bias=normal(7, 1, 2, 1, 390), window=(3, 9)),
+    "wide heads, in one stage": Case(BF16, 70, 70, 3, dim=256, bias=normal(7, 1, 1, 70, 70)),
+}
+
+
+@pytest.mark.parametrize("case", LEARNED_BIASES.values(), ids=LEARNED_BIASES)
+@pytest.mark.sampled(0)
+def test_a_bias_gets_the_sum_over_all_that_share_it(run, case):
+    check(run, case)
+
+
 def launched(monkeypatch, case):
     """The names of the kernels that a case runs."""
     from fp16gemm.kernels.mosaic import common
@@ -208,16 +239,9 @@ STORED = {
     "causal, packed, grouped": Case(
         BF16, 300, 300, **GROUPED, dim=128, packed=True, window=(None, 0)
     ),
-    "half a group at a time, bias, dropout": Case(
-        *(ACC32, 130, 250, 2, 4, 1),
-        dim=96,
-        row_bias=normal(7, 1, 4, 130),
-        dropout_rate=0.25,
-    ),
-    "grouped, one mask": Case(BF16, 200, 384, **GROUPED, dim=128, mask=spans_that_go_back()),
-    "grouped, a mask each": Case(BF16, 150, 170, 1, 2, dim=128, mask=blocks_with_an_empty_row()),
     "documents": dataclasses.replace(DOCUMENTS, dim=96, heads=2, key_heads=2),
     "mask": Case(ACC32, 200, 384, heads=3, key_heads=3, dim=128, mask=spans_that_go_back()),
+    "bias": Case(BF16, 140, 140, 3, dim=128, bias=normal(7, 1, 1, 140, 140), window=(None, 0)),
     "window": Case(FP16, 380, 300, dim=256, window=(65, 1)),
     "weights too, window": Case(BF16, 150, 330, heads=3, dim=256, window=(1, 65)),
     "weights too, cap, empty row": Case(
@@ -237,7 +261,6 @@ def always_stored(monkeypatch):
 
     monkeypatch.setattr(layout, "LONG", 0)
     monkeypatch.setattr(stored, "fits", lambda problem, masks: True)
-    monkeypatch.setattr(stored, "_FULL_LOAD", 1e-9)
     monkeypatch.setattr(stored._Plan, "room", 2)
 
 

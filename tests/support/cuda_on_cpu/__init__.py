@@ -75,6 +75,8 @@ def call(kernel, source, capability, arrays, types):
         buffers = [np.array(x, order="C") for x in inputs]
         # All ones are NaN in every float format, so an element that is not written shows.
         buffers += [np.full(x.size * x.dtype.itemsize, 255, np.uint8).view(x.dtype) for x in types]
+        if kernel.in_place:
+            buffers[len(inputs)] = buffers[0].copy()
         table = np.uint64(
             [(x.ctypes.data, x.nbytes, i >= len(inputs)) for i, x in enumerate(buffers)]
         )

@@ -1,6 +1,6 @@
 // Rounds a bf16 matrix to fp8 tiles, both ways in one pass. A block takes a tile.
 //
-// Constants: those of fp8.cuh; ACROSS, the matrix's width in tiles.
+// Constants: those of fp8.cuh; ACROSS, the matrix's width in tiles; CORES, the card's.
 #include "fp8.cuh"
 
 struct Arguments : Fp8Arguments {
@@ -14,6 +14,11 @@ DEVICE void run(const Arguments& args) {
   Rounding rounding = {args, place, threadIdx.x / 32};
   Quarter held[2];
   FOR_HALVES(half) held[half] = load_quarter(args.x.data + rounding.own_values(place, half, RUN * ACROSS));
+  // Memory would idle while this block rounds, so it asks for a later block's tile.
+  if (const int later = tile + CORES; later < gridDim.x) {
+    const i64 row = RUN * (later / ACROSS) + threadIdx.x / 2;
+    prefetch_global(args.x.at(row) + RUN * (later % ACROSS) + threadIdx.x % 2 * (RUN / 2));
+  }
   FOR_HALVES(half) rounding.add_rows(half, held[half]);
   if (!READS_COLUMNS && !ROWS_GO_RIGHT) return;
   rounding.end_rows();

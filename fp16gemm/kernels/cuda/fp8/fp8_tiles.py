@@ -110,7 +110,7 @@ def fp8_capability() -> Capability:
 def cast(x: jax.Array, wanted: Wanted) -> Results:
     """A bf16 matrix, whose sides are multiples of 128, in fp8."""
     down, across = (side // RUN for side in x.shape)
-    constants = {"ACROSS": across, **wanted.constants}
+    constants = {"ACROSS": across, "CORES": target_card().cores, **wanted.constants}
     shared_bytes = STAGED_BYTES * wanted.is_staged
     target = fp8_capability()
     kernel = Kernel("fp8_cast", constants, down * across, 256, shared_bytes, 4, capability=target)  # type: ignore[arg-type]

@@ -14,10 +14,16 @@ _BLOCKS_PER_CORE = 2  # Of the norm's gradient, whose blocks stay for many heads
 
 
 def _launch(
-    spec: RopeSpec, x: jax.Array, scales: jax.Array | None, angles: Angles | None
+    spec: RopeSpec,
+    x: jax.Array,
+    scales: jax.Array | None,
+    angles: Angles | None,
+    skips_values: bool = False,
 ) -> tuple[dict[str, Constant], dict[str, Any], int]:
     """The constants and the inputs of `rope.cuh`, and the blocks that would cover all heads."""
     batch, length, heads, dim = x.shape
+    if skips_values:
+        heads = spec.turned_heads or heads
     lanes = dim // 16 if scales is None else 1 << (dim // 16 - 1).bit_length()
     cosines, sines = angles or (None, None)
     constants: dict[str, Constant] = {
@@ -37,9 +43,12 @@ def forward(
     spec: RopeSpec, x: jax.Array, scales: jax.Array | None, angles: Angles | None, sign: int = 1
 ) -> jax.Array:
     """A `sign` of -1 turns back."""
-    constants, inputs, blocks = _launch(spec, x, scales, angles)
+    # Packed heads come straight from a product, and their values can stay where they are.
+    in_place = scales is None and spec.turned_heads is not None
+    constants, inputs, blocks = _launch(spec, x, scales, angles, in_place)
     label = "rope" if sign > 0 else "rope_grad"
-    kernel = Kernel("rope", {**constants, "SIGN": sign}, blocks, _THREADS, label=label)
+    constants["SIGN"] = sign
+    kernel = Kernel("rope", constants, blocks, _THREADS, label=label, in_place=in_place)
     results: Any = kernel(inputs, {"out": jax.ShapeDtypeStruct(inputs["x"].shape, x.dtype)})
     return results[0].reshape(x.shape)
 

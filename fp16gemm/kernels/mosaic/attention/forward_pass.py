@@ -126,9 +126,7 @@ def _kernel(
     def attend(mixed: Ref) -> None:
         zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), common.PER_ROW)
         start = _Softmax(row_max=zeros - jnp.inf, row_sum=zeros)
-        row_max, row_sum = loop.run(
-            [query], lambda _: [key, value], functools.partial(visit, mixed), start
-        )
+        row_max, row_sum = loop.run([query], [key, value], functools.partial(visit, mixed), start)
         gain = dropout.gain(spec.dropout_rate) / row_sum
         if is_narrow:
             gain *= _power_of_two_above(row_sum)[0]
@@ -150,7 +148,7 @@ def forward(
     batch, heads, tuning = problem.batch, problem.spec.heads, _tuning(problem, masks)
     problem = dataclasses.replace(problem, tile=(tuning.team_rows, tuning.step))
     spans, _ = problem.spans(masks, problem.tile)
-    scores = problem.score_inputs(masks, True, tuning.step)._replace(spans=spans)
+    scores = problem.score_inputs(masks, True)._replace(spans=spans)
     tuning = tuning.fitted(problem, scores.bias, residents=1)
     flat = batch, problem.stored(problem.real_queries), heads * problem.dim
     per_query = jax.ShapeDtypeStruct((batch, heads, problem.queries), jnp.float32)

@@ -48,7 +48,7 @@ class ScoreInputs(NamedTuple):
     per_row: dict[str, jax.Array]  # (..., rows)
     per_column: dict[str, jax.Array]  # (..., columns)
     bits: jax.Array | None  # (..., columns / 32, rows): a dense mask.
-    partial: jax.Array | None  # (..., row tiles, column tiles): 1 where that hides any score.
+    partial: jax.Array | None  # (..., rows / 64, columns / 64): 1 where that hides any score.
     bias: jax.Array | None  # (..., rows, columns). It is halved, unless it is in fp16.
     spans: jax.Array | None = None  # (..., blocks, 2): each block's first tile, and how many.
 
@@ -91,7 +91,6 @@ class Problem:
     dim: int
     dtype: np.dtype
     tile: tuple[int, int] = (ROWS, ROWS)  # The queries and the keys come in whole tiles of these.
-    members: int = 1  # How many query heads of a group one block sums the keys' gradients over.
 
     @classmethod
     def of(cls, spec: AttentionSpec, inputs: AttentionInputs) -> Problem:
@@ -179,10 +178,8 @@ class Problem:
         x = x.reshape(*x.shape[:2], -1)
         return pad_to(x, (self.batch, self.stored(x.shape[1]), x.shape[2]))
 
-    def score_inputs(
-        self, masks: Masks, of_queries: bool, step: int = ROWS, **per_query: jax.Array
-    ) -> ScoreInputs:
-        """With queries or keys as rows, and `step` columns to a tile.
+    def score_inputs(self, masks: Masks, of_queries: bool, **per_query: jax.Array) -> ScoreInputs:
+        """With queries or keys as rows.
 
         `per_query` are a backward pass's vectors. Infinite ones give a padded query no weights.
         """
@@ -214,7 +211,7 @@ class Problem:
         bits = partial = None
         if masks.mask is not None:
             bits = mask_bits(masks.mask, of_queries, rows, columns)
-            tiles = bits.reshape(*bits.shape[:2], -1, step // WORD, rows // ROWS, ROWS)
+            tiles = bits.reshape(*bits.shape[:2], -1, ROWS // WORD, rows // ROWS, ROWS)
             partial = (tiles != -1).any(axis=(3, 5)).mT.astype(jnp.int32)
         if bias is not None:  # Halving one in fp16 would double its size.
             bias = bias if bias.dtype == jnp.float16 else halved(bias)
@@ -225,8 +222,7 @@ class Problem:
         """One head's (length, dim) part of an array."""
         return ref.at[head.batch, :, pl.ds((heads_before + head.number) * self.dim, self.dim)]
 
-    def _qkv_views(self, refs: Sequence[Ref], head: Head, sharing: int) -> list[Ref]:
-        key_head = head._replace(number=common.divide(head.number, sharing)[0])
+    def _qkv_views(self, refs: Sequence[Ref], head: Head, key_head: Head) -> list[Ref]:
         heads, key_heads = self.spec.heads, self.spec.key_heads
         before_keys, before_values = (heads, heads + key_heads) if len(refs) == 1 else (0, 0)
         query, key, value = [*refs] * 3 if len(refs) == 1 else refs
@@ -238,33 +234,28 @@ class Problem:
 
     def operand_views(self, operands: Sequence[Ref], head: Head) -> list[Ref]:
         """A head's query, key and value. Packed and grouped heads are read where they lie."""
-        return self._qkv_views(operands, head, self.group)
+        shared = head.number if self.group == 1 else common.divide(head.number, self.group)[0]
+        return self._qkv_views(operands, head, Head(head.batch, shared))
 
     def grad_views(self, grads: Sequence[Ref], head: Head) -> list[Ref]:
         """Where a head's three gradients go, in arrays of `grad_types`."""
-        return self._qkv_views(grads, head, self.members)
+        return self._qkv_views(grads, head, head)
 
     def grad_types(self, operands: Sequence[jax.Array]) -> list[jax.ShapeDtypeStruct]:
-        """Like the operands, but a group's keys and values get a gradient for each `members`.
+        """Like the operands, but grouped keys and values get a gradient for each query head.
 
         So heads need no atomic sums, and a model with one key head still fills the card.
         """
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
-        if self.group == self.members:
+        if self.group == 1:
             return types
-        shape = self.batch, operands[-1].shape[1], self.spec.heads // self.members * self.dim
+        shape = self.batch, operands[-1].shape[1], self.spec.heads * self.dim
         return [types[0], *[jax.ShapeDtypeStruct(shape, self.dtype)] * 2]
-
-    @property
-    def score_grad_type(self) -> jax.ShapeDtypeStruct | None:
-        """What a backward kernel writes for a learned bias, with keys as rows."""
-        shape = self.batch, self.spec.heads, self.keys, self.queries
-        return jax.ShapeDtypeStruct(shape, self.dtype) if self.spec.bias_is_learned else None
 
     def input_grads(self, inputs: AttentionInputs, grads: Sequence[jax.Array]) -> AttentionInputs:
         """Takes arrays of `grad_types` to the inputs' shapes, summing each group in fp32."""
-        if self.group > self.members:
-            groups = self.batch, -1, self.spec.key_heads, self.group // self.members, self.dim
+        if self.group > 1:
+            groups = self.batch, -1, self.spec.key_heads, self.group, self.dim
             sums = [sum_slices(x.reshape(groups), axis=3) for x in grads[1:]]
             grads = [grads[0], *(self.flatten(x.astype(self.dtype)) for x in sums)]
             if len(inputs) == 1:  # The kernel left room for them after the queries' gradient.

@@ -68,13 +68,13 @@ def backward(
     cotangent: jax.Array,
     masks: Masks,
     vectors: dict[str, jax.Array],
-) -> tuple[list[jax.Array], None]:
-    """Arrays of `problem.grad_types`, and nothing for a bias."""
+) -> list[jax.Array]:
+    """Arrays of `problem.grad_types`."""
     grads = [lax.empty(like.shape, like.dtype) for like in problem.grad_types(operands)]
     for of_queries, tuning in (True, _OF_QUERIES), (False, _OF_KEYS):
         rows, step = tuning.team_rows, tuning.step
         own = dataclasses.replace(problem, tile=(rows, step) if of_queries else (step, rows))
-        scores = own.score_inputs(masks, of_queries, step, **vectors)
+        scores = own.score_inputs(masks, of_queries, **vectors)
         by_query, by_key = (scores, None) if of_queries else (None, scores)
         blocks = (own.queries if of_queries else own.keys) // rows
         grads = common.launch(
@@ -85,4 +85,4 @@ def backward(
             scratch=shared_memory(own, tuning, by_query, by_key),
             **tuning.mesh(problem.batch * problem.spec.heads * blocks),
         )
-    return grads, None
+    return grads

@@ -5,7 +5,7 @@ a tile of 64 queries. The block's four warpgroups have three jobs:
 
 - Two own 64 of the keys each. They find the scores' gradient, and sum the keys' and the values'.
 - One adds the step to the queries' gradient. Between steps, that sum waits in global memory. No
-  other warpgroup touches it, so it keeps one order. This one also stores what a learned bias needs.
+  other warpgroup touches it, so it keeps one order.
 - One loads.
 """
 
@@ -44,7 +44,6 @@ class _Inputs(NamedTuple):
 class _Outputs(NamedTuple):
     grads: Sequence[Ref]
     parked: Ref  # (blocks, queries, dim): the accumulators of the queries' gradient.
-    score_grads: Ref | None  # (batch, heads, keys, queries), for a learned bias.
 
 
 class _Shared(NamedTuple):
@@ -85,21 +84,26 @@ class _Keys(NamedTuple):
 
 
 def fits(problem: Problem, masks: Masks) -> bool:
-    # Shared memory has no room for a bias in fp32, nor for the scores' gradient before a cap.
-    if masks.bias is not None and (masks.bias.dtype.itemsize > 2 or problem.spec.soft_cap):
+    # Shared memory has no room for a bias in fp32.
+    if masks.bias is not None and masks.bias.dtype.itemsize > 2:
         return False
     heads, cores = problem.batch * problem.spec.heads, common.cores()
     load = heads / (-(-heads // cores) * cores)
     return problem.dim <= 64 and problem.keys % _KEYS == 0 and load >= _LEAST_LOAD
 
 
-def _store(
-    values: Sequence[jax.Array], buffers: Sequence[Ref], places: Sequence[Ref], tokens: pl.Slice
-) -> None:
+def _stage(values: Sequence[jax.Array], buffers: Sequence[Ref]) -> None:
+    """Leaves values in shared memory for the copy engine, once that is done with the last ones."""
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     for value, buffer in zip(values, buffers, strict=True):
         buffer[...] = value.astype(buffer.dtype)
     plgpu.commit_smem()
+
+
+def _store(
+    values: Sequence[jax.Array], buffers: Sequence[Ref], places: Sequence[Ref], tokens: pl.Slice
+) -> None:
+    _stage(values, buffers)
     for buffer, place in zip(buffers, places, strict=True):
         copy_out(buffer, place, tokens)
 
@@ -265,14 +269,10 @@ class _Block:
                 zeros = plgpu.layout_cast(jnp.zeros(shape, dtype), common.TILE)
                 total[...] = lax.cond(row < fetched, lambda: take(row), lambda: zeros)
                 score_grads = shared.score_grads.at[shared.score_ring.wait_until_full(step)]
-                if (for_bias := self.outputs.score_grads) is not None:
-                    place = head.of(for_bias).at[pl.ds(keys.row, _KEYS), tokens]
-                    plgpu.copy_smem_to_gmem(score_grads, place)
                 plgpu.wgmma(total, common.transposed(score_grads), key)
                 return total[...]
 
             total = pl.run_scoped(add, plgpu.ACC(shape, dtype))
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             shared.score_ring.release(step)
 
             @pl.when(row < ended)
@@ -283,8 +283,7 @@ class _Block:
 
             @pl.when(row >= ended)
             def _park() -> None:
-                shared.leaving[...] = total
-                plgpu.commit_smem()
+                _stage([total], [shared.leaving])
                 copy = functools.partial(plgpu.copy_smem_to_gmem, shared.leaving, parked.at[tokens])
                 if adds_in_memory:
                     lax.cond(row < begun, lambda: copy(reduction_op="add"), copy)
@@ -325,8 +324,8 @@ def backward(
     cotangent: jax.Array,
     masks: Masks,
     vectors: dict[str, jax.Array],
-) -> tuple[list[jax.Array], jax.Array | None]:
-    """Arrays of `problem.grad_types`, and one of its `score_grad_type`."""
+) -> list[jax.Array]:
+    """Arrays of `problem.grad_types`."""
     blocks, dim = min(problem.batch * problem.spec.heads, common.cores()), problem.dim
     dtype = problem.spec.backward.sum_dtype
     parked = jax.ShapeDtypeStruct((blocks, problem.queries, dim), dtype)
@@ -337,14 +336,14 @@ def backward(
         spans = moving_forward(spans, problem.queries // ROWS)
         if len(spans) > 1:
             order = jnp.argsort(-spans[..., 1].sum(axis=(1, 2))).astype(jnp.int32)
-    by_key = problem.score_inputs(masks, False, ROWS, **vectors)._replace(spans=spans)
+    by_key = problem.score_inputs(masks, False, **vectors)._replace(spans=spans)
     vectors, bias = by_key.per_column, by_key.bias
     stages, results = (_STAGES, 2 * _OWNERS) if bias is None else (_STAGES - 1, _OWNERS)
     outputs = common.launch(
         functools.partial(_kernel, problem),
         "attention_grad_one_pass",
         inputs=_Inputs(operands, cotangent, by_key, order),
-        out_type=_Outputs(problem.grad_types(operands), parked, problem.score_grad_type),
+        out_type=_Outputs(problem.grad_types(operands), parked),
         scratch=_Shared(
             keys=problem.tiles(_SLOTS, 2, _KEYS, dim),
             queries=problem.tiles(stages, 2, ROWS, dim),
@@ -364,4 +363,4 @@ def backward(
         num_threads=_OWNERS + 2,
         thread_name="warpgroup",
     )
-    return outputs.grads, outputs.score_grads
+    return outputs.grads

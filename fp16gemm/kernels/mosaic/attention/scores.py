@@ -57,7 +57,7 @@ class Gradients(NamedTuple):
 
     of_products: jax.Array | None
     weights: jax.Array  # After dropout.
-    of_scores: jax.Array | None  # It differs from `of_products` only under a cap.
+    of_scores: jax.Array | None  # For a bias, and so in fp32.
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -140,8 +140,9 @@ class ScoreTile:
         if after is not None:
             yield self.column + (self.shape[1] - 1 - after) > self.row
         if self.inputs.partial is not None:
-            tile = common.divide(self.row, ROWS)[0], common.divide(self.column, self.shape[1])[0]
-            yield self.head.of(self.inputs.partial)[tile] != 0
+            down, across = (common.divide(first, ROWS)[0] for first in (self.row, self.column))
+            for i in range(self.shape[1] // ROWS):
+                yield self.head.of(self.inputs.partial)[down, across + i] != 0
         if real := self._real_keys():
             yield real[1] < self.shape[real[0]]
 
@@ -238,7 +239,7 @@ class ScoreTile:
             return [capped, weights, *(x[...].astype(jnp.float32) for x in accumulators[1:])]
 
         sums = (spec.forward.sum_dtype, spec.backward.sum_dtype)[: len(rows)]
-        capped, *factors = pl.run_scoped(products, *(plgpu.ACC(self.shape, x) for x in sums))
+        capped, *factors = common.from_zero(products, *(plgpu.ACC(self.shape, x) for x in sums))
         # A branch repays its cost if it saves a load, or if few tiles are on an edge.
         branches = self.inputs.bits is not None or self.problem.keys >= LONG
         # One branch takes all that the masks do. With a second, ptxas runs short of registers.
@@ -253,4 +254,4 @@ class ScoreTile:
         else:  # The values' gradient needs `kept_weights` too, so one select serves both.
             grads = kept_weights * weight_grads[0] - weights * self.per_query("mean_grad")
         of_products = self.through_cap(grads, capped).astype(dtype)
-        return Gradients(of_products, kept_weights.astype(dtype), grads.astype(dtype))
+        return Gradients(of_products, kept_weights.astype(dtype), grads)

@@ -34,7 +34,6 @@ from .two_passes import gradient_pass
 _BUFFER_BYTES = 2**30
 _NARROWEST = 96  # Head.
 _STAGES = 2  # More are slower.
-_FULL_LOAD = 0.95
 _TILE_BYTES = 2 * ROWS * ROWS
 _QUERIES, _KEYS, _VALUES = range(3)  # Places in `Problem.grad_views`.
 
@@ -79,52 +78,27 @@ class _Plan:
 
     @property
     def turns(self) -> int:
-        return -(-self.all_heads // (self.room - self.room % self.problem.members))
+        return -(-self.all_heads // self.room)
 
     @property
     def heads(self) -> int:
         """In a turn. The last may have fewer."""
-        return round_up(-(-self.all_heads // self.turns), self.problem.members)
-
-    @property
-    def blocks(self) -> int:
-        """Of the first kernel, in a turn."""
-        return self.heads // self.problem.members * self.problem.keys // self.tuning.team_rows
-
-
-def _load(problem: Problem, masks: Masks) -> float:
-    """The share of the card that is busy. Each turn ends with blocks that wait for the others."""
-    plan, cores = _Plan.of(problem, masks), common.cores()
-    if plan.room < problem.members:
-        return 0
-    # Under a causal mask, a block does on average half the work of the costliest.
-    may_be_causal = masks.mask is not None or problem.has_window
-    return plan.blocks / (2 * cores if may_be_causal else round_up(plan.blocks, cores))
+        return -(-self.all_heads // self.turns)
 
 
 def fits(problem: Problem, masks: Masks) -> bool:
     is_long = min(problem.queries, problem.keys) >= LONG
-    if problem.dim < _NARROWEST or not is_long or problem.spec.bias_is_learned:
+    if problem.dim < _NARROWEST or not is_long:
         return False
-    # With wider heads, two passes are slower still.
-    return _load(problem, masks) >= (0.75 if problem.dim <= 128 else 0.45)
-
-
-def with_members(problem: Problem, masks: Masks) -> Problem:
-    """A block takes as many heads of a group as leave the card full, and XLA has less to sum.
-
-    But a longer sum would cost an fp16 accumulator accuracy.
-    """
-    differ = any(x is not None and x.shape[1] > 1 for x in (masks.mask, masks.bias))
-    if (
-        differ
-        or problem.spec.backward.sum_dtype != jnp.float32
-        or not problem.has_room_for_two_sums()
-    ):
-        return problem
-    divisors = (n for n in range(problem.group, 1, -1) if problem.group % n == 0)
-    options = (dataclasses.replace(problem, members=n) for n in divisors)
-    return next((own for own in options if _load(own, masks) >= _FULL_LOAD), problem)
+    plan = _Plan.of(problem, masks)
+    if plan.room == 0:
+        return False
+    # Each turn ends with multiprocessors that wait for the others. Under a causal mask, a block
+    # does on average half the work of the costliest.
+    blocks, cores = plan.heads * plan.problem.keys // plan.tuning.team_rows, common.cores()
+    may_be_causal = masks.mask is not None or problem.has_window
+    load = blocks / (2 * cores if may_be_causal else round_up(blocks, cores))
+    return load >= (0.75 if problem.dim <= 128 else 0.45)  # There two passes are slower still.
 
 
 class _Inputs(NamedTuple):
@@ -146,16 +120,14 @@ def _scores_kernel(
 ) -> None:
     problem, tuning, (tiles, staging) = plan.problem, plan.tuning, shared
     blocks, are_uneven = problem.keys // tuning.team_rows, problem.is_uneven(inputs.scores)
-    own, block = own_block(plan.heads // problem.members, blocks, are_uneven, of_queries=False)
-    first_slot, leaving = own * problem.members, staging.at[lax.axis_index("warpgroup")]
-    head = problem.head(index := inputs.first_head[0] + first_slot)
+    slot, block = own_block(plan.heads, blocks, are_uneven, of_queries=False)
+    index, leaving = inputs.first_head[0] + slot, staging.at[lax.axis_index("warpgroup")]
 
     def keep(tile: ScoreTile, factors: Gradients) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for i in range(plan.factors):
             leaving[i] = factors[i]
         plgpu.commit_smem()
-        slot = first_slot + tile.head.number - head.number
         for i in range(plan.factors):
             place = (
                 i * plan.heads + slot,
@@ -166,6 +138,7 @@ def _scores_kernel(
 
     @pl.when(index < plan.all_heads)
     def _() -> None:
+        head = problem.head(index)
         loop = TileLoop(problem, tuning, tiles, inputs.scores, head, block, rows_are_queries=False)
         sums = [0, 1] if plan.factors == 1 else [0]
         gradient_pass(loop, inputs.operands, inputs.cotangent, outputs.grads, sums, keep)
@@ -316,15 +289,15 @@ def backward(
     cotangent: jax.Array,
     masks: Masks,
     vectors: dict[str, jax.Array],
-) -> tuple[list[jax.Array], None]:
-    """Arrays of `problem.grad_types`, and nothing for a bias."""
+) -> list[jax.Array]:
+    """Arrays of `problem.grad_types`."""
     plan = _Plan.of(problem, masks)
     problem, tuning, (query_tiles, key_tiles) = plan.problem, plan.tuning, plan.tiles
     query_spans, key_spans = problem.spans(masks, problem.tile)
     if key_spans is not None:  # The second kernel must read exactly the tiles that were written.
         key_spans = moving_forward(key_spans, problem.queries // ROWS)
         query_spans = other_side(key_spans, problem.queries // ROWS)
-    by_key = problem.score_inputs(masks, False, ROWS, **vectors)._replace(spans=key_spans)
+    by_key = problem.score_inputs(masks, False, **vectors)._replace(spans=key_spans)
     buffer_shape = plan.factors * plan.heads, query_tiles, key_tiles * ROWS, ROWS
 
     def take_turn(turn: jax.Array, grads: list[jax.Array]) -> list[jax.Array]:
@@ -338,7 +311,7 @@ def backward(
                 shared_memory(problem, tuning, by_key=by_key),
                 problem.tiles(tuning.warpgroups, plan.factors, ROWS, ROWS),
             ),
-            **tuning.mesh(plan.blocks),
+            **tuning.mesh(plan.heads * problem.keys // tuning.team_rows),
         )
         for side, spans in [(_QUERIES, query_spans), (_VALUES, key_spans)][: plan.factors]:
             inputs = _ProductInputs(operands, cotangent, first_head, buffer, spans)
@@ -346,4 +319,4 @@ def backward(
         return grads
 
     empty = [lax.empty(like.shape, like.dtype) for like in problem.grad_types(operands)]
-    return lax.fori_loop(jnp.int32(0), jnp.int32(plan.turns), take_turn, empty), None
+    return lax.fori_loop(jnp.int32(0), jnp.int32(plan.turns), take_turn, empty)

@@ -138,17 +138,17 @@ class TileLoop:
     tuning: Tuning
     shared: Shared
     inputs: ScoreInputs  # As Refs, with the resident tokens as rows.
-    head: Head  # The first of `problem.members`, which take turns at each streamed tile.
+    head: Head
     block: jax.Array  # Counts the head's blocks of resident tokens, each of which a team takes.
     rows_are_queries: bool = dataclasses.field(kw_only=True)
 
     def __post_init__(self) -> None:
         self.warpgroup = lax.axis_index("warpgroup")
         self.team: Index = 0
-        self.rank = self.warpgroup  # In its team.
+        self.member = self.warpgroup
         if self.tuning.teams > 1:
-            self.team, self.rank = common.divide(self.warpgroup, self.tuning.warpgroups)
-        self.row = (self.block * self.tuning.warpgroups + self.rank) * ROWS
+            self.team, self.member = common.divide(self.warpgroup, self.tuning.warpgroups)
+        self.row = (self.block * self.tuning.warpgroups + self.member) * ROWS
         self.tokens = pl.ds(self.row, ROWS)
         self.resident = self.shared.resident.at[self.warpgroup]
         streamed = self.problem.keys if self.rows_are_queries else self.problem.queries
@@ -169,15 +169,15 @@ class TileLoop:
     def run(
         self,
         resident: Sequence[Ref],
-        streamed: Callable[[Head], Sequence[Ref]],
+        streamed: Sequence[Ref],
         body: Callable[[Stage, Carry], Carry],
         carry: Carry,
     ) -> Carry:
         """Folds `body` over the streamed tiles. It must await its wgmmas before it returns.
 
-        `resident` and `streamed(head)` are a head's (length, dim) views of global memory.
+        `resident` and `streamed` are a head's (length, dim) views of global memory.
         """
-        shared, inputs, stages = self.shared, self.inputs, self.tuning.stages
+        shared, inputs, head, stages = self.shared, self.inputs, self.head, self.tuning.stages
         full = shared.keys_full if self.rows_are_queries else shared.queries_full
         assert full is not None
         width, rows = self.tuning.step, self.tuning.team_rows
@@ -186,21 +186,15 @@ class TileLoop:
             copy_in(source, self.tokens, self.resident.at[i], loaded)
 
         # No warpgroup is set aside to load: the last one does it between its products.
-        (first, tiles), is_loader = self._span(), self.rank == self.tuning.warpgroups - 1
-        count = tiles * self.problem.members
-
-        def place_of(step: Index) -> tuple[Head, jax.Array]:
-            """A step's head, and its first streamed token."""
-            tile, turn = common.divide(step, self.problem.members)
-            return self.head._replace(number=self.head.number + turn), (first + tile) * width
+        (first, count), is_loader = self._span(), self.member == self.tuning.warpgroups - 1
 
         def slot_of(step: Index) -> Index:
             return self.team * stages + (step if isinstance(step, int) else lax.rem(step, stages))
 
         def fetch(step: Index) -> None:
-            slot, (head, column) = slot_of(step), place_of(step)
-            tokens, barrier = pl.ds(column, width), full.at[slot]
-            for i, source in enumerate(streamed(head)):
+            slot = slot_of(step)
+            tokens, barrier = pl.ds(jnp.int32(first + step) * width, width), full.at[slot]
+            for i, source in enumerate(streamed):
                 copy_in(source, tokens, shared.streamed.at[slot, i], barrier)
             for name, source in inputs.per_column.items():
                 buffer = shared.per_column[name].at[slot]
@@ -209,10 +203,10 @@ class TileLoop:
                 bias = head.of(inputs.bias).at[pl.ds(self.block * rows, rows), tokens]
                 plgpu.copy_gmem_to_smem(bias, shared.bias.at[slot], barrier)
 
-        for step in range(min(stages, self.tiles * self.problem.members)):
+        for step in range(min(stages, self.tiles)):
             pl.when(is_loader & (step < count))(functools.partial(fetch, step))
         per_row = {
-            name: common.load(self.head.of(ref).at[self.tokens], common.PER_ROW)
+            name: common.load(head.of(ref).at[self.tokens], common.PER_ROW)
             for name, ref in inputs.per_row.items()
         }
         plgpu.barrier_wait(loaded)
@@ -220,7 +214,7 @@ class TileLoop:
             self.resident[0] = plgpu.load(self.resident.at[0], layout=common.TILE) * scale
             plgpu.commit_smem()
 
-        own_rows = pl.ds(self.rank * ROWS, ROWS)
+        own_rows = pl.ds(self.member * ROWS, ROWS)
 
         def visit(step: jax.Array, carry: Carry) -> Carry:
             slot, wanted = slot_of(step), step + stages - 1
@@ -232,14 +226,13 @@ class TileLoop:
                 fetch(wanted)
 
             plgpu.barrier_wait(full.at[slot])
-            head, column = place_of(step)
             scores = ScoreTile(
                 problem=self.problem,
                 inputs=inputs,
                 head=head,
                 shape=(ROWS, width),
                 row=self.row,
-                column=column,
+                column=(first + step) * width,
                 rows_are_queries=self.rows_are_queries,
                 per_row=per_row,
                 per_column={name: shared.per_column[name].at[slot] for name in inputs.per_column},

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ...specs import Masks
 from .. import common
 from ..common import Ref
-from .layout import ROWS, Head, Problem, ScoreInputs
+from .layout import ROWS, Problem, ScoreInputs
 from .scores import Gradients, ScoreTile
 from .tiles import Shared, Stage, TileLoop, Tuning, shared_memory
 
@@ -24,11 +24,6 @@ class _Inputs(NamedTuple):
     cotangent: Ref
     by_query: ScoreInputs
     by_key: ScoreInputs
-
-
-class _Outputs(NamedTuple):
-    grads: Sequence[Ref]
-    score_grads: Ref | None
 
 
 def _tuning(problem: Problem) -> Tuning:
@@ -57,10 +52,12 @@ def gradient_pass(
     """
     problem, spec = loop.problem, loop.problem.spec
     products = range(2 if 0 in sums else 1)  # The values need only the weights.
-
-    def side(of_queries: bool, head: Head) -> list[Ref]:
-        query, key, value = problem.operand_views(operands, head)
-        return [query, problem.view(cotangent, head)] if of_queries else [key, value]
+    query, key, value = problem.operand_views(operands, loop.head)
+    query_grad, *key_grads = problem.grad_views(grads, loop.head)
+    queries, keys = [query, problem.view(cotangent, loop.head)], [key, value]
+    resident, streamed, places = (
+        (queries, keys, [query_grad]) if loop.rows_are_queries else (keys, queries, key_grads)
+    )
 
     def visit(totals: Sequence[Ref], stage: Stage, _: None) -> None:
         sides = ([own.at[i] for i in products] for own in (stage.resident, stage.streamed))
@@ -71,14 +68,11 @@ def gradient_pass(
         plgpu.wgmma_wait(0)
 
     def accumulate(*totals: Ref) -> None:
-        resident = side(loop.rows_are_queries, loop.head)
-        streamed = functools.partial(side, not loop.rows_are_queries)
         loop.run(resident, streamed, functools.partial(visit, totals), None)
         results = [
             total[...] if i else total[...].astype(jnp.float32) * spec.scale
             for i, total in zip(sums, totals, strict=True)
         ]
-        places = problem.grad_views(grads, loop.head)[0 if loop.rows_are_queries else 1 :]
         loop.store(results, [places[i] for i in sums])
 
     total = plgpu.ACC((ROWS, problem.dim), spec.backward.sum_dtype)
@@ -89,7 +83,7 @@ def _kernel(
     problem: Problem,
     tuning: Tuning,
     inputs: _Inputs,
-    outputs: _Outputs,
+    grads: Sequence[Ref],
     shared: Shared,
 ) -> None:
     """A block keeps its multiprocessor, and the card's warpgroups are dealt tokens, 64 a turn.
@@ -110,13 +104,8 @@ def _kernel(
         # Blocks of one head are neighbours, so they find its tiles in L2.
         index, block = common.divide(worker + turn * workers, blocks_per_head)
         head = problem.head(index)
-        arrays = inputs.operands, inputs.cotangent, outputs.grads
+        arrays = inputs.operands, inputs.cotangent, grads
         loop = functools.partial(TileLoop, problem, tuning, shared, head=head, block=block)
-
-        def keep_for_bias(tile: ScoreTile, factors: Gradients) -> None:
-            if outputs.score_grads is not None:
-                place = pl.ds(tile.row, ROWS), pl.ds(tile.column, ROWS)
-                head.of(outputs.score_grads)[place] = factors.of_scores
 
         @pl.when(block < problem.queries // ROWS)
         def _queries() -> None:
@@ -126,9 +115,9 @@ def _kernel(
         def _keys() -> None:
             own = loop(inputs.by_key, rows_are_queries=False)
             if problem.has_room_for_two_sums():
-                gradient_pass(own, *arrays, [0, 1], keep_for_bias)
+                gradient_pass(own, *arrays, [0, 1])
             else:
-                gradient_pass(own, *arrays, [0], keep_for_bias)
+                gradient_pass(own, *arrays, [0])
                 gradient_pass(own, *arrays, [1])
 
 
@@ -138,17 +127,17 @@ def backward(
     cotangent: jax.Array,
     masks: Masks,
     vectors: dict[str, jax.Array],
-) -> tuple[list[jax.Array], jax.Array | None]:
-    """Arrays of `problem.grad_types`, and one of its `score_grad_type`."""
+) -> list[jax.Array]:
+    """Arrays of `problem.grad_types`."""
     query_spans, key_spans = problem.spans(masks, (ROWS, ROWS))
-    by_query = problem.score_inputs(masks, True, ROWS, **vectors)._replace(spans=query_spans)
-    by_key = problem.score_inputs(masks, False, ROWS, **vectors)._replace(spans=key_spans)
+    by_query = problem.score_inputs(masks, True, **vectors)._replace(spans=query_spans)
+    by_key = problem.score_inputs(masks, False, **vectors)._replace(spans=key_spans)
     tuning = _tuning(problem).fitted(problem, by_key.bias, residents=2)
     return common.launch(
         functools.partial(_kernel, problem, tuning),
         "attention_grad",
         inputs=_Inputs(operands, cotangent, by_query, by_key),
-        out_type=_Outputs(problem.grad_types(operands), problem.score_grad_type),
+        out_type=problem.grad_types(operands),
         scratch=shared_memory(problem, tuning, by_query, by_key),
         **tuning.mesh(common.cores()),
     )

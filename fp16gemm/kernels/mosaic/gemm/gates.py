@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -68,10 +69,11 @@ class Gate(Epilogue):
 class GateGradient(Epilogue):
     """Takes the hidden layer's gradient to that of `both`, and makes the hidden layer again.
 
-    `both` streams through two pairs of chunks of shared memory for each warpgroup.
+    `both` streams through a pair of chunks of shared memory for each warpgroup. A second pair would
+    cost the operands a stage, which is slower.
     """
 
-    shared_bytes = 2 * 2 * CHUNK**2 * 2
+    shared_bytes = 2 * CHUNK**2 * 2
 
     def __init__(self, both: jax.Array, activation: Activation) -> None:
         super().__init__(both.dtype)
@@ -83,37 +85,39 @@ class GateGradient(Epilogue):
         return [*super().out_types(gemm, tiling), both_grad]
 
     def scratch(self, tiling: Tiling) -> Sequence[Allocation]:
-        slots = 2 * tiling.warpgroups
-        pairs = common.shared_tiles((slots, 2, CHUNK, CHUNK), self.dtype)
-        return pairs, plgpu.Barrier(num_arrivals=2, num_barriers=slots)
+        pairs = common.shared_tiles((tiling.warpgroups, 2, CHUNK, CHUNK), self.dtype)
+        return pairs, plgpu.Barrier(num_arrivals=2, num_barriers=tiling.warpgroups)
 
     def _fetch(self, tile: OutputTile, index: int) -> None:
         if index < len(tile.tiling.chunks):
-            (row, column), (pair, loaded) = tile.tiling.chunks[index], tile.slot(index)
+            row, column = tile.tiling.chunks[index]
+            pair, loaded = (ref.at[tile.warpgroup] for ref in tile.scratch)
             sources = _gate_and_value(tile, tile.operand, tile.row + row, tile.column + column)
             for i, source in enumerate(sources):
                 plgpu.copy_gmem_to_smem(source, pair.at[i], loaded)
 
     def prefetch(self, tile: OutputTile) -> None:
         self._fetch(tile, 0)
-        self._fetch(tile, 1)
 
     def finish(self, product: jax.Array, tile: OutputTile) -> None:
         hidden, both_grad = tile.outputs
+        pair, loaded = (ref.at[tile.warpgroup] for ref in tile.scratch)
+        product = lax.optimization_barrier(product.astype(self.dtype))  # It frees registers.
         for index, (row, column) in enumerate(tile.tiling.chunks):
-            pair, loaded = tile.slot(index)
             plgpu.barrier_wait(loaded)
-            gate, value = (
-                plgpu.load(pair.at[i], layout=common.TILE).astype(jnp.float32) for i in (0, 1)
+            narrow = lax.optimization_barrier(
+                [plgpu.load(pair.at[i], layout=common.TILE) for i in (0, 1)]
             )
+            plgpu.commit_smem()  # Every thread has read the pair.
+            self._fetch(tile, index + 1)
+            gate, value = (x.astype(jnp.float32) for x in narrow)
             activated, slope = VALUE_AND_SLOPE[self.activation](gate)
             cotangent = chunk_of(product, row, column).astype(jnp.float32)
             # All three are rounded at once, since their fp32 factors would not stay in registers.
             results = activated * value, cotangent * value * slope, cotangent * activated
             rounded = [result.astype(self.dtype) for result in results]
-            tile.store(rounded[0], tile.chunk(hidden, row, column))
-            # `store` is a barrier, so every thread has read the pair.
-            self._fetch(tile, index + 2)
             places = _gate_and_value(tile, both_grad, tile.row + row, tile.column + column)
-            for gradient, place in zip(rounded[1:], places, strict=True):
-                tile.store(gradient, place)
+            for result, place in zip(
+                rounded, (tile.chunk(hidden, row, column), *places), strict=True
+            ):
+                tile.store(result, place)

@@ -77,7 +77,8 @@ def tilings(mode: Mode) -> tuple[Tiling, ...]:
         return (_WIDE, _LARGE[-1], *_SMALL)
     if mode == Mode.TRUE_FP16:  # An fp16 accumulator takes half the registers.
         return (Tiling(128, 256), *_LARGE, *_SMALL)
-    return (*_LARGE, _WIDE, *_SMALL)
+    # A pair is no faster by the model, but it loads less, and the card is at its power limit.
+    return (*_LARGE, dataclasses.replace(_WIDE, paired=True), _WIDE, *_SMALL)
 
 
 def gate_tiling(mode: Mode, rows: int) -> Tiling:
@@ -90,7 +91,7 @@ def gate_tiling(mode: Mode, rows: int) -> Tiling:
 
 
 def gate_gradient_tiling(mode: Mode) -> Tiling:
-    """A wider tile spills."""
+    """A larger tile spills."""
     return Tiling(64, 128, stack=2) if mode == Mode.FP16_STAGED else Tiling(128, 128)
 
 
