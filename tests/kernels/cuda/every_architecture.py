@@ -212,6 +212,7 @@ def test_norms(check, card, width):
         options = dict(input_bias=scale, dropout_rate=0.1, dropout_rng=jax.random.key(0))
         x, residual = add_norm(x, x, scale, scale, **options)
         x, residual = add_norm(x, residual, scale, None, kind="rms", norm_first=True)
+        x, _ = add_norm(x, residual, scale, None)  # With one vector, the backward kernel is lean.
         return norm(x, scale, scale), residual
 
     args = array(4096, width, dtype=jnp.bfloat16), array(width, dtype=jnp.float32)

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from fp16gemm import dense, dot_general, explain, matmul, use_backend, with_precision
-from fp16gemm.kernels.cuda.fp8 import fp8_tiles
+from fp16gemm.kernels.cuda.fp8 import fp8_matmul, fp8_tiles
 from fp16gemm.kernels.cuda.fp8.fp8_tiles import Side, Wanted
 from fp16gemm.ops.lora import Adapted
 from fp16gemm.ops.mlp import mlp
@@ -132,6 +132,16 @@ def test_dense(kernels):
     )
     grads = defined(cotangent, kernel.T), defined(x.T, cotangent), np.float64(cotangent).sum(0)
     assert_close(found, (defined(x, kernel) + bias, grads), TOLERANCE)
+
+
+@pytest.mark.sampled(1)
+def test_a_small_weights_gradient_is_summed_in_parts(kernels, monkeypatch):
+    monkeypatch.setattr(fp8_matmul, "_SHORTEST_PART", 2)
+    x, kernel, cotangent = bf16(0, 500, 128), bf16(1, 128, 128), bf16(3, 500, 128)
+    _, (_, found) = pull_back(
+        kernels, functools.partial(dense, precision="fp8"), cotangent, x, kernel
+    )
+    assert_close(found, defined(x.T, cotangent), TOLERANCE)
 
 
 def gelu_and_slope(x):

@@ -91,6 +91,13 @@ def test_each_kind_of_block_on_ragged_edges_without_races(interpret, tiling, lay
     check_product(tiling, Gemm(1, 320, 320, 192, *layout), Mode.TRUE_FP16)
 
 
+def test_a_last_band_of_tiles_that_is_narrower(interpret, monkeypatch):
+    from fp16gemm.kernels.mosaic.gemm import gemm_kernel
+
+    monkeypatch.setattr(gemm_kernel, "_BAND", 2)
+    check_product(Tiling(64, 64), Gemm(2, 128, 192, 64), Mode.TRUE_FP16)
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("tiling", tilings(Mode.TRUE_FP16), ids=str)
 def test_epilogues_with_every_tiling_on_ragged_edges(monkeypatch, tiling):
@@ -195,11 +202,12 @@ def test_input_gradients(run, monkeypatch):
 
 @pytest.mark.parametrize("mode, name", [(Mode.TRUE_FP16, "silu"), (Mode.BF16, "gelu")])
 @pytest.mark.sampled(1)
-def test_a_gate_and_its_gradients(run, mode, name):
-    from fp16gemm.kernels.mosaic.gemm import dense
+def test_a_gate_and_its_gradients(run, mode, name, monkeypatch):
+    from fp16gemm.kernels.mosaic.gemm import dense, tiling
 
+    monkeypatch.setattr(tiling, "_MANY_ROWS", 192)
     # The last tile overhangs the gates, next to which lie the values.
-    x, up, down = whole(0, 130, 64), whole(1, 64, 640) / 8, whole(2, 320, 64)
+    x, up, down = whole(0, 200, 64), whole(1, 64, 640) / 8, whole(2, 320, 64)
 
     def both_passes(x, up, down):
         hidden, both = dense.linear_gate(x, up, None, name, mode, True)
@@ -213,23 +221,24 @@ def test_a_gate_and_its_gradients(run, mode, name):
 
 
 @pytest.mark.hopper
-def test_a_gate_when_blocks_take_several_turns():
+@pytest.mark.parametrize("mode", [Mode.TRUE_FP16, Mode.FP16_ACC32])
+def test_a_gate_when_blocks_take_several_turns(mode):
     from fp16gemm.kernels.mosaic.gemm import dense
 
     x, up, down = whole(0, 4500, 64), whole(1, 64, 2 * 1344) / 4, whole(2, 1344, 64) / 4
 
     @jax.jit
     def both_passes(x, up, down):
-        hidden, _ = dense.linear_gate(x, up, None, "relu", Mode.TRUE_FP16, False)
-        both = dense.linear(x, up, None, Mode.TRUE_FP16)
-        return hidden, *dense.gate_input_grad(x, down, both, None, "relu", Mode.TRUE_FP16)[:2]
+        hidden, _ = dense.linear_gate(x, up, None, "relu", mode, False)
+        both = dense.linear(x, up, None, mode)
+        return hidden, *dense.gate_input_grad(x, down, both, None, "relu", mode)[:2]
 
     (gate, value), cotangent = np.split(x @ up, 2, axis=1), x @ down.T
     hidden = np.maximum(gate, 0) * value
     grads = np.hstack([cotangent * value * (gate > 0), cotangent * np.maximum(gate, 0)])
-    found = both_passes(*map(np.float16, (x, up, down)))
+    found = both_passes(*(own.astype(mode.dtype) for own in (x, up, down)))
     for got, want in zip(found, (hidden, hidden, grads), strict=True):
-        assert np.array_equal(got, np.float16(want))
+        assert np.array_equal(got, want.astype(mode.dtype))
 
 
 def layer_products(mode, x, kernel, bias, cotangent):
