@@ -8,8 +8,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Timing rivals for every small product would take most of a GPU run's time.
 os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 " + os.environ.get("XLA_FLAGS", "")
 os.environ["FP16GEMM_TUNE"] = "0"
-# XLA's CPU threads. In Pallas's interpreter, each warpgroup and each waiting launch holds one.
-os.environ["PJRT_NPROC"] = str(max(os.cpu_count() or 1, 7))
 # The workers share one cache, and the user's own is left alone.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="fp16gemm-tests-")

@@ -28,26 +28,20 @@ def masked_score(dtype: DTypeLike = jnp.float32) -> float:
     return _MASKED * float(jnp.finfo(dtype).min)
 
 
-def sum_to_bias(masks: Masks, score_grads: jax.Array) -> jax.Array:
-    """Sums the scores' gradient over the axes along which the bias broadcasts, in fp32."""
+def bias_gradient(spec: AttentionSpec, masks: Masks, by_key: jax.Array) -> jax.Array:
+    """Sums the scores' gradient over the axes along which the bias broadcasts, in fp32.
+
+    `by_key` is (batch, heads, S, T). It may hold anything where a score is masked, since kernels
+    skip such tiles.
+    """
     bias = masks.bias
     assert bias is not None
-    axes = [axis for axis, size in enumerate(bias.shape) if size == 1]
-    total = score_grads.sum(axes, dtype=jnp.float32, keepdims=True).astype(bias.dtype)
-    return jnp.where(bias == -jnp.inf, 0, total)
-
-
-def bias_gradient(spec: AttentionSpec, masks: Masks, by_key: jax.Array) -> jax.Array:
-    """`sum_to_bias` for the scores' gradient as a kernel stored it, (batch, heads, S, T).
-
-    That may hold anything where a score is masked, since kernels skip such tiles.
-    """
-    assert masks.bias is not None
     keys, queries = by_key.shape[2:]
     if (allowed := spec.allowed(masks, queries, keys)) is not None:
         by_key = jnp.where(allowed.mT, by_key, 0)
-    if len(masks.bias) == 1:
+    if len(bias) == 1:
         by_key = sum_slices(by_key, axis=0)[None]
-    total = sum_to_bias(masks._replace(bias=masks.bias.mT), by_key)
+    axes = [axis for axis, size in enumerate(bias.mT.shape) if size == 1]
+    total = by_key.sum(axes, dtype=jnp.float32, keepdims=True).astype(bias.dtype)
     # Without the barrier, XLA transposes the terms and not their sum.
-    return jax.lax.optimization_barrier(total).mT
+    return jnp.where(bias == -jnp.inf, 0, jax.lax.optimization_barrier(total).mT)

@@ -164,7 +164,7 @@ class Attention(FusedOp[AttentionKernels]):
     def _for_kernels(self, inputs: Inputs, masks: Masks) -> tuple[AttentionInputs, Masks]:
         operands, bias = inputs
         dtype = jnp.result_type(*operands)
-        if bias is not None and bias.dtype not in (jnp.float16, jnp.bfloat16):  # As the scores are.
+        if bias is not None and bias.dtype == jnp.float64:  # The scores are in fp32.
             bias = bias.astype(jnp.float32)
         return tuple(x.astype(dtype) for x in operands), masks._replace(bias=bias)
 

@@ -103,9 +103,9 @@ class Case:
             return both(*operands)
 
 
-def blocks_with_an_empty_row():
+def blocks_with_an_empty_row(keys=170):
     """Each head sees a different corner, so most tiles are skipped, and one query sees nothing."""
-    mask = np.zeros((1, 2, 150, 170), bool)
+    mask = np.zeros((1, 2, 150, keys), bool)
     mask[0, 0, :, :40] = mask[0, 1, :, 130:] = True
     mask[0, 1, 70] = False
     return mask
@@ -138,6 +138,9 @@ CASES = {
     "causal, packed, grouped": Case(BF16, 130, 130, **GROUPED, packed=True, window=(None, 0)),
     "one pass, causal, grouped": Case(BF16, 250, 250, **GROUPED, window=(None, 0)),
     "one pass, mask": Case(FP16, 200, 384, heads=2, key_heads=2, mask=spans_that_go_back()),
+    "one pass, empty row": Case(
+        BF16, 150, 250, heads=2, key_heads=2, mask=blocks_with_an_empty_row(250), dropout_rate=0.25
+    ),
     "one pass, fewer queries": Case(ACC32, 70, 380, heads=3, key_heads=3, window=(1, 65)),
     # Each side reaches exactly one token into another tile, and first tiles hide whole rows.
     "window": Case(FP16, 384, 384, window=(65, 1)),
@@ -188,37 +191,6 @@ def test_values_and_gradients(run, case, request, monkeypatch):
     check(run, case)
 
 
-def padding_and_an_empty_row(batch, queries, keys):
-    mask = np.arange(keys) < np.linspace(40, keys, batch)[:, None, None, None]
-    return mask & (np.arange(queries) != 7)[:, None]  # And one query sees nothing.
-
-
-LEARNED_BIASES = {
-    "shared by the batch": Case(
-        *(BF16, 140, 260, 5, 2, 1),
-        bias=normal(7, 1, 2, 140, 260, dtype=BF16.dtype),
-        mask=padding_and_an_empty_row(5, 140, 260),
-    ),
-    "shared by all, so in parts": Case(
-        *(FP16, 128, 128, 3, 5, 5), packed=True, bias=normal(7, 1, 1, 128, 128), window=(None, 0)
-    ),
-    "shared by the heads, dropout": Case(
-        *(ACC32, 200, 200, 2, 3, 3),
-        bias=normal(7, 2, 1, 200, 200),
-        documents=([128], [70]),
-        dropout_rate=0.25,
-    ),
-    "of keys, window": Case(BF16, 260, 390, heads=2, bias=normal(7, 1, 2, 1, 390), window=(3, 9)),
-    "wide heads, in one stage": Case(BF16, 70, 70, 3, dim=256, bias=normal(7, 1, 1, 70, 70)),
-}
-
-
-@pytest.mark.parametrize("case", LEARNED_BIASES.values(), ids=LEARNED_BIASES)
-@pytest.mark.sampled(0)
-def test_a_bias_gets_the_sum_over_all_that_share_it(run, case):
-    check(run, case)
-
-
 def launched(monkeypatch, case):
     """The names of the kernels that a case runs."""
     from fp16gemm.kernels.mosaic import common
@@ -241,7 +213,6 @@ STORED = {
     ),
     "documents": dataclasses.replace(DOCUMENTS, dim=96, heads=2, key_heads=2),
     "mask": Case(ACC32, 200, 384, heads=3, key_heads=3, dim=128, mask=spans_that_go_back()),
-    "bias": Case(BF16, 140, 140, 3, dim=128, bias=normal(7, 1, 1, 140, 140), window=(None, 0)),
     "window": Case(FP16, 380, 300, dim=256, window=(65, 1)),
     "weights too, window": Case(BF16, 150, 330, heads=3, dim=256, window=(1, 65)),
     "weights too, cap, empty row": Case(

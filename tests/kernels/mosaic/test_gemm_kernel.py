@@ -340,6 +340,14 @@ def test_a_bias_gradient_that_shares_a_launch_stays_in_fp32(run, monkeypatch):
     assert_close(products, [x.T @ y, y.T @ x, x.T @ y], TOLERANCE["true_fp16"])
 
 
+@pytest.mark.parametrize("wider", [Mode.FP16_ACC32, Mode.FP16_STAGED])
+def test_a_shared_launch_has_tiles_that_the_wider_accumulator_fits(wider):
+    from fp16gemm.kernels.mosaic.gemm.gemm_kernel import Job, hungriest_mode
+
+    jobs = [Job([], [], None, mode, None) for mode in (wider, Mode.TRUE_FP16)]
+    assert hungriest_mode(jobs) == hungriest_mode(jobs[::-1]) == wider
+
+
 @pytest.mark.parametrize("inputs, outputs, rank", [(72, 576, 4), (1088, 64, 16)])
 @pytest.mark.sampled(1)
 def test_adapters_gradients(run, inputs, outputs, rank):

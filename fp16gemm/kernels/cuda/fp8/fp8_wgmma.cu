@@ -173,7 +173,8 @@ DEVICE void run(const Arguments& args) {
     for (u32 barrier = HANDED_OVER; barrier < STAGED_START; barrier += 8) init_mbarrier(barrier, 32 * WARPS);
   }
   __syncthreads();
-  // The other warpgroups hand registers to the two that multiply.
+  // The other warpgroups hand registers to the two that multiply. All start with 168, or if there
+  // are five with 96, and the sum cannot grow.
   const u32 warp = first_lanes(threadIdx.x / 32);
   if (warp < WARPS) {
     set_registers<IS_BULKY ? 144 : 240, true>();

@@ -22,7 +22,7 @@ def _launch(
 ) -> tuple[dict[str, Constant], dict[str, Any], int]:
     """The constants and the inputs of `rope.cuh`, and the blocks that would cover all heads."""
     batch, length, heads, dim = x.shape
-    if skips_values:
+    if skips_values:  # They come last, and the kernel takes its strides from the arrays.
         heads = spec.turned_heads or heads
     lanes = dim // 16 if scales is None else 1 << (dim // 16 - 1).bit_length()
     cosines, sines = angles or (None, None)

@@ -2,16 +2,17 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from ....numerics import dropout
-from ....numerics.shapes import pad_to, round_up, sum_slices
-from ...bias import sum_to_bias
+from ....numerics.shapes import pad_to, round_up
+from ...bias import bias_gradient
 from ...specs import AttentionInputs, AttentionSpec, Masks, Statistics
 from ...tile_spans import as_one_mask
-from . import forward_pass, learned_bias, long_passes, one_pass, short, stored, two_passes
+from . import forward_pass, long_passes, one_pass, short, stored, two_passes
 from .layout import Problem
 from .scores import sees_no_key
 
@@ -42,17 +43,28 @@ def forward(
     return out, jax.tree.map(lambda x: x[..., :length], statistics)
 
 
-def _per_query(
-    spec: AttentionSpec, statistics: Statistics, out: jax.Array, cotangent: jax.Array
-) -> dict[str, jax.Array]:
-    """The vectors from which backward kernels find the weights and the softmax's gradient."""
-    mean_grad = (out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=-1).mT
-    if spec.rows_may_be_empty:
+def _launch_backward(
+    problem: Problem,
+    operands: Sequence[jax.Array],
+    masks: Masks,
+    cotangent: jax.Array,
+    statistics: Statistics,
+    mean_grad: jax.Array,
+) -> tuple[list[jax.Array], jax.Array | None]:
+    """Arrays of `problem.grad_types`, and one of its `score_grad_type`."""
+    vectors = {name: x for name, x in statistics._asdict().items() if x is not None}
+    if short.fits(problem, masks):
+        scores = problem.score_inputs(masks, True, **vectors)
+        return short.backward(problem, operands, cotangent, scores), None
+
+    if problem.spec.rows_may_be_empty:  # The scores of such a row get no gradient.
         mean_grad = jnp.where(sees_no_key(statistics), 0, mean_grad)
     # Dropout's gain moves into the weights, which saves the kernel a multiplication.
-    gain = dropout.gain(spec.dropout_rate)
-    vectors = {"mean_grad": mean_grad / gain, "log_total": statistics.log_total - math.log2(gain)}
-    return vectors if statistics.peak is None else vectors | {"peak": statistics.peak}
+    gain = dropout.gain(problem.spec.dropout_rate)
+    vectors |= {"mean_grad": mean_grad / gain, "log_total": statistics.log_total - math.log2(gain)}
+    ways = one_pass, stored, long_passes
+    way = next((way for way in ways if way.fits(problem, masks)), two_passes)
+    return way.backward(problem, operands, cotangent, masks, vectors)
 
 
 def backward(
@@ -66,18 +78,14 @@ def backward(
     """The gradients of `inputs` and of a learned bias, given `forward`'s two results."""
     _, queries, keys, *_ = spec.shape(inputs)
     even, to_inputs = jax.vjp(functools.partial(_with_even_heads, spec), inputs)
-    spec, masks = as_one_mask(spec, masks, queries, keys)
-    problem, vectors = Problem.of(spec, even), _per_query(spec, statistics, out, cotangent)
-    arrays = list(map(problem.flatten, even)), problem.flatten(_widened(cotangent, spec, inputs))
-    bias_grad = None
-    if spec.bias_is_learned:
-        sums = learned_bias.partial_sums(problem, *arrays, masks, vectors)
-        bias_grad = sum_to_bias(masks, sum_slices(sums, axis=0))
-
-    if short.fits(problem, masks):
-        grads = short.backward(problem, *arrays, masks, statistics)
-    else:
-        ways = one_pass, stored, long_passes
-        way = next((way for way in ways if way.fits(problem, masks)), two_passes)
-        grads = way.backward(problem, *arrays, masks, vectors)
-    return to_inputs(problem.input_grads(even, grads))[0], bias_grad
+    folded_spec, folded_masks = as_one_mask(spec, masks, queries, keys)
+    problem = Problem.of(folded_spec, even)
+    mean_grad = (out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=-1).mT
+    operands = list(map(problem.flatten, even))
+    cotangent = problem.flatten(_widened(cotangent, spec, inputs))
+    grads, score_grads = _launch_backward(
+        problem, operands, folded_masks, cotangent, statistics, mean_grad
+    )
+    if score_grads is not None:
+        score_grads = bias_gradient(spec, masks, score_grads[..., :keys, :queries])
+    return to_inputs(problem.input_grads(even, grads))[0], score_grads

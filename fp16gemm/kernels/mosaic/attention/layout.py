@@ -252,6 +252,12 @@ class Problem:
         shape = self.batch, operands[-1].shape[1], self.spec.heads * self.dim
         return [types[0], *[jax.ShapeDtypeStruct(shape, self.dtype)] * 2]
 
+    @property
+    def score_grad_type(self) -> jax.ShapeDtypeStruct | None:
+        """What a backward kernel writes for a learned bias, with keys as rows."""
+        shape = self.batch, self.spec.heads, self.keys, self.queries
+        return jax.ShapeDtypeStruct(shape, self.dtype) if self.spec.bias_is_learned else None
+
     def input_grads(self, inputs: AttentionInputs, grads: Sequence[jax.Array]) -> AttentionInputs:
         """Takes arrays of `grad_types` to the inputs' shapes, summing each group in fp32."""
         if self.group > 1:

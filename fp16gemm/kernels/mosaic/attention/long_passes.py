@@ -68,8 +68,8 @@ def backward(
     cotangent: jax.Array,
     masks: Masks,
     vectors: dict[str, jax.Array],
-) -> list[jax.Array]:
-    """Arrays of `problem.grad_types`."""
+) -> tuple[list[jax.Array], None]:
+    """Arrays of `problem.grad_types`, and nothing for a bias."""
     grads = [lax.empty(like.shape, like.dtype) for like in problem.grad_types(operands)]
     for of_queries, tuning in (True, _OF_QUERIES), (False, _OF_KEYS):
         rows, step = tuning.team_rows, tuning.step
@@ -85,4 +85,4 @@ def backward(
             scratch=shared_memory(own, tuning, by_query, by_key),
             **tuning.mesh(problem.batch * problem.spec.heads * blocks),
         )
-    return grads
+    return grads, None

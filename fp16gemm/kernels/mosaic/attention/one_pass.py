@@ -5,7 +5,7 @@ a tile of 64 queries. The block's four warpgroups have three jobs:
 
 - Two own 64 of the keys each. They find the scores' gradient, and sum the keys' and the values'.
 - One adds the step to the queries' gradient. Between steps, that sum waits in global memory. No
-  other warpgroup touches it, so it keeps one order.
+  other warpgroup touches it, so it keeps one order. This one also stores what a learned bias needs.
 - One loads.
 """
 
@@ -44,6 +44,7 @@ class _Inputs(NamedTuple):
 class _Outputs(NamedTuple):
     grads: Sequence[Ref]
     parked: Ref  # (blocks, queries, dim): the accumulators of the queries' gradient.
+    score_grads: Ref | None  # (batch, heads, keys, queries), for a learned bias.
 
 
 class _Shared(NamedTuple):
@@ -77,33 +78,32 @@ class _Keys(NamedTuple):
     def row(self) -> jax.Array:
         return self.group * _KEYS
 
+    def query_at(self, step: jax.Array) -> jax.Array:
+        """A step's first query. Odd groups go backwards, to start with what is still in L2."""
+        onward = jnp.where(self.group & 1 == 0, step - self.first_step, self.end_step - 1 - step)
+        return (self.first_tile + onward) * ROWS
+
     def each_step(self, body: Callable[[jax.Array, jax.Array], None]) -> None:
         """Calls `body(step, first query)`."""
-        offset = self.first_tile - self.first_step
-        pl.loop(self.first_step, self.end_step)(lambda step: body(step, (step + offset) * ROWS))
+        pl.loop(self.first_step, self.end_step)(lambda step: body(step, self.query_at(step)))
 
 
 def fits(problem: Problem, masks: Masks) -> bool:
-    # Shared memory has no room for a bias in fp32.
-    if masks.bias is not None and masks.bias.dtype.itemsize > 2:
+    # Shared memory has no room for a bias in fp32, nor for the scores' gradient before a cap.
+    if masks.bias is not None and (masks.bias.dtype.itemsize > 2 or problem.spec.soft_cap):
         return False
     heads, cores = problem.batch * problem.spec.heads, common.cores()
     load = heads / (-(-heads // cores) * cores)
     return problem.dim <= 64 and problem.keys % _KEYS == 0 and load >= _LEAST_LOAD
 
 
-def _stage(values: Sequence[jax.Array], buffers: Sequence[Ref]) -> None:
-    """Leaves values in shared memory for the copy engine, once that is done with the last ones."""
+def _store(
+    values: Sequence[jax.Array], buffers: Sequence[Ref], places: Sequence[Ref], tokens: pl.Slice
+) -> None:
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     for value, buffer in zip(values, buffers, strict=True):
         buffer[...] = value.astype(buffer.dtype)
     plgpu.commit_smem()
-
-
-def _store(
-    values: Sequence[jax.Array], buffers: Sequence[Ref], places: Sequence[Ref], tokens: pl.Slice
-) -> None:
-    _stage(values, buffers)
     for buffer, place in zip(buffers, places, strict=True):
         copy_out(buffer, place, tokens)
 
@@ -244,21 +244,20 @@ class _Block:
         adds_in_memory = parked.dtype == jnp.float32
         fetched = jnp.minimum(begun, ended) if adds_in_memory else begun
 
-        def fetch(row: Index) -> None:
-            @pl.when(row < fetched)
+        def fetch(step: jax.Array) -> None:
+            @pl.when((step < keys.end_step) & (keys.query_at(step) < fetched))
             def _() -> None:
-                source = parked.at[pl.ds(row, ROWS)]
+                source = parked.at[pl.ds(keys.query_at(step), ROWS)]
                 plgpu.copy_gmem_to_smem(source, shared.arriving, shared.arrived)
 
         plgpu.wait_smem_to_gmem(0)  # What the last keys parked must have landed.
-        fetch(keys.first_tile * ROWS)
+        fetch(keys.first_step)
         key = shared.keys.at[shared.key_ring.wait_until_full(keys.earlier), 0]
 
-        def take(row: jax.Array) -> jax.Array:
+        def take() -> jax.Array:
             plgpu.barrier_wait(shared.arrived)
             so_far = plgpu.load(shared.arriving, layout=common.TILE)
             plgpu.commit_smem()  # Every thread has read it.
-            fetch(row + ROWS)
             return so_far
 
         @keys.each_step
@@ -267,12 +266,17 @@ class _Block:
 
             def add(total: Ref) -> jax.Array:
                 zeros = plgpu.layout_cast(jnp.zeros(shape, dtype), common.TILE)
-                total[...] = lax.cond(row < fetched, lambda: take(row), lambda: zeros)
+                total[...] = lax.cond(row < fetched, take, lambda: zeros)
+                fetch(step + 1)
                 score_grads = shared.score_grads.at[shared.score_ring.wait_until_full(step)]
+                if (for_bias := self.outputs.score_grads) is not None:
+                    place = head.of(for_bias).at[pl.ds(keys.row, _KEYS), tokens]
+                    plgpu.copy_smem_to_gmem(score_grads, place)
                 plgpu.wgmma(total, common.transposed(score_grads), key)
                 return total[...]
 
             total = pl.run_scoped(add, plgpu.ACC(shape, dtype))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             shared.score_ring.release(step)
 
             @pl.when(row < ended)
@@ -283,7 +287,8 @@ class _Block:
 
             @pl.when(row >= ended)
             def _park() -> None:
-                _stage([total], [shared.leaving])
+                shared.leaving[...] = total
+                plgpu.commit_smem()
                 copy = functools.partial(plgpu.copy_smem_to_gmem, shared.leaving, parked.at[tokens])
                 if adds_in_memory:
                     lax.cond(row < begun, lambda: copy(reduction_op="add"), copy)
@@ -324,8 +329,8 @@ def backward(
     cotangent: jax.Array,
     masks: Masks,
     vectors: dict[str, jax.Array],
-) -> list[jax.Array]:
-    """Arrays of `problem.grad_types`."""
+) -> tuple[list[jax.Array], jax.Array | None]:
+    """Arrays of `problem.grad_types`, and one of its `score_grad_type`."""
     blocks, dim = min(problem.batch * problem.spec.heads, common.cores()), problem.dim
     dtype = problem.spec.backward.sum_dtype
     parked = jax.ShapeDtypeStruct((blocks, problem.queries, dim), dtype)
@@ -343,7 +348,7 @@ def backward(
         functools.partial(_kernel, problem),
         "attention_grad_one_pass",
         inputs=_Inputs(operands, cotangent, by_key, order),
-        out_type=_Outputs(problem.grad_types(operands), parked),
+        out_type=_Outputs(problem.grad_types(operands), parked, problem.score_grad_type),
         scratch=_Shared(
             keys=problem.tiles(_SLOTS, 2, _KEYS, dim),
             queries=problem.tiles(stages, 2, ROWS, dim),
@@ -363,4 +368,4 @@ def backward(
         num_threads=_OWNERS + 2,
         thread_name="warpgroup",
     )
-    return outputs.grads
+    return outputs.grads, outputs.score_grads

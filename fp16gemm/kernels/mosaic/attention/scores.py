@@ -57,7 +57,7 @@ class Gradients(NamedTuple):
 
     of_products: jax.Array | None
     weights: jax.Array  # After dropout.
-    of_scores: jax.Array | None  # For a bias, and so in fp32.
+    of_scores: jax.Array | None  # It differs from `of_products` only under a cap.
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -213,7 +213,8 @@ class ScoreTile:
         weights = self.hide(weights, 0.0, 0.0, branches=False)
         if self.rows_are_queries or not self.problem.spec.rows_may_be_empty:
             return [weights, *weight_grads]
-        # A query that sees no key passes a gradient only to the values. Its `mean_grad` is 0 too.
+        # A query that sees no key passes a gradient only to the values. So the launcher has
+        # also made its `mean_grad` 0.
         weight_grads = [jnp.where(self._is_empty(), 0.0, x) for x in weight_grads]
         return [self.uniform_where_empty(weights), *weight_grads]
 
@@ -254,4 +255,4 @@ class ScoreTile:
         else:  # The values' gradient needs `kept_weights` too, so one select serves both.
             grads = kept_weights * weight_grads[0] - weights * self.per_query("mean_grad")
         of_products = self.through_cap(grads, capped).astype(dtype)
-        return Gradients(of_products, kept_weights.astype(dtype), grads)
+        return Gradients(of_products, kept_weights.astype(dtype), grads.astype(dtype))

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....numerics import dropout
-from ...specs import Masks, Statistics
+from ...specs import Masks
 from .. import common
 from ..common import Ref
 from .layout import ROWS, Head, Problem, ScoreInputs, copy_in, copy_out
@@ -186,15 +186,9 @@ def _kernel(
 
 
 def backward(
-    problem: Problem,
-    operands: Sequence[jax.Array],
-    cotangent: jax.Array,
-    masks: Masks,
-    statistics: Statistics,
+    problem: Problem, operands: Sequence[jax.Array], cotangent: jax.Array, scores: ScoreInputs
 ) -> list[jax.Array]:
-    """Arrays of `problem.grad_types`."""
-    per_query = {name: x for name, x in statistics._asdict().items() if x is not None}
-    scores = problem.score_inputs(masks, True, **per_query)
+    """Arrays of `problem.grad_types`. `scores.per_row` includes the forward pass's statistics."""
     length, groups = problem.queries, problem.queries // ROWS
     room = _blocks_per_core(problem) * common.cores()
     blocks = min(problem.batch * problem.spec.heads, room)

@@ -88,7 +88,7 @@ class _Plan:
 
 def fits(problem: Problem, masks: Masks) -> bool:
     is_long = min(problem.queries, problem.keys) >= LONG
-    if problem.dim < _NARROWEST or not is_long:
+    if problem.dim < _NARROWEST or not is_long or problem.spec.bias_is_learned:
         return False
     plan = _Plan.of(problem, masks)
     if plan.room == 0:
@@ -289,8 +289,8 @@ def backward(
     cotangent: jax.Array,
     masks: Masks,
     vectors: dict[str, jax.Array],
-) -> list[jax.Array]:
-    """Arrays of `problem.grad_types`."""
+) -> tuple[list[jax.Array], None]:
+    """Arrays of `problem.grad_types`, and nothing for a bias."""
     plan = _Plan.of(problem, masks)
     problem, tuning, (query_tiles, key_tiles) = plan.problem, plan.tuning, plan.tiles
     query_spans, key_spans = problem.spans(masks, problem.tile)
@@ -319,4 +319,4 @@ def backward(
         return grads
 
     empty = [lax.empty(like.shape, like.dtype) for like in problem.grad_types(operands)]
-    return lax.fori_loop(jnp.int32(0), jnp.int32(plan.turns), take_turn, empty)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(plan.turns), take_turn, empty), None

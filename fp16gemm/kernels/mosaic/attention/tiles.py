@@ -116,10 +116,9 @@ def own_block(
     side_by_side = next(enough, heads) if are_uneven else 1
     rest, within = common.divide(lax.axis_index("block"), side_by_side)
     section, block = common.divide(rest, blocks)
-    return (
-        section * side_by_side + within,
-        blocks - 1 - block if are_uneven and of_queries else block,
-    )
+    if are_uneven and of_queries:
+        block = blocks - 1 - block
+    return section * side_by_side + within, block
 
 
 class Stage(NamedTuple):

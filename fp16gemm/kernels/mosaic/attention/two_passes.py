@@ -26,6 +26,11 @@ class _Inputs(NamedTuple):
     by_key: ScoreInputs
 
 
+class _Outputs(NamedTuple):
+    grads: Sequence[Ref]
+    score_grads: Ref | None
+
+
 def _tuning(problem: Problem) -> Tuning:
     """As many lone warpgroups as a multiprocessor holds, since each mostly waits.
 
@@ -47,7 +52,7 @@ def gradient_pass(
 
     Args:
         operands, cotangent, grads: whole arrays, as `Problem` views them.
-        sums: whose: 0 for the queries or the keys, and 1 for the values.
+        sums: which to make: 0 for the queries' or the keys', and 1 for the values'.
         keep: may store each tile's factors, while the tensor cores work on them.
     """
     problem, spec = loop.problem, loop.problem.spec
@@ -83,7 +88,7 @@ def _kernel(
     problem: Problem,
     tuning: Tuning,
     inputs: _Inputs,
-    grads: Sequence[Ref],
+    outputs: _Outputs,
     shared: Shared,
 ) -> None:
     """A block keeps its multiprocessor, and the card's warpgroups are dealt tokens, 64 a turn.
@@ -104,8 +109,13 @@ def _kernel(
         # Blocks of one head are neighbours, so they find its tiles in L2.
         index, block = common.divide(worker + turn * workers, blocks_per_head)
         head = problem.head(index)
-        arrays = inputs.operands, inputs.cotangent, grads
+        arrays = inputs.operands, inputs.cotangent, outputs.grads
         loop = functools.partial(TileLoop, problem, tuning, shared, head=head, block=block)
+
+        def keep_for_bias(tile: ScoreTile, factors: Gradients) -> None:
+            if outputs.score_grads is not None:
+                place = pl.ds(tile.row, ROWS), pl.ds(tile.column, ROWS)
+                head.of(outputs.score_grads)[place] = factors.of_scores
 
         @pl.when(block < problem.queries // ROWS)
         def _queries() -> None:
@@ -115,9 +125,9 @@ def _kernel(
         def _keys() -> None:
             own = loop(inputs.by_key, rows_are_queries=False)
             if problem.has_room_for_two_sums():
-                gradient_pass(own, *arrays, [0, 1])
+                gradient_pass(own, *arrays, [0, 1], keep_for_bias)
             else:
-                gradient_pass(own, *arrays, [0])
+                gradient_pass(own, *arrays, [0], keep_for_bias)
                 gradient_pass(own, *arrays, [1])
 
 
@@ -127,8 +137,8 @@ def backward(
     cotangent: jax.Array,
     masks: Masks,
     vectors: dict[str, jax.Array],
-) -> list[jax.Array]:
-    """Arrays of `problem.grad_types`."""
+) -> tuple[list[jax.Array], jax.Array | None]:
+    """Arrays of `problem.grad_types`, and one of its `score_grad_type`."""
     query_spans, key_spans = problem.spans(masks, (ROWS, ROWS))
     by_query = problem.score_inputs(masks, True, **vectors)._replace(spans=query_spans)
     by_key = problem.score_inputs(masks, False, **vectors)._replace(spans=key_spans)
@@ -137,7 +147,7 @@ def backward(
         functools.partial(_kernel, problem, tuning),
         "attention_grad",
         inputs=_Inputs(operands, cotangent, by_query, by_key),
-        out_type=problem.grad_types(operands),
+        out_type=_Outputs(problem.grad_types(operands), problem.score_grad_type),
         scratch=shared_memory(problem, tuning, by_query, by_key),
         **tuning.mesh(common.cores()),
     )

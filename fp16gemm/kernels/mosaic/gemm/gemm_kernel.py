@@ -242,8 +242,9 @@ def _without_lone_batch(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
 
 
 def hungriest_mode(jobs: Sequence[Job]) -> Mode:
-    """The mode that needs the most registers, and so has the fewest tilings."""
-    return min((job.mode for job in jobs), key=lambda mode: len(tilings(mode)))
+    """The mode that needs the most registers, and so has the smallest tiles."""
+    modes = (job.mode for job in jobs)
+    return min(modes, key=lambda mode: max(tiling.m * tiling.n for tiling in tilings(mode)))
 
 
 def multiply(jobs: Sequence[Job], tiling: Tiling | None = None) -> list[list[jax.Array]]:
