@@ -165,6 +165,17 @@ class TileLoop:
             self.block * rows, rows, self.rows_are_queries, self.tuning.step
         )
 
+    def _own_steps(self, first: Index, count: Index) -> Index:
+        """How many of those this warpgroup needs, if the block's later queries see further."""
+        problem, steps = self.problem, count
+        if not self.rows_are_queries or self.tuning.warpgroups == 1:
+            return count
+        if self.inputs.spans is None and problem.window(of_queries=True)[1] is not None:
+            steps = sum(problem.window_span(self.row, ROWS, True, self.tuning.step)) - first
+        if problem.queries - problem.real_queries >= ROWS:  # Some have only padding.
+            steps = jnp.where(self.row < problem.real_queries, steps, 0)
+        return steps
+
     def run(
         self,
         resident: Sequence[Ref],
@@ -215,8 +226,8 @@ class TileLoop:
 
         own_rows = pl.ds(self.member * ROWS, ROWS)
 
-        def visit(step: jax.Array, carry: Carry) -> Carry:
-            slot, wanted = slot_of(step), step + stages - 1
+        def acquire(step: jax.Array) -> Index:
+            wanted = step + stages - 1
 
             # The slot to refill is the one that the step before this read.
             @pl.when(is_loader & (step > 0) & (wanted < count))
@@ -224,7 +235,15 @@ class TileLoop:
                 plgpu.barrier_wait(shared.free.at[slot_of(wanted)])
                 fetch(wanted)
 
-            plgpu.barrier_wait(full.at[slot])
+            plgpu.barrier_wait(full.at[slot := slot_of(step)])
+            return slot
+
+        def release(step: jax.Array, slot: Index) -> None:
+            # Only if a refill will wait for it: a kernel must leave no barrier half passed.
+            pl.when(step + stages < count)(lambda: plgpu.barrier_arrive(shared.free.at[slot]))
+
+        def visit(step: jax.Array, carry: Carry) -> Carry:
+            slot = acquire(step)
             scores = ScoreTile(
                 problem=self.problem,
                 inputs=inputs,
@@ -238,11 +257,16 @@ class TileLoop:
                 bias=None if shared.bias is None else shared.bias.at[slot, own_rows],
             )
             carry = body(Stage(self.resident, shared.streamed.at[slot], scores), carry)
-            # Only if a refill will wait for it: a kernel must leave no barrier half passed.
-            pl.when(step + stages < count)(lambda: plgpu.barrier_arrive(shared.free.at[slot]))
+            release(step, slot)
             return carry
 
-        return lax.fori_loop(jnp.int32(0), jnp.int32(count), visit, carry)
+        own_steps = self._own_steps(first, count)
+        carry = lax.fori_loop(jnp.int32(0), jnp.int32(own_steps), visit, carry)
+        if own_steps is not count:  # The others still need this warpgroup to turn the ring.
+            pl.loop(jnp.int32(own_steps), jnp.int32(count))(
+                lambda step: release(step, acquire(step))
+            )
+        return carry
 
     def store(self, values: Sequence[jax.Array], destinations: Sequence[Ref]) -> None:
         """Writes the resident tokens' results, through the resident tiles, which are done with."""
