@@ -15,9 +15,9 @@ from ...specs import NormInputs, NormSpec
 # A thread holds eight columns of a row, or four times that if the row would take more threads.
 _MOST_ROW_THREADS = 512
 _FORWARD_THREADS, _BACKWARD_THREADS = 128, 256  # In a block, unless a row needs more.
-# The backward kernel's blocks stay for many rows. With one aligned chunk each, so many threads fit
-# a core's registers: if they hold one vector's sums and no dropout, and otherwise.
-_LEAN_THREADS_PER_CORE, _THREADS_PER_CORE = 1024, 640
+# The backward kernel's blocks stay for many rows. With one aligned chunk each, this many threads
+# fit a core's registers. A lean kernel has no dropout, and sums at most one vector's gradient.
+_THREADS_PER_CORE, _LEAN_THREADS_PER_CORE = 640, 1024
 
 
 def _constants(spec: NormSpec, x: jax.Array, row_threads: int) -> dict[str, Constant]:

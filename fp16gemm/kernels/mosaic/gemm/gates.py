@@ -116,8 +116,7 @@ class GateGradient(Epilogue):
             # All three are rounded at once, since their fp32 factors would not stay in registers.
             results = activated * value, cotangent * value * slope, cotangent * activated
             rounded = [result.astype(self.dtype) for result in results]
-            places = _gate_and_value(tile, both_grad, tile.row + row, tile.column + column)
-            for result, place in zip(
-                rounded, (tile.chunk(hidden, row, column), *places), strict=True
-            ):
+            of_both = _gate_and_value(tile, both_grad, tile.row + row, tile.column + column)
+            places = tile.chunk(hidden, row, column), *of_both
+            for result, place in zip(rounded, places, strict=True):
                 tile.store(result, place)

@@ -94,11 +94,13 @@ class _Block:
         """The batch, first row and first column of a turn's tile."""
         tiling, (rows, columns) = self.tiling, self.tiling.grid(self.job.gemm)
         batch, index = common.divide(self.cluster + turn * self.clusters, rows * columns)
-        band = -(-columns // -(-columns // _BAND))
-        bands, index = common.divide(index, band * rows)
-        width = jnp.minimum(band, columns - bands * band) if columns % band else band
+        bands = -(-columns // _BAND)
+        full_width = -(-columns // bands)  # The last band may be narrower.
+        band, index = common.divide(index, full_width * rows)
+        start = band * full_width
+        width = jnp.minimum(full_width, columns - start) if columns % full_width else full_width
         down, within = common.divide(index, width)
-        across = bands * band + within
+        across = start + within
         if tiling.paired:
             down = 2 * down + lax.axis_index("pair")
         return batch, down * tiling.block_m, across * tiling.n
