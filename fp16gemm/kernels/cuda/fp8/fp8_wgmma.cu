@@ -6,7 +6,8 @@
 //   finishing the tile before, a step at a time.
 // - With 2, each has a tile of its own, and they share the right operand. That asks less of L2, but
 //   leaves no registers for an epilogue.
-// - A bulky finisher gets two more warpgroups, which take over each tile through shared memory.
+// - A bulky finisher gets two warpgroups, which take over each tile through shared memory. That
+//   leaves no registers for a third, so the first warp that multiplies also loads.
 //
 // Constants: those of fp8_finishers.cuh; BLOCKS; STAGES; RIGHT_BYTES, what is loaded of a right tile.
 #include "fp8_finishers.cuh"
@@ -18,7 +19,7 @@ constexpr u32 STAGE_BYTES = HEIGHT * TILE_BYTES + RIGHT_BYTES;  // One run of bo
 constexpr u32 MBARRIERS_START = STAGES * STAGE_BYTES, STAGED_START = MBARRIERS_START + 128;
 constexpr u32 ROWS_STAGED = STAGED_START - 16, COLUMNS_READ = STAGED_START - 8;
 constexpr u32 HANDED_OVER = STAGED_START - 32, READY_FOR_MORE = STAGED_START - 24;  // A bulky finisher's.
-static_assert(THREADS == (IS_BULKY ? 640 : 384) && STAGES <= 6);
+static_assert(THREADS == (IS_BULKY ? 512 : 384) && STAGES <= 6);
 static_assert(STAGED_START + STAGED_TILES * STAGED_BYTES <= SHARED_BYTES);
 static_assert(HEIGHT == 1 || !(READS_COLUMNS || HAS_SLOPE || PASSES > 1 || DOWN % 2));
 
@@ -39,15 +40,19 @@ struct Stage {
   DEVICE Stage next() const { return slot + 1 < STAGES ? Stage{slot + 1, phase} : Stage{0, phase ^ 1}; }
 };
 
-DEVICE void load(const Arguments& args) {
+// Fills the ring, a run at a time. A whole warp must call it.
+struct Loader {
+  const Arguments& args;
+  int part = blockIdx.x, count = 0;  // `count` numbers the part's runs in all passes.
+  Place first = locate(part, 0);
   Stage stage;
-  for (int part = blockIdx.x; part < PARTS; part += BLOCKS) {
-    const Place first = locate(part, 0);
-#pragma unroll 1
-    for (int count = 0; count < PASSES * RUNS; count++, stage = stage.next()) {
-      const int pass = PASSES > 1 && count >= RUNS, run = count - pass * RUNS;
-      wait_past(stage.free(), stage.phase ^ 1);
-      if (threadIdx.x % 32 > 0) continue;
+
+  DEVICE bool has_more() const { return part < PARTS; }
+
+  DEVICE void load_run() {
+    const int pass = PASSES > 1 && count >= RUNS, run = count - pass * RUNS;
+    wait_past(stage.free(), stage.phase ^ 1);
+    if (threadIdx.x % 32 == 0) {
       copy_bulk(stage.right(), right_tile(args, first, run, pass), RIGHT_BYTES, stage.full());
 #pragma unroll
       for (int tile = 0; tile < HEIGHT; tile++) {
@@ -55,8 +60,13 @@ DEVICE void load(const Arguments& args) {
         copy_bulk(stage.left(tile), left_tile(args, place, run), TILE_BYTES, stage.full());
       }
     }
+    __syncwarp();
+    stage = stage.next();
+    if (++count < PASSES * RUNS) return;
+    count = 0;
+    first = locate(part += BLOCKS, 0);
   }
-}
+};
 
 DEVICE void arrive_as_warp(u32 barrier) {
   __syncwarp();
@@ -90,6 +100,12 @@ DEVICE void multiply(const Arguments& args, u32 warp) {
   Stage stage;
   float sums[64] = {};  // Left undefined, they make ptxas 12.2 to 12.8 serialise every wgmma.
   u32 phase = 1;  // Of the part before.
+  Loader loader = {args};
+  auto load_if_loader = [&] {
+    if (IS_BULKY && warp == 0 && loader.has_more()) loader.load_run();
+  };
+#pragma unroll 1
+  for (int ahead = 1; ahead < STAGES; ahead++) load_if_loader();
   wait_past(stage.full(), stage.phase);
   for (int part = blockIdx.x; part < PARTS; part += BLOCKS, phase ^= 1) {
     const Place place = locate(part, tile, STAGED_START);
@@ -102,6 +118,7 @@ DEVICE void multiply(const Arguments& args, u32 warp) {
         const u32 slab = first_slab + 4 * i;
         start_wgmma_run(sums, own.left(tile) + RUN * 64 * (slab / 4), own.right(), zero);
         const Pair scales = slab_scales(own.left(tile), own.right(), 16 * slab);
+        load_if_loader();
 #pragma unroll
         for (int step = EAGER_STEPS; step < STEPS; step++) {
           if (!is_busy || (step - EAGER_STEPS) * BUSY_RUNS / LATE_STEPS != run) continue;
@@ -173,17 +190,18 @@ DEVICE void run(const Arguments& args) {
     for (u32 barrier = HANDED_OVER; barrier < STAGED_START; barrier += 8) init_mbarrier(barrier, 32 * WARPS);
   }
   __syncthreads();
-  // The other warpgroups hand registers to the two that multiply. All start with 168, or if there
-  // are five with 96, and the sum cannot grow.
+  // The other warpgroups hand registers to the two that multiply. The block's total cannot grow.
   const u32 warp = first_lanes(threadIdx.x / 32);
   if (warp < WARPS) {
     set_registers<IS_BULKY ? 144 : 240, true>();
     multiply(args, warp);
-  } else if (IS_BULKY && warp >= WARPS + 4) {
-    set_registers<80, false>();
-    finish_tiles<Finisher>(args, warp - (WARPS + 4));
+  } else if (IS_BULKY) {
+    set_registers<112, false>();
+    finish_tiles<Finisher>(args, warp - WARPS);
   } else {
     set_registers<24, false>();
-    if (warp == WARPS) load(args);
+    if (warp > WARPS) return;
+#pragma unroll 1
+    for (Loader loader = {args}; loader.has_more();) loader.load_run();
   }
 }

@@ -9,7 +9,7 @@ from ....runtime.launch import Constant, Kernel, shared_bytes_limit
 from .fp8_matmul import Product
 from .fp8_tiles import STAGED_BYTES, TILE_BYTES
 
-_THREADS, _BULKY_THREADS = 384, 640
+_THREADS, _BULKY_THREADS = 384, 512
 _MBARRIER_BYTES = 128
 _RIGHT_BYTES = RUN * RUN + 128  # A right operand's scales are all alike, so a few will do.
 _LONG_SUM = 16  # Runs. From here on, storing a result takes little of the time.
